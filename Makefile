@@ -1,0 +1,64 @@
+# Every target does its own set-up. Run them as root, with sudo, or as a user who may use sudo.
+
+BIN := .venv/bin
+# Tests and benchmarks start VMs. Root must not leave compiled files in a user's checkout.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env env PYTHONDONTWRITEBYTECODE=1)
+PREPARE_HOST := $(AS_ROOT) $(BIN)/python -m sandlot_cli.stack.host
+PYTEST := $(BIN)/python -m pytest $(if $(AS_ROOT)$(SUDO_UID),-p no:cacheprovider)
+
+ifdef SUDO_UID
+export PYTHONDONTWRITEBYTECODE := 1
+endif
+
+.PHONY: run down test test-kvm test-other-architecture lint bench soak venv dev-venv
+.NOTPARALLEL:
+
+# The example must reach this stack, whichever other the shell points at.
+run: venv
+	@$(BIN)/sandlot up --detach --install-deps
+	@echo
+	@env -u SANDLOT_URL -u SANDLOT_API_KEY $(BIN)/python examples/hello.py
+	@echo
+	@echo "Next:"
+	@echo "  source $(BIN)/activate"
+	@echo "  sandlot run -- uname -a    # one command in a new microVM"
+	@echo "  sandlot --help"
+	@echo "  sandlot down               # stop everything"
+
+down: venv
+	@$(BIN)/sandlot down
+
+test: dev-venv
+	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static
+	@$(AS_ROOT) $(BIN)/python -m scripts.tools
+	$(AS_ROOT) $(PYTEST) $(ARGS)
+
+test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
+test-other-architecture: export SANDLOT_VMM = qemu
+test-other-architecture: dev-venv
+	@$(PREPARE_HOST)
+	$(AS_ROOT) $(PYTEST) $(or $(ARGS),tests/vmm)
+
+test-kvm: dev-venv
+	@$(PREPARE_HOST) git ip=iproute2
+	$(AS_ROOT) $(BIN)/python -m lab $(ARGS)
+
+soak: dev-venv
+	@$(PREPARE_HOST) git ip=iproute2
+	$(AS_ROOT) env SANDLOT_TEST_SOAK=1 $(PYTEST) -m soak $(ARGS)
+
+bench: dev-venv
+	@$(PREPARE_HOST) runsc curl ip=iproute2
+	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
+
+lint: dev-venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+venv:
+	@scripts/setup-venv
+
+dev-venv:
+	@scripts/setup-venv dev
