@@ -1,0 +1,1 @@
+"""What the services have in common: events, lifecycle rules, the store and the bus."""

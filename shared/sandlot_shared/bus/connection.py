@@ -1,0 +1,132 @@
+"""A connection to NATS that outlasts the server's restarts."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from types import UnionType
+from typing import Any, TypeVar
+
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from sandlot_shared.bus.subjects import Subjects
+from sandlot_shared.retries import persist
+from sandlot_shared.settings import ServiceSettings
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+REPLY_TIMEOUT_S = 5.0
+# A restarted server has forgotten the open pull, so this is also the delay after a restart.
+_PULL_TIMEOUT_S = 2.0
+_HANDLERS_AT_ONCE = 32
+
+
+class Bus:
+    def __init__(self, settings: ServiceSettings, client_name: str) -> None:
+        self.subjects = Subjects(settings.region)
+        self.client = Client()
+        self.jetstream = self.client.jetstream(timeout=REPLY_TIMEOUT_S)
+        self.on_gap: list[Callable[[], None]] = []
+        """Called whenever messages may have been missed."""
+        self._settings = settings
+        self._client_name = client_name
+
+    async def connect(self) -> None:
+        """Waits for as long as the server takes to appear."""
+        await self.client.connect(
+            self._settings.nats_url.split(","),
+            name=self._client_name,
+            user_credentials=self._settings.nats_credentials_file,
+            inbox_prefix=self.subjects.inbox(self._client_name),
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.2,  # type: ignore[arg-type, unused-ignore]
+            ping_interval=5,
+            error_cb=self._on_error,
+            reconnected_cb=self._on_reconnect,
+        )
+
+    async def close(self) -> None:
+        with suppress(OSError, RuntimeError):  # Its last flush fails if the server went first.
+            await self.client.close()
+
+    async def store(self, subject: str, message: Any, message_id: str | None = None) -> None:
+        """Returns once JetStream has the message. It drops a recent repeat of `message_id`."""
+        headers = {"Nats-Msg-Id": message_id} if message_id else None
+        await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
+
+    async def announce_append(self) -> None:
+        """Only for speed: the relay also looks by itself."""
+        with suppress(nats.errors.Error):
+            await self.client.publish(self.subjects.appended)
+
+    async def consume(
+        self,
+        stream: str,
+        consumer: str,
+        kind: type[T] | UnionType,
+        handle: Callable[[str, T], Awaitable[None]],
+    ) -> None:
+        """Hand each message of a provisioned consumer, with its subject, to `handle`, for ever.
+
+        Handlers run side by side. A message comes again until one has returned for it.
+        """
+        subscription = await self.jetstream.pull_subscribe_bind(consumer=consumer, stream=stream)
+        decoder = msgspec.json.Decoder(kind)
+        room = asyncio.Semaphore(_HANDLERS_AT_ONCE)
+
+        async def deliver(message: Msg) -> None:
+            try:
+                await _deliver(message, decoder, handle)
+            except nats.errors.Error as error:
+                log.warning("could not acknowledge", subject=message.subject, error=repr(error))
+            finally:
+                room.release()
+
+        async with asyncio.TaskGroup() as handlers:
+
+            async def pull() -> None:
+                try:
+                    (message,) = await subscription.fetch(1, timeout=_PULL_TIMEOUT_S)
+                except TimeoutError:
+                    return
+                await room.acquire()
+                handlers.create_task(deliver(message))
+
+            while True:
+                await persist(f"pulling from {stream}", pull)
+
+    async def _on_error(self, error: Exception) -> None:
+        log.warning("NATS error", error=repr(error))
+        if isinstance(error, nats.errors.SlowConsumerError):
+            self._announce_gap()
+
+    async def _on_reconnect(self) -> None:
+        log.info("reconnected to NATS")
+        self._announce_gap()
+
+    def _announce_gap(self) -> None:
+        for callback in self.on_gap:
+            callback()
+
+
+async def _deliver(
+    message: Msg, decoder: msgspec.json.Decoder[T], handle: Callable[[str, T], Awaitable[None]]
+) -> None:
+    try:
+        body = decoder.decode(message.data)
+    except msgspec.DecodeError as error:
+        log.error("dropped an unreadable message", subject=message.subject, error=str(error))
+        await message.term()
+        return
+    try:
+        await handle(message.subject, body)
+    except Exception:
+        log.exception("handling a message failed", subject=message.subject)
+        await message.nak(delay=1)
+    else:
+        await message.ack()

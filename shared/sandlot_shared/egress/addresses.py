@@ -1,0 +1,37 @@
+"""Which addresses are out of a sandbox's reach in every mode."""
+
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Network
+
+# Written out, since `is_global` differs between releases of Python.
+_NOT_PUBLIC = {
+    IPv4Network(network): kind
+    for kind, networks in {
+        "a loopback address": ("127.0.0.0/8", "0.0.0.0/8"),
+        "a link-local address": ("169.254.0.0/16",),
+        "a private address": ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
+        # Azure's, which lies in a public range.
+        "a cloud's metadata address": ("168.63.129.16/32",),
+        "a reserved address": (
+            *("192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "198.18.0.0/15"),
+            *("198.51.100.0/24", "203.0.113.0/24", "224.0.0.0/3"),
+        ),
+    }.items()
+    for network in networks
+}
+
+
+def out_of_reach(
+    address: IPv4Address, opened: Sequence[IPv4Network], *, is_own: bool = False
+) -> str | None:
+    """Why no policy reaches the address, unless the operator has opened a range with it."""
+    kinds = (kind for network, kind in _NOT_PUBLIC.items() if address in network)
+    kind = next(kinds, "the worker's own address" if is_own else None)
+    if kind is None or any(address in network for network in opened):
+        return None
+    return f"{address} is {kind}, and not in SANDLOT_EGRESS_PRIVATE_CIDRS"
+
+
+def parse_ranges(text: str | None) -> list[IPv4Network]:
+    """Separated by commas or spaces. Raises `ValueError`."""
+    return [IPv4Network(word) for word in (text or "").replace(",", " ").split()]

@@ -1,0 +1,298 @@
+"""The events of a sandbox's stream. They are stored for good: add fields only with defaults."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sandlot_shared import wire
+from sandlot_shared.errors import Cause
+from sandlot_shared.recipes import Recipe
+from sandlot_shared.sizes import Size
+from sandlot_shared.wire import NetworkPolicy, OperationKind, Source
+
+SCHEMA_VERSION = 1
+
+
+class Failure(Struct, frozen=True):
+    cause: Cause
+    message: str
+
+
+class Timers(Struct, frozen=True, kw_only=True):
+    idle_timeout_s: float | None = wire.DEFAULT_IDLE_TIMEOUT_S
+    on_idle: wire.TimerAction = "suspend"
+    timeout_s: float | None = None
+    on_timeout: wire.TimerAction = "delete"
+    auto_wake: bool = True
+    checkpoint_every_s: float | None = None
+    checkpoints_kept: int = wire.DEFAULT_CHECKPOINTS_KEPT
+
+
+class Spec(Struct, frozen=True, kw_only=True):
+    """What the creator asked for. Environment variables appear by name alone."""
+
+    template: str
+    name: str | None = None
+    size: Size = Size()
+    env_names: tuple[str, ...] = ()
+    metadata: dict[str, str] = {}
+    network: NetworkPolicy = wire.NO_NETWORK
+    public_ports: tuple[int, ...] = ()
+    queue_timeout_s: float
+    timers: Timers = Timers()
+    snapshot_id: str | None = None
+    parent_id: str | None = None
+    template_version: str | None = None
+    recipe: Recipe | None = None
+    is_builder: bool = False
+    """It is there to become a template, and is deleted after its last operation."""
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    """A sandbox's memory, devices and disk, saved on its worker."""
+
+    frozen_ms: float
+    architecture: str
+    compatibility: str
+    """The memory loads only on a worker whose own is equal."""
+    platform: str
+    """The same, for people."""
+
+
+class Layer(Struct, frozen=True, kw_only=True):
+    """A capture that is in the object store. It stays for as long as any sandbox refers to it."""
+
+    id: str
+    family: str
+    instance: str
+    worker_id: str
+    capture: Capture
+    stored_bytes: int
+    public_layers: tuple[str, ...]
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """A layer that a tenant can name."""
+
+    id: str
+    name: str | None
+    kind: Literal["manual", "checkpoint", "template"]
+    layer: Layer
+    created_at: datetime
+    expires_at: datetime | None
+    template: str | None = None
+    tagged_at: dict[str, datetime] = {}
+    pool_size: int = 0
+
+
+class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Of an operation. Each kind reads those that it has."""
+
+    reason: Literal["caller", "call_inside", "idle", "timeout", "checkpoint", "build"] = "caller"
+    origin: Layer | None = None
+    memory: bool = True
+    snapshot_id: str | None = None
+    name: str | None = None
+    ttl_s: float | None = None
+    children: tuple[str, ...] = ()
+    child_spec: Spec | None = None
+    network: NetworkPolicy | None = None
+    template: str | None = None
+    tags: tuple[str, ...] = ()
+    pool_size: int = 0
+
+
+class BaseEvent(Struct, frozen=True, kw_only=True, tag_field="type"):
+    operation_id: str | None = None
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class SandboxRequested(BaseEvent, frozen=True, tag="sandbox.requested"):
+    sandbox_id: str
+    tenant_id: str
+    spec: Spec
+
+
+class SandboxPlaced(BaseEvent, frozen=True, tag="sandbox.placed"):
+    worker_id: str
+    epoch: int
+
+
+class SandboxCreated(BaseEvent, frozen=True, tag="sandbox.created"):
+    source: Source
+
+
+class SandboxUpdated(BaseEvent, frozen=True, tag="sandbox.updated"):
+    metadata: dict[str, str]
+    timers: Timers = Timers()
+    restarts_timeout: bool = False
+    public_ports: tuple[int, ...] = ()
+
+
+class SandboxNetworkChanged(BaseEvent, frozen=True, tag="sandbox.network_changed"):
+    network: NetworkPolicy
+
+
+class SandboxCaptured(BaseEvent, frozen=True, tag="sandbox.captured"):
+    capture: Capture
+
+
+class SandboxStored(BaseEvent, frozen=True, tag="sandbox.stored"):
+    layer: Layer
+
+
+class SandboxFetching(BaseEvent, frozen=True, tag="sandbox.fetching"):
+    pass
+
+
+class SandboxFetched(BaseEvent, frozen=True, tag="sandbox.fetched"):
+    pass
+
+
+class SandboxSuspended(BaseEvent, frozen=True, tag="sandbox.suspended"):
+    pass
+
+
+class SandboxRolledBack(BaseEvent, frozen=True, tag="sandbox.rolled_back"):
+    source: Source
+
+
+class SandboxPaused(BaseEvent, frozen=True, tag="sandbox.paused"):
+    pass
+
+
+class SandboxWoken(BaseEvent, frozen=True, tag="sandbox.woken"):
+    source: Source | None = None
+    """None after a pause, when the same VM goes on."""
+
+
+class SandboxFailed(BaseEvent, frozen=True, tag="sandbox.failed"):
+    failure: Failure
+
+
+class SandboxDeleted(BaseEvent, frozen=True, tag="sandbox.deleted"):
+    pass
+
+
+class SnapshotCreated(BaseEvent, frozen=True, tag="snapshot.created"):
+    snapshot: Snapshot
+
+
+class SnapshotDeleted(BaseEvent, frozen=True, tag="snapshot.deleted"):
+    snapshot_id: str
+
+
+class TemplateChanged(BaseEvent, frozen=True, tag="template.changed"):
+    snapshot_id: str
+    tag: str | None
+    pool_size: int
+
+
+class OperationEvent(BaseEvent, frozen=True, kw_only=True):
+    operation_id: str
+
+
+class OperationRequested(OperationEvent, frozen=True, tag="operation.requested"):
+    kind: OperationKind
+    traceparent: str | None = None
+    options: Options = Options()
+
+
+class OperationStarted(OperationEvent, frozen=True, tag="operation.started"):
+    pass
+
+
+class OperationSucceeded(OperationEvent, frozen=True, tag="operation.succeeded"):
+    result: dict[str, Any] = {}
+
+
+class OperationFailed(OperationEvent, frozen=True, tag="operation.failed"):
+    failure: Failure
+
+
+class OperationCanceled(OperationEvent, frozen=True, tag="operation.canceled"):
+    failure: Failure
+
+
+OperationEnded = OperationSucceeded | OperationFailed | OperationCanceled
+
+Event = (
+    SandboxRequested
+    | SandboxPlaced
+    | SandboxCreated
+    | SandboxUpdated
+    | SandboxNetworkChanged
+    | SandboxPaused
+    | SandboxCaptured
+    | SandboxStored
+    | SandboxSuspended
+    | SandboxFetching
+    | SandboxFetched
+    | SandboxWoken
+    | SandboxRolledBack
+    | SandboxFailed
+    | SandboxDeleted
+    | SnapshotCreated
+    | SnapshotDeleted
+    | TemplateChanged
+    | OperationRequested
+    | OperationStarted
+    | OperationEnded
+)
+
+
+class CommandStarted(BaseEvent, frozen=True, tag="command.started"):
+    command_id: str
+    program: str
+
+
+class CommandExited(BaseEvent, frozen=True, tag="command.exited"):
+    command_id: str
+    outcome: wire.Outcome
+    exit_code: int | None
+
+
+class BuildOutput(BaseEvent, frozen=True, tag="build.output"):
+    text: str
+
+
+class EgressAllowed(BaseEvent, frozen=True, tag="egress.allowed"):
+    host: str
+    port: int
+
+
+class EgressDenied(BaseEvent, frozen=True, tag="egress.denied"):
+    host: str
+    port: int | None
+    rule: str
+    allow: str | None
+
+
+class ActivityDropped(BaseEvent, frozen=True, tag="activity.dropped"):
+    count: int
+
+
+# What happens inside a sandbox. It is history, but changes no state, and it expires.
+Activity = (
+    CommandStarted | CommandExited | BuildOutput | EgressAllowed | EgressDenied | ActivityDropped
+)
+
+
+class Recorded(Struct, frozen=True):
+    """An event as the relay has numbered it. Activity has the version 0."""
+
+    position: int
+    stream_id: str
+    version: int
+    tenant_id: str
+    at: datetime
+    traceparent: str | None
+    event: Event | Activity
+
+    @property
+    def id(self) -> str:
+        return f"{self.stream_id}-{self.version or f'a{self.position}'}"

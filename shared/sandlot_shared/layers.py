@@ -1,0 +1,75 @@
+"""Layers: the bytes behind a snapshot, as the worker and the snapshotter share them on disk.
+
+A layer is a folder of whole files that never change, with a description. Its files are reflinks of
+its parent's, so it costs only what differs. A template's image and a base snapshot are public
+layers, named by digest; all others belong to one tenant.
+
+The worker makes the shelf, puts captures on it and evicts from it. The snapshotter stores from it
+and fetches onto it. Both build a folder under `drafts` and rename it into place. A fetch with
+memory may replace a layer that was fetched without.
+"""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from sandlot_shared.sizes import Size
+
+FORMAT = 1
+MEMORY_FILE = "memory"
+DEVICE_STATE_FILE = "device-state"
+DISK_FILE = "disk"
+DESCRIPTION_FILE = "layer.json"
+STORED_MARK = "stored"
+"""The snapshotter adds this empty file once the object store has the layer."""
+
+Range = tuple[int, int]
+"""An offset and a length, in bytes."""
+
+
+class Platform(Struct, frozen=True, kw_only=True):
+    """What a layer's memory was saved under. Its disk boots anywhere on the same architecture."""
+
+    compatibility: str
+    """Memory loads only where this is equal."""
+    vmm: str
+    vmm_version: str
+    accelerator: str
+    architecture: str
+    cpu: str
+    kernel: str
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str
+    public: bool = False
+    parent: str | None = None
+    parent_is_public: bool = False
+    """Then the parent is on the shelf for as long as this layer is there and not stored."""
+    changed: dict[str, list[Range]] = {}
+    """For a file, sorted ranges outside which it equals the parent's, or is zero past the end of
+    the parent's. A file that is not named here owes nothing to the parent.
+    """
+    size: Size | None = None
+    """An image has neither this nor a platform, and only a disk."""
+    platform: Platform | None = None
+
+
+class Shelf:
+    def __init__(self, data_dir: str) -> None:
+        volume = Path(data_dir).resolve() / "worker" / "volume"
+        self.root = volume / "shelf"
+        self.drafts = volume / "shelf-drafts"
+        """A draft's name begins with its maker's, `worker-` or `snapshotter-`, who clears it."""
+
+    def folder(self, layer_id: str) -> Path:
+        return self.root / layer_id
+
+    def has(self, layer_id: str, *, memory: bool) -> bool:
+        return (self.folder(layer_id) / (MEMORY_FILE if memory else DISK_FILE)).exists()
+
+    def describe(self, layer_id: str) -> Description:
+        content = (self.folder(layer_id) / DESCRIPTION_FILE).read_bytes()
+        return msgspec.json.decode(content, type=Description)

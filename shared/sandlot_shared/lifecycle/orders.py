@@ -1,0 +1,69 @@
+"""What a sandbox's worker and snapshotter should do now.
+
+Orders come from the present state alone, so a replay of history repeats none.
+"""
+
+from sandlot_shared.lifecycle.state import Pending, Sandbox
+from sandlot_shared.messages import Order, Start
+from sandlot_shared.transfers import Transfer
+
+
+def order_for(sandbox: Sandbox) -> Order | None:
+    if sandbox.worker_id is None:
+        return None
+    active, layer = sandbox.active, sandbox.layer
+    starting = active if active and sandbox.starts_vm(active) else None
+    capturing = sandbox.capturing if sandbox.has_vm else None
+    only_if_idle = active is not None and active.options.reason == "idle"
+    # Past the worker's stage, the order is no longer the operation's to fail.
+    current = active if active and active.stage != "children" else None
+    return Order(
+        sandbox_id=sandbox.id,
+        epoch=sandbox.epoch,
+        version=sandbox.goal_version,
+        goal=sandbox.goal,
+        size=sandbox.spec.size,
+        tenant_id=sandbox.tenant_id,
+        instance=starting.id if starting else sandbox.instance,
+        start=_start(sandbox, starting) if starting else None,
+        capture=capturing.layer_id if capturing else None,
+        min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
+        last_stored=(layer.instance, layer.id) if layer else None,
+        network=sandbox.network,
+        operation_id=current.id if current else None,
+        traceparent=current.traceparent if current else None,
+    )
+
+
+def transfer_for(sandbox: Sandbox) -> Transfer | None:
+    active = sandbox.active
+    if active is None or active.stage not in ("store", "fetch"):
+        return None
+    origin = sandbox.origin_of(active)
+    return Transfer(
+        direction="fetch" if origin else "store",
+        sandbox_id=sandbox.id,
+        operation_id=active.id,
+        tenant_id=sandbox.tenant_id,
+        family=origin.family if origin else sandbox.family,
+        layer_id=origin.id if origin else active.layer_id,
+        memory=active.options.memory,
+        traceparent=active.traceparent,
+    )
+
+
+def _start(sandbox: Sandbox, pending: Pending) -> Start:
+    origin = sandbox.origin_of(pending)
+    return Start(
+        layer_id=origin.id if origin else None,
+        disk_of=None if origin else sandbox.instance,
+        memory=pending.options.memory,
+        recipe=sandbox.spec.recipe if pending.kind == "create" else None,
+        # A rollback may go to another sandbox's snapshot, which bears that one's name.
+        new_identity=pending.kind == "create"
+        or (pending.kind == "rollback" and not _is_own(sandbox, pending)),
+    )
+
+
+def _is_own(sandbox: Sandbox, rollback: Pending) -> bool:
+    return any(each.id == rollback.options.snapshot_id for each in sandbox.snapshots)

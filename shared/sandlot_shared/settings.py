@@ -1,0 +1,121 @@
+"""Settings. Each field is read from the variable of its name: `region` from `SANDLOT_REGION`."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandlot_shared.ids import REGION_PATTERN
+
+DEFAULT_DATA_DIR = "/var/lib/sandlot"
+DEFAULT_CACHE_DIR = "/var/cache/sandlot"
+DEFAULT_LISTEN = "127.0.0.1:7900"
+
+Address = Annotated[str, Meta(pattern=r"^.+:\d{1,5}$")]
+WorkerId = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class SettingsError(Exception):
+    pass
+
+
+class ServiceSettings(Struct, kw_only=True, frozen=True):
+    region: Annotated[str, Meta(pattern=f"^{REGION_PATTERN}$")] = "local"
+    nats_url: str
+    nats_credentials_file: str | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    otlp_endpoint: str | None = None
+
+
+class ControlSettings(ServiceSettings, kw_only=True, frozen=True):
+    database_url: str
+    encryption_key_file: str
+
+
+class ApiSettings(ControlSettings, kw_only=True, frozen=True):
+    listen: Address = DEFAULT_LISTEN
+    ports_domain: Annotated[str, Meta(pattern=r"^[a-z0-9-]+(\.[a-z0-9-]+)*$")] = "localhost"
+
+
+class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
+    pool_size: Annotated[int, Meta(ge=0)] = 4
+    operation_timeout_s: Annotated[float, Meta(gt=0)] = 180
+    transfer_timeout_s: Annotated[float, Meta(gt=0)] = 900
+    collect_after_s: Annotated[float, Meta(ge=0)] = 3600
+    activity_retention_s: Annotated[float, Meta(gt=0)] = 30 * 24 * 3600
+
+
+class HostSettings(Struct, kw_only=True, frozen=True):
+    """What it takes to run VMs, with or without a control plane."""
+
+    data_dir: str = DEFAULT_DATA_DIR
+    cache_dir: str = DEFAULT_CACHE_DIR
+    debian_mirror: str | None = None
+    vmm: Literal["auto", "firecracker", "qemu"] = "auto"
+    firecracker_dir: str | None = None
+    """Holds `firecracker` and `jailer`. By default the cache's `firecracker` folder, then PATH."""
+    accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+    guest_architecture: Literal["x86_64", "aarch64"] | None = None
+    """By default the host's. The other one is for tests, and always runs on QEMU's emulation."""
+    volume_gib: Positive = 256
+    disk_mib_per_s: Positive | None = None
+    disk_operations_per_s: Positive | None = None
+    network_mib_per_s: Annotated[float, Meta(ge=0.125)] | None = None
+    """Each rate is one sandbox's limit, and the network's holds for each direction."""
+    snapshot_cache_gib: Annotated[float, Meta(ge=0)] = 32
+
+
+class WorkerSettings(ServiceSettings, kw_only=True, frozen=True):
+    worker_id: WorkerId
+    worker_key_file: str
+    worker_listen: Address = "127.0.0.1:0"
+    worker_advertise_host: str | None = None
+    worker_slots: Positive = 128
+    worker_memory_mib: Positive | None = None
+    private_registries: str = ""
+    build_cache_gib: Annotated[float, Meta(ge=0)] = 20
+    memory_overcommit: Annotated[float, Meta(gt=0)] = 3
+
+
+class EgressSettings(Struct, kw_only=True, frozen=True):
+    egress_dns: str | None = None
+    """Addresses, each with an optional port. By default the host's resolvers."""
+    egress_ca_file: str | None = None
+    egress_private_cidrs: str | None = None
+
+
+class SnapshotterSettings(ServiceSettings, kw_only=True, frozen=True):
+    worker_id: WorkerId
+    data_dir: str = DEFAULT_DATA_DIR
+    store_url: str | None = None
+    """A folder or `s3://bucket/prefix`. By default, `snapshots` in the data folder."""
+
+
+S = TypeVar("S", bound=Struct)
+
+
+def variable_name(field: str) -> str:
+    return f"SANDLOT_{field.upper()}"
+
+
+def load(kind: type[S], environ: Mapping[str, str] = os.environ) -> S:
+    """Raises `SettingsError`, naming the variable, if one is missing or malformed."""
+    values = {}
+    for field in msgspec.structs.fields(kind):
+        name = variable_name(field.name)
+        if text := environ.get(name):
+            try:
+                values[field.name] = msgspec.convert(text, field.type, strict=False)
+            except msgspec.ValidationError as error:
+                raise SettingsError(f"{name}={text}: {error}") from None
+        elif field.required:
+            raise SettingsError(f"{name} must be set")
+    return kind(**values)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)

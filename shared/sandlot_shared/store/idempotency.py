@@ -1,0 +1,54 @@
+"""Which operation each `Idempotency-Key` led to."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.store.database import Connection, Store
+
+RETENTION = timedelta(hours=24)
+
+
+class KeyTaken(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Claim:
+    tenant_id: str
+    key: str
+    fingerprint: str
+
+
+async def take(connection: Connection, claim: Claim, operation_id: str) -> None:
+    """Waits for a transaction that holds the same key, and raises `KeyTaken` if it commits."""
+    taken = await connection.fetchval(
+        "INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING 1",
+        claim.tenant_id,
+        claim.key,
+        claim.fingerprint,
+        operation_id,
+    )
+    if not taken:
+        raise KeyTaken(claim.key)
+
+
+async def earlier_operation_id(store: Store, claim: Claim) -> str | None:
+    row = await store.pool.fetchrow(
+        "SELECT fingerprint, operation_id FROM idempotency_keys WHERE tenant_id = $1 AND key = $2",
+        claim.tenant_id,
+        claim.key,
+    )
+    if row is None:
+        return None
+    if row["fingerprint"] != claim.fingerprint:
+        raise Refusal(
+            Code.IDEMPOTENCY_MISMATCH, "this Idempotency-Key was used for a different request"
+        )
+    return str(row["operation_id"])
+
+
+async def forget_old(store: Store) -> None:
+    await store.pool.execute(
+        "DELETE FROM idempotency_keys WHERE created_at < now() - $1::interval", RETENTION
+    )

@@ -1,0 +1,34 @@
+"""Applies the numbered SQL files, each once."""
+
+import hashlib
+from importlib import resources
+from typing import TYPE_CHECKING
+
+from sandlot_shared.settings import SettingsError
+
+if TYPE_CHECKING:
+    from sandlot_shared.store.database import Connection
+
+
+async def migrate(connection: "Connection") -> None:
+    folder = resources.files("sandlot_shared.store") / "migrations"
+    scripts = {
+        file.name: file.read_text() for file in folder.iterdir() if file.name.endswith(".sql")
+    }
+    async with connection.transaction():
+        # Every service migrates as it starts, and they start together.
+        await connection.execute("SELECT pg_advisory_xact_lock(hashtext('sandlot.migrate'))")
+        await connection.execute(
+            "CREATE TABLE IF NOT EXISTS migrations (name text PRIMARY KEY, sha256 text NOT NULL)"
+        )
+        rows = await connection.fetch("SELECT name, sha256 FROM migrations")
+        applied = {row["name"]: row["sha256"] for row in rows}
+        if unknown := sorted(applied.keys() - scripts.keys()):
+            raise SettingsError(f"a newer Sandlot has migrated this database ({unknown[-1]})")
+        for name, script in sorted(scripts.items()):
+            checksum = hashlib.sha256(script.encode()).hexdigest()
+            if name not in applied:
+                await connection.execute(script)
+                await connection.execute("INSERT INTO migrations VALUES ($1, $2)", name, checksum)
+            elif applied[name] != checksum:
+                raise SettingsError(f"the migration {name} differs from the one that was applied")

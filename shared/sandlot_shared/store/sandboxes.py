@@ -1,0 +1,120 @@
+"""Reads sandboxes and operations from their projections."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import msgspec
+
+from sandlot_shared import wire
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.ids import Kind, is_id
+from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.lifecycle.state import Stage
+from sandlot_shared.store.conditions import Conditions
+from sandlot_shared.store.database import Store
+
+_sandbox_decoder = msgspec.json.Decoder(Sandbox)
+_operation_decoder = msgspec.json.Decoder(wire.Operation)
+
+
+async def load(store: Store, sandbox_id: str) -> Sandbox:
+    found = await _select(store, "id = $1", sandbox_id)
+    if not found:
+        raise _not_found(sandbox_id)
+    return found[0]
+
+
+async def resolve(store: Store, tenant_id: str, reference: str) -> Sandbox:
+    """Find a tenant's sandbox by id, else by name or id prefix among those not deleted."""
+    own = "tenant_id = $1 AND"
+    if is_id(reference, Kind.SANDBOX) and (
+        found := await _select(store, f"{own} id = $2", tenant_id, reference)
+    ):
+        return found[0]
+    live = f"{own} state <> 'deleted' AND"
+    found = await _select(store, f"{live} name = $2", tenant_id, reference) or await _select(
+        store, f"{live} id >= $2 AND id < $2 || '~' LIMIT 2", tenant_id, reference
+    )
+    if not found:
+        raise _not_found(reference)
+    if len(found) > 1:
+        raise Refusal(Code.INVALID_REQUEST, f"more than one sandbox id starts with {reference}")
+    return found[0]
+
+
+async def search(
+    store: Store,
+    tenant_id: str,
+    *,
+    limit: int,
+    before: tuple[datetime, str] | None = None,
+    states: Sequence[str] = (),
+    name: str | None = None,
+    metadata: dict[str, str] | None = None,
+    include_deleted: bool = False,
+) -> list[Sandbox]:
+    """Newest first."""
+    where = Conditions()
+    where.add("tenant_id = {}", tenant_id)
+    where.add("document->'spec'->>'is_builder' IS DISTINCT FROM 'true'")
+    where.add("state = ANY({})", list(states) or None)
+    where.add("name = {}", name)
+    where.add("metadata @> {}", metadata or None)
+    if not include_deleted and "deleted" not in states:
+        where.add("state <> 'deleted'")
+    return await _select(store, where.newest_first(before, limit), *where.values)
+
+
+async def waiting(store: Store) -> list[Sandbox]:
+    """Those that wait for capacity, longest first."""
+    return await _select(store, "waiting_since IS NOT NULL ORDER BY waiting_since")
+
+
+async def active_since(store: Store, moment: datetime) -> list[Sandbox]:
+    """Those whose active operation entered its stage before `moment`."""
+    return await _select(store, "active_since <= $1", moment)
+
+
+async def at_stage(store: Store, *stages: Stage) -> list[Sandbox]:
+    return await _select(store, "stage = ANY($1)", stages)
+
+
+async def due(store: Store, moment: datetime) -> list[Sandbox]:
+    """Those with a timer that has run out."""
+    return await _select(store, "due_at <= $1", moment)
+
+
+async def live(store: Store) -> list[Sandbox]:
+    """Of every tenant, those that hold a worker or wait for one."""
+    return await _select(store, "reserved_on IS NOT NULL OR waiting_since IS NOT NULL")
+
+
+async def concerning(store: Store, worker_id: str, held_ids: Sequence[str]) -> list[Sandbox]:
+    """Those that the record puts on a worker, and those that it says it holds."""
+    return await _select(store, "reserved_on = $1 OR id = ANY($2)", worker_id, held_ids)
+
+
+async def operation(store: Store, tenant_id: str, operation_id: str) -> wire.Operation:
+    document = await store.pool.fetchval(
+        "SELECT document FROM operations WHERE id = $1 AND tenant_id = $2", operation_id, tenant_id
+    )
+    if document is None:
+        raise Refusal(Code.NOT_FOUND, f"there is no operation {operation_id}")
+    return _operation_decoder.decode(document)
+
+
+async def operations(store: Store, operation_ids: Sequence[str]) -> list[wire.Operation]:
+    """Those that exist."""
+    query = "SELECT document FROM operations WHERE id = ANY($1)"
+    return [
+        _operation_decoder.decode(row[0]) for row in await store.pool.fetch(query, operation_ids)
+    ]
+
+
+async def _select(store: Store, clause: str, *values: object) -> list[Sandbox]:
+    rows = await store.pool.fetch(f"SELECT document FROM sandboxes WHERE {clause}", *values)
+    return [_sandbox_decoder.decode(row["document"]) for row in rows]
+
+
+def _not_found(reference: str) -> Refusal:
+    return Refusal(Code.NOT_FOUND, f"there is no sandbox {reference}")

@@ -1,0 +1,97 @@
+"""Tenants and their API keys. Only a key's hash is stored."""
+
+import hashlib
+import secrets
+from datetime import datetime
+
+from msgspec import Struct
+
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.ids import Kind, new_id
+from sandlot_shared.store.database import Store
+
+# Some E2B clients accept no other shape than this prefix and 40 hex digits.
+_KEY_PREFIX = "e2b_"
+_KEY_BYTES = 20
+
+
+class Tenant(Struct):
+    id: str
+    name: str
+    created_at: datetime
+
+
+class IssuedKey(Struct):
+    id: str
+    key: str
+
+
+class KeyInfo(Struct):
+    id: str
+    tenant: str
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+async def ensure_tenant(store: Store, name: str) -> str:
+    await store.pool.execute(
+        "INSERT INTO tenants (id, name) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        new_id(Kind.TENANT, store.region),
+        name,
+    )
+    return await find_tenant(store, name)
+
+
+async def find_tenant(store: Store, name: str) -> str:
+    tenant_id = await store.pool.fetchval("SELECT id FROM tenants WHERE name = $1", name)
+    if tenant_id is None:
+        raise Refusal(Code.NOT_FOUND, f"there is no tenant {name}")
+    return str(tenant_id)
+
+
+async def list_tenants(store: Store) -> list[Tenant]:
+    rows = await store.pool.fetch("SELECT id, name, created_at FROM tenants ORDER BY name")
+    return [Tenant(*row) for row in rows]
+
+
+async def issue_key(store: Store, tenant_id: str) -> IssuedKey:
+    issued = IssuedKey(new_id(Kind.KEY, store.region), _KEY_PREFIX + secrets.token_hex(_KEY_BYTES))
+    await store.pool.execute(
+        "INSERT INTO api_keys (id, tenant_id, hash) VALUES ($1, $2, $3)",
+        issued.id,
+        tenant_id,
+        _hash(issued.key),
+    )
+    return issued
+
+
+async def list_keys(store: Store) -> list[KeyInfo]:
+    rows = await store.pool.fetch(
+        """
+        SELECT api_keys.id, tenants.name, api_keys.created_at, revoked_at
+        FROM api_keys JOIN tenants ON tenants.id = tenant_id ORDER BY api_keys.created_at
+        """
+    )
+    return [KeyInfo(*row) for row in rows]
+
+
+async def revoke_key(store: Store, key_id: str) -> None:
+    found = await store.pool.fetchval(
+        "UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1 RETURNING 1",
+        key_id,
+    )
+    if not found:
+        raise Refusal(Code.NOT_FOUND, f"there is no key {key_id}")
+
+
+async def authenticate(store: Store, key: str) -> str | None:
+    """The id of the key's tenant."""
+    tenant_id: str | None = await store.pool.fetchval(
+        "SELECT tenant_id FROM api_keys WHERE hash = $1 AND revoked_at IS NULL", _hash(key)
+    )
+    return tenant_id
+
+
+def _hash(key: str) -> bytes:
+    # A key is 160 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(key.encode()).digest()

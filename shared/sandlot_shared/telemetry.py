@@ -1,0 +1,74 @@
+"""Logs and traces. A trace crosses the store, the bus and the link as a W3C `traceparent`."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from sandlot_shared.settings import ServiceSettings
+
+_tracer = trace.get_tracer("sandlot")
+_propagator = TraceContextTextMapPropagator()
+
+
+def configure(service: str, settings: ServiceSettings) -> None:
+    configure_logs(settings.log_level)
+    if settings.otlp_endpoint:
+        _export_spans(service, settings.otlp_endpoint)
+
+
+def configure_logs(level: str) -> None:
+    """Log JSON lines to stderr, those of libraries too."""
+    common: list[structlog.typing.Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+    ]
+    renderer = structlog.processors.JSONRenderer()
+    structlog.configure(
+        processors=[*common, renderer],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=common)
+    )
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+
+
+def _export_spans(service: str, endpoint: str) -> None:
+    # Imported here: the exporter costs every service a slower start.
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=Resource.create({"service.name": f"sandlot-{service}"}))
+    exporter = OTLPSpanExporter(endpoint=f"{endpoint.rstrip('/')}/v1/traces")
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+
+
+@contextmanager
+def span(name: str, parent: str | None = None, **fields: str | None) -> Iterator[None]:
+    """A span, under `parent` if that is given, whose fields also go on every log line in it."""
+    context = _propagator.extract({"traceparent": parent}) if parent else None
+    known = {key: value for key, value in fields.items() if value is not None}
+    with (
+        _tracer.start_as_current_span(name, context, attributes=known),
+        structlog.contextvars.bound_contextvars(**known),
+    ):
+        yield
+
+
+def traceparent() -> str | None:
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier)
+    return carrier.get("traceparent")
