@@ -1,0 +1,125 @@
+"""The guest's users, read from its files: the C library would load plug-ins from the disk."""
+
+import os
+import stat
+
+from sandlot_guest import errors, protocol
+from sandlot_guest.errors import Refusal, shown
+
+_DEFAULT_USER = b"user"
+_PASSWD, _GROUP = b"/etc/passwd", b"/etc/group"
+_MAX_TABLE_BYTES = 4 * 1024 * 1024
+
+
+class Account:
+    """Inside `with account:` the agent is that user, so the kernel checks each permission.
+
+    The saved uid stays 0: it is the way back, it forbids ptrace, and exec drops it.
+    """
+
+    def __init__(self, name: bytes, uid: int, gid: int, home: bytes, shell: bytes) -> None:
+        self.name = name
+        self.uid = uid
+        self.gid = gid
+        self.home = home or b"/"
+        self.shell = shell or b"/bin/sh"
+        self.groups = [gid]
+        # Where commands and relative paths begin, and the template's NAME=VALUEs.
+        self.start = self.home
+        self.variables: list[bytes] = []
+
+    def __enter__(self) -> None:
+        os.setgroups(self.groups)
+        os.setresgid(self.gid, self.gid, 0)
+        os.setresuid(self.uid, self.uid, 0)
+
+    def __exit__(self, *_: object) -> None:
+        os.setresuid(0, 0, 0)
+        os.setresgid(0, 0, 0)
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self._versions: object = None
+        self._known: dict[bytes, Account] = {}
+        self._user = self._folder = self._start_command = b""
+        self._variables: list[bytes] = []
+
+    def find(self, user: bytes) -> Account:
+        """`user` or `user:group`, by name or number. By default the template's, `user` or root."""
+        self._refresh()
+        if user := user or self._user:
+            account = self._known.get(user) or self._known.setdefault(user, self._made_up(user))
+        else:
+            account = self._known.get(_DEFAULT_USER) or self._known[b"root"]
+        account.start, account.variables = self._folder or account.home, self._variables
+        return account
+
+    def start_command(self) -> bytes:
+        self._refresh()
+        return self._start_command
+
+    def _refresh(self) -> None:
+        versions = (_version(_PASSWD), _version(_GROUP), _version(protocol.DEFAULTS_FILE))
+        if versions != self._versions:
+            self._known = _read_accounts()
+            self._user, self._folder, self._start_command, *self._variables = _read_defaults()
+            self._versions = versions
+
+    def _made_up(self, user: bytes) -> Account:
+        """As in Docker, a uid needs no entry, and then has the group 0."""
+        name, _, group = user.partition(b":")
+        if not (like := self._known.get(name)):
+            like = Account(name, _number(name, "user"), 0, b"/", b"")
+        gids = {row[0]: row[2] for row in _read_table(_GROUP, columns=4)}
+        gid = _number(gids.get(group, group), "group") if group else like.gid
+        return Account(like.name, like.uid, gid, like.home, like.shell)
+
+
+def _number(text: bytes, what: str) -> int:
+    if not (text.isdigit() and len(text) <= 10 and int(text) < 2**32 - 1):
+        raise Refusal(errors.INVALID_REQUEST, f"user: there is no {what} {shown(text)}")
+    return int(text)
+
+
+def _read_defaults() -> list[bytes]:
+    content, mark = _read(protocol.DEFAULTS_FILE), protocol.DEFAULTS_FORMAT
+    fields = content[len(mark) :].split(b"\0") if content.startswith(mark) else []
+    return fields if len(fields) >= 3 else [b""] * 3
+
+
+def _version(path: bytes) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _read_accounts() -> dict[bytes, Account]:
+    known: dict[bytes, Account] = {}
+    for name, _, uid, gid, _, home, shell in _read_table(_PASSWD, columns=7):
+        if uid.isdigit() and gid.isdigit():
+            account = known.setdefault(name, Account(name, int(uid), int(gid), home, shell))
+            known.setdefault(uid, account)
+    known.setdefault(b"root", Account(b"root", 0, 0, b"/", b""))
+    for _, _, gid, members in _read_table(_GROUP, columns=4):
+        for member in members.split(b","):
+            if member in known and gid.isdigit():
+                known[member].groups.append(int(gid))
+    return known
+
+
+def _read_table(path: bytes, columns: int) -> list[list[bytes]]:
+    rows = [line.split(b":") for line in _read(path).splitlines()]
+    return [row for row in rows if len(row) == columns]
+
+
+def _read(path: bytes) -> bytes:
+    try:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return b""
+        with open(path, "rb") as file:
+            return file.read(_MAX_TABLE_BYTES)
+    except OSError:
+        return b""

@@ -1,0 +1,108 @@
+"""From the initramfs to a usable system on the root disk, with none of the disk's programs."""
+
+import fcntl
+import os
+import resource
+import socket
+import struct
+import sys
+
+from sandlot_guest import linux, protocol
+from sandlot_guest.linux import MS_NODEV, MS_NOEXEC, MS_NOSUID
+
+INTERFACE = b"eth0"
+
+_DISK = "/dev/vda"
+_NEW_ROOT = "/sysroot"
+_MOUNTS = (
+    ("proc", "/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, ""),
+    ("sysfs", "/sys", MS_NOSUID | MS_NODEV | MS_NOEXEC, ""),
+    # Without favordynmods, each move between cgroups waits out an RCU grace period.
+    ("cgroup2", "/sys/fs/cgroup", MS_NOSUID | MS_NODEV | MS_NOEXEC, "favordynmods"),
+    ("devtmpfs", "/dev", MS_NOSUID, "mode=755"),
+    ("devpts", "/dev/pts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
+    ("tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777,size=30%"),
+    ("tmpfs", "/run", MS_NOSUID | MS_NODEV, "mode=755,size=10%"),
+)
+_DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
+_OPEN_FILES = (65536, 1048576)
+
+_EXT4_IOC_RESIZE_FS = 0x40086610
+_SIOCADDRT, _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8914, 0x8916, 0x891C
+_IFF_UP = 1
+_RTF_UP_VIA_GATEWAY = 3
+
+
+def boot() -> None:
+    # Every module is loaded by now. None may ever come from the user's disk.
+    sys.path.clear()
+    for name in sorted(os.listdir("/modules")):
+        linux.load_module(f"/modules/{name}")
+    _mount_root()
+    _switch_root()
+    for kind, target, flags, options in _MOUNTS:
+        os.makedirs(target, exist_ok=True)
+        linux.mount(kind, target, kind, flags, options)
+    for name, suffix in _DEVICE_LINKS.items():
+        os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+    os.mkdir("/run/lock")
+    os.chmod("/run/lock", 0o1777)
+    _configure_network()
+    resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+    # The agent must answer while commands take all the CPU. They do not inherit its priority.
+    os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+    os.setpriority(os.PRIO_PROCESS, 0, -20)
+
+
+def _mount_root() -> None:
+    os.makedirs("/dev", exist_ok=True)
+    os.mkdir(_NEW_ROOT)
+    linux.mount("devtmpfs", "/dev", "devtmpfs")
+    linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_NOATIME)
+    _grow_filesystem()
+    # Only now: under noinit_itable a resize zeroes the new inode tables itself, and without it
+    # a kernel thread would. A sparse disk needs neither.
+    linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_REMOUNT | linux.MS_NOATIME, "noinit_itable")
+
+
+def _grow_filesystem() -> None:
+    with open(_DISK, "rb", buffering=0) as disk:
+        blocks = disk.seek(0, os.SEEK_END) // os.statvfs(_NEW_ROOT).f_bsize
+    root = os.open(_NEW_ROOT, os.O_RDONLY)
+    fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
+    os.close(root)
+
+
+def _switch_root() -> None:
+    # Frees the initramfs, but for the files that are mapped: those stay in memory for good,
+    # so the agent never waits for the disk.
+    for top in ("/usr", "/modules"):
+        for folder, _, names in os.walk(top):
+            for name in names:
+                os.unlink(f"{folder}/{name}")
+    os.chdir(_NEW_ROOT)
+    linux.mount(".", "/", flags=linux.MS_MOVE)
+    os.chroot(".")
+    os.chdir("/")
+
+
+def _configure_network() -> None:
+    # The link carries IPv4 alone, and an idle guest should not solicit routers.
+    with open(f"/proc/sys/net/ipv6/conf/{INTERFACE.decode()}/disable_ipv6", "wb") as setting:
+        setting.write(b"1")
+    netmask = socket.inet_ntoa((2**32 - 2 ** (32 - protocol.PREFIX_LENGTH)).to_bytes(4, "big"))
+    anywhere, gateway = _address("0.0.0.0"), _address(protocol.HOST_ADDRESS)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        for request, interface, value in (
+            (_SIOCSIFFLAGS, b"lo", struct.pack("H", _IFF_UP)),
+            (_SIOCSIFADDR, INTERFACE, _address(protocol.GUEST_ADDRESS)),
+            (_SIOCSIFNETMASK, INTERFACE, _address(netmask)),
+            (_SIOCSIFFLAGS, INTERFACE, struct.pack("H", _IFF_UP)),
+        ):
+            fcntl.ioctl(control, request, struct.pack("16s24s", interface, value))
+        route = struct.pack("8x16s16s16sH62x", anywhere, gateway, anywhere, _RTF_UP_VIA_GATEWAY)
+        fcntl.ioctl(control, _SIOCADDRT, route)
+
+
+def _address(dotted: str) -> bytes:
+    return struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(dotted))

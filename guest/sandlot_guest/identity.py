@@ -1,0 +1,59 @@
+"""What a guest must be told after a boot, a restore or a pause: the time, and who it is."""
+
+import fcntl
+import os
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from sandlot_guest.connection import DONE_FRAME, Connection
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+_OWN_ADDRESS = b"127.0.1.1"
+
+
+class Identity:
+    def __init__(self) -> None:
+        self._random = os.open("/dev/urandom", os.O_RDONLY)
+
+    def prepare(self, connection: Connection, fields: list[bytes]) -> None:
+        time_ns, hostname, machine_id, entropy = fields
+        time.clock_settime_ns(time.CLOCK_REALTIME, int(time_ns))
+        if entropy:
+            credit = struct.pack("ii", len(entropy) * 8, len(entropy))
+            fcntl.ioctl(self._random, _RNDADDENTROPY, credit + entropy)
+            # Without this the generator keeps its old key, that of every clone, for a minute.
+            fcntl.ioctl(self._random, _RNDRESEEDCRNG)
+        if hostname:
+            socket.sethostname(hostname.decode())
+            _overwrite(b"/etc/hostname", hostname + b"\n")
+            _overwrite(b"/etc/machine-id", machine_id + b"\n")
+            _overwrite(b"/etc/hosts", _hosts_naming(hostname))
+        connection.send(DONE_FRAME)
+
+
+def _hosts_naming(hostname: bytes) -> bytes:
+    """/etc/hosts with the user's lines kept. sudo stalls on a hostname that is not in it."""
+    text = b"127.0.0.1\tlocalhost\n"
+    with suppress(OSError):
+        fd = os.open(b"/etc/hosts", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            text = os.read(fd, os.fstat(fd).st_size)
+        finally:
+            os.close(fd)
+    lines = [line for line in text.splitlines() if line.split()[:1] != [_OWN_ADDRESS]]
+    return b"\n".join([*lines, _OWN_ADDRESS + b"\t" + hostname, b""])
+
+
+def _overwrite(path: bytes, text: bytes) -> None:
+    """In place, which allocates no block. A full or read-only disk must not fail a restore."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
+        try:
+            os.write(fd, text)
+            if os.lseek(fd, 0, os.SEEK_END) > len(text):
+                os.ftruncate(fd, len(text))
+        finally:
+            os.close(fd)

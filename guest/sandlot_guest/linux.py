@@ -1,0 +1,57 @@
+"""The system calls that the standard library lacks. Their constants are the same on arm64."""
+
+import ctypes
+import os
+import struct
+
+MS_NOSUID = 2
+MS_NODEV = 4
+MS_NOEXEC = 8
+MS_REMOUNT = 32
+MS_NOATIME = 1024
+MS_MOVE = 8192
+
+# The start of a signalfd_siginfo: number, code and the sender's uid.
+SIGNAL_INFO = struct.Struct("I4xi4xI108x")
+SI_USER = 0
+
+_RB_POWER_OFF = 0x4321FEDC
+_SIGSET_BYTES = 128
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, subject: str) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), subject)
+    return result
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = (source.encode(), target.encode(), kind.encode())
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def load_module(path: str) -> None:
+    with open(path, "rb") as file:
+        image = file.read()
+    _checked(_libc.init_module(image, ctypes.c_ulong(len(image)), b""), path)
+
+
+def signalfd(signals: tuple[int, ...]) -> int:
+    mask = sum(1 << (number - 1) for number in signals).to_bytes(_SIGSET_BYTES, "little")
+    return _checked(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
+
+
+def inotify() -> int:
+    return _checked(_libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK), "inotify")
+
+
+def watch(inotify_fd: int, path: bytes, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(inotify_fd, path, mask), "inotify")
+
+
+def power_off() -> None:
+    os.sync()
+    _checked(_libc.reboot(_RB_POWER_OFF), "reboot")

@@ -1,0 +1,99 @@
+"""The agent is process 1: orphans come to it, and neither a signal nor the OOM killer ends it."""
+
+import gc
+import os
+import select
+import signal
+from functools import partial
+
+from sandlot_guest import folders, linux, protocol
+from sandlot_guest.accounts import Accounts
+from sandlot_guest.boot import boot
+from sandlot_guest.commands import Commands
+from sandlot_guest.connection import DONE_FRAME, Connection
+from sandlot_guest.files import Files
+from sandlot_guest.identity import Identity
+from sandlot_guest.loop import Loop
+from sandlot_guest.server import Server
+from sandlot_guest.trust import Trust
+from sandlot_guest.tunnel import Tunnel
+from sandlot_guest.unpacking import Unpacking
+from sandlot_guest.usage import Sample
+from sandlot_guest.wakefulness import Wakefulness
+from sandlot_guest.watching import Watch
+
+# What BusyBox's halt, poweroff and reboot send to process 1.
+_SHUTDOWN_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+
+
+def main() -> None:
+    boot()
+    loop = Loop()
+    accounts = Accounts()
+    wakefulness = Wakefulness()
+    trust = Trust()
+    commands = Commands(loop, accounts, wakefulness, trust)
+    files = Files(accounts)
+    identity = Identity()
+
+    def prepare(connection: Connection, fields: list[bytes]) -> None:
+        identity.prepare(connection, fields)
+        commands.start_templates_command()
+
+    _watch_signals(loop, commands)
+    server = Server(
+        loop,
+        {
+            protocol.PREPARE: prepare,
+            protocol.SYNC: _sync,
+            protocol.START: commands.start,
+            protocol.ATTACH: commands.attach,
+            protocol.SIGNAL: commands.signal,
+            protocol.READ_FILE: files.read,
+            protocol.WRITE_FILE: files.write,
+            protocol.REMOVE_FILE: files.remove,
+            protocol.AWAIT_REST: wakefulness.await_rest,
+            protocol.TRUST: trust.install,
+            protocol.INPUT: commands.write_input,
+            protocol.RESIZE: commands.resize,
+            protocol.LIST_COMMANDS: commands.describe_all,
+            protocol.WATCH_EXITS: commands.exits.watch,
+            protocol.MEASURE: partial(Sample, loop),
+            protocol.CONNECT: partial(Tunnel.begin, loop),
+            protocol.WRITE_TREE: partial(Unpacking.begin, accounts),
+            protocol.WATCH_FOLDER: partial(Watch.begin, loop, accounts),
+            protocol.LOOK_AT: folders.handler(accounts, folders.look_at),
+            protocol.LIST_FOLDER: folders.handler(accounts, folders.list_folder),
+            protocol.MAKE_FOLDER: folders.handler(accounts, folders.make_folder),
+            protocol.CHANGE_MODE: folders.handler(accounts, folders.change_mode),
+            protocol.MOVE: folders.handler(accounts, folders.move),
+            protocol.REMOVE_TREE: folders.handler(accounts, folders.remove_tree),
+            protocol.READ_TREE: folders.handler(accounts, folders.read_tree),
+        },
+    )
+    # A collection writes to every object that it visits, and so unshares a clone's memory.
+    gc.freeze()
+    server.announce()
+    loop.run()
+
+
+def _sync(connection: Connection, _fields: list[bytes]) -> None:
+    os.sync()
+    connection.send(DONE_FRAME)
+
+
+def _watch_signals(loop: Loop, commands: Commands) -> None:
+    watched = (signal.SIGCHLD, *_SHUTDOWN_SIGNALS)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    fd = linux.signalfd(watched)
+
+    def on_signal(_events: int) -> None:
+        number, code, uid = linux.SIGNAL_INFO.unpack(os.read(fd, linux.SIGNAL_INFO.size))
+        if number == signal.SIGCHLD:
+            commands.reap()
+        # A user may signal the agent during the moments in which it acts as that user.
+        elif code == linux.SI_USER and uid == 0:
+            linux.power_off()
+
+    loop.watch(fd, select.EPOLLIN, on_signal)

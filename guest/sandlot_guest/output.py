@@ -1,0 +1,128 @@
+"""A command's output: pipes that fill rings, under one memory budget."""
+
+import os
+from collections.abc import Callable
+from select import EPOLLIN
+
+from sandlot_guest.loop import Loop
+
+RING_BYTES = 1024 * 1024
+BUDGET_BYTES = 16 * 1024 * 1024
+# What a running command keeps of each stream when the budget is spent.
+TAIL_BYTES = 16 * 1024
+# How far a process may run ahead of a reader that holds it back.
+_WINDOW_BYTES = 64 * 1024
+_READ_BYTES = 64 * 1024
+
+# As large as a user can make a pipe, so that one read empties it.
+_scratch = memoryview(bytearray(1024 * 1024))
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        # The streams that hold bytes, oldest first.
+        self.streams: dict[Stream, None] = {}
+
+    def enforce(self) -> None:
+        if self.used_bytes <= BUDGET_BYTES:
+            return
+        for stream in sorted(self.streams, key=lambda stream: not stream.ended):
+            stream.trim(0 if stream.ended else TAIL_BYTES)
+            if self.used_bytes <= BUDGET_BYTES - RING_BYTES:
+                return
+
+
+class Stream:
+    """The bytes from offset `start` to `end` of stdout or stderr.
+
+    `holds` has the cursor of each reader that must not miss a byte. Nothing at or after a hold
+    is evicted, and the pipe is left to fill while one lags.
+    """
+
+    def __init__(self, loop: Loop, budget: Budget) -> None:
+        self.start = 0
+        self.end = 0
+        self.ended = False
+        self.holds: dict[object, int] = {}
+        self._loop = loop
+        self._budget = budget
+        self._data = bytearray()
+        self._read_end = self._write_end = -1
+        self._watching = False
+        self._on_output: Callable[[], None] | None = None
+
+    def connect(self, pipe: tuple[int, int], on_output: Callable[[], None]) -> None:
+        # Keeping the write end open spares the agent a wake-up for each pipe of a dying process.
+        self._read_end, self._write_end = pipe
+        self._on_output = on_output
+        os.set_blocking(self._read_end, False)
+        self.regulate()
+
+    def read(self, offset: int, size: int) -> bytearray:
+        return self._data[offset - self.start : offset - self.start + size]
+
+    def append(self, data: bytes | memoryview) -> None:
+        self._data += data
+        self.end += len(data)
+        self._budget.used_bytes += len(data)
+        self._budget.streams[self] = None
+        self.trim(RING_BYTES)
+        self._budget.enforce()
+
+    def trim(self, keep_bytes: int) -> None:
+        excess = min((self.end - keep_bytes, *self.holds.values())) - self.start
+        if excess > 0:
+            del self._data[:excess]
+            self.start += excess
+            self._budget.used_bytes -= excess
+            if not self._data:
+                del self._budget.streams[self]
+
+    def regulate(self) -> None:
+        """Call after a hold has changed."""
+        if self._read_end < 0:
+            return
+        lagging = bool(self.holds) and self.end - min(self.holds.values()) >= _WINDOW_BYTES
+        wanted = self.ended or not lagging
+        if wanted != self._watching:
+            self._watching = wanted
+            if wanted:
+                self._loop.watch(self._read_end, EPOLLIN, self._on_readable)
+            else:
+                self._loop.unwatch(self._read_end)
+
+    def finish(self) -> None:
+        """Take what the process left in the pipe. Later output is read, but not kept.
+
+        Closing the pipe instead would kill a background child that goes on logging.
+        """
+        self.ended = True
+        self._on_output = None
+        if self._read_end >= 0:
+            os.close(self._write_end)
+            # A pipe gives all at once, and a terminal a page at a time.
+            left = len(_scratch)
+            while left and self._read_end >= 0 and (count := self._read_pipe(_scratch[:left])):
+                self.append(_scratch[:count])
+                left -= count
+            self.regulate()
+
+    def _on_readable(self, _events: int) -> None:
+        count = self._read_pipe(_scratch[:_READ_BYTES])
+        if count and self._on_output:
+            self.append(_scratch[:count])
+            self._on_output()
+
+    def _read_pipe(self, buffer: memoryview) -> int:
+        try:
+            count = os.readv(self._read_end, (buffer,))
+        except BlockingIOError:
+            return 0
+        except OSError:
+            count = 0  # A terminal that nobody holds any more.
+        if count == 0:
+            self._loop.unwatch(self._read_end)
+            os.close(self._read_end)
+            self._read_end = -1
+        return count

@@ -1,0 +1,133 @@
+"""What the agent and the host say to each other. Both import this module; it does no I/O.
+
+A connection carries one call at a time: a request frame from the host, then the frames of its
+answer. `REFUSED` takes the place of any of those and ends the call. To abandon a call, the host
+closes the connection.
+
+Old agents live on in snapshots, so a frame's layout never changes. Add a kind instead, and
+raise `VERSION`.
+"""
+
+import struct
+
+GUEST_ADDRESS = "169.254.77.2"
+HOST_ADDRESS = "169.254.77.1"
+PREFIX_LENGTH = 30
+GUEST_MAC = "06:00:a9:fe:4d:02"
+HOST_MAC = "06:00:a9:fe:4d:01"
+AGENT_PORT = 770
+ANNOUNCE_PORT = 771
+
+VERSION = 4
+
+# What a template's commands start with: the fields user, folder, start command, NAME=VALUEs.
+DEFAULTS_FILE = b"/etc/sandlot/defaults"
+DEFAULTS_FORMAT = b"1\n"
+
+# The payload's size, the sender's version, the frame's kind.
+HEADER = struct.Struct("!IBB")
+# Room for the largest HTTP body, with a sandbox's environment on top of it.
+MAX_REQUEST_BYTES = 4 * 1024 * 1024
+MAX_DATA_BYTES = 256 * 1024
+MAX_ANSWER_BYTES = MAX_DATA_BYTES + 64
+# The most output of one stream that a reader can find waiting.
+MAX_BUFFERED_BYTES = 4 * 1024 * 1024
+
+# Requests. Their payloads are fields; an empty one means "not given".
+PREPARE = 1  # time in ns, hostname, machine id, entropy
+DROP_STALE = 2  # the host's ports whose connections are to stay, separated by spaces
+# id, fingerprint, flags, user, cwd, timeout in s, a terminal's "columns rows", argument count,
+# arguments, NAME=VALUEs, stdin
+START = 3
+ATTACH = 4  # id, stdout offset, stderr offset, flags
+SIGNAL = 5  # id, signal, a key under which it is sent once (empty for none)
+READ_FILE = 6  # path, user
+WRITE_FILE = 7  # path, user, mode; after DONE the host sends CHUNKs and DONE
+REMOVE_FILE = 8  # path, user
+AWAIT_REST = 9  # nothing; DONE at once, and DONE again when no KEEP_AWAKE command is running
+TRUST = 10  # a root certificate, as PEM
+INPUT = 11  # id, a key under which it is taken once, anything if it is the last, data
+RESIZE = 12  # id, "columns rows"
+WRITE_TREE = 13  # path, user; after DONE the host sends ENTRYs, each file's CHUNKs, and DONE
+# port; after DONE each side sends CHUNKs and DONE, and then the agent sends FILE_END
+CONNECT = 14
+# These are answered by DONE, frames of the kind named, and DONE.
+LIST_COMMANDS = 15  # nothing: COMMAND
+WATCH_EXITS = 16  # nothing: COMMAND, for ever
+MEASURE = 17  # nothing: USAGE
+LOOK_AT = 18  # path, user: ENTRY
+LIST_FOLDER = 19  # path, user, depth, how many to skip, how many to give: ENTRY
+MAKE_FOLDER = 20  # path, user, mode: ENTRY
+CHANGE_MODE = 21  # path, user, mode: ENTRY
+MOVE = 22  # path, user, new path: ENTRY
+REMOVE_TREE = 23  # path, user: none
+READ_TREE = 24  # path, user: ENTRY and CHUNK
+WATCH_FOLDER = 25  # path, user, anything if recursive: CHANGE, until the folder is gone
+SYNC = 26  # nothing; answered by DONE alone
+
+# Flags of START and ATTACH.
+FOLLOW = 1
+SHELL = 2
+KEEP_AWAKE = 4
+OPEN_INPUT = 8
+
+# Answers.
+DONE = 64
+REFUSED = 65  # a code, a NUL, a message
+OUTPUT = 66  # OUTPUT_HEAD, data
+GAP = 67  # GAP_BODY
+EXIT = 68  # EXIT_BODY
+CHUNK = 69  # data
+FILE_END = 70  # FILE_END_HEAD, the absolute path
+COMMAND = 71  # COMMAND_HEAD, then the fields id, user, arguments
+ENTRY = 72  # as `pack_entry` has it
+CHANGE = 73  # a byte for its kind, a name
+USAGE = 74  # USAGE_BODY
+
+OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset
+GAP_BODY = struct.Struct("!BQQ")  # stream, offset, size
+EXIT_BODY = struct.Struct("!BB")  # outcome, exit code
+FILE_END_HEAD = struct.Struct("!Q")  # size
+COMMAND_HEAD = struct.Struct("!IQ??BB")  # pid, start in ns, terminal, ended, outcome, exit code
+# The share of CPU in use, CPU seconds, then bytes used and in all, of memory and of the disk.
+USAGE_BODY = struct.Struct("!ddQQQQ")
+
+STDOUT, STDERR = range(2)
+EXITED, SIGNALED, TIMED_OUT, OUT_OF_MEMORY = range(4)
+CREATED, WRITTEN, REMOVED, MOVED_AWAY, ATTRIBUTES_CHANGED, OVERFLOWED = range(6)
+
+_FIELD_COUNT = struct.Struct("!I")
+_ENTRY_HEAD = struct.Struct("!IQqIII")
+
+
+def frame(kind: int, payload: bytes = b"") -> bytes:
+    return HEADER.pack(len(payload), VERSION, kind) + payload
+
+
+def pack_fields(fields: list[bytes]) -> bytes:
+    """Only the last field may hold a NUL. Like Linux, the others have no way to carry one."""
+    return _FIELD_COUNT.pack(len(fields)) + b"\0".join(fields)
+
+
+def unpack_fields(payload: bytes) -> list[bytes]:
+    (count,) = _FIELD_COUNT.unpack_from(payload)
+    return payload[_FIELD_COUNT.size :].split(b"\0", count - 1)
+
+
+def pack_defaults(fields: list[bytes]) -> bytes:
+    return DEFAULTS_FORMAT + b"\0".join(fields)
+
+
+def pack_entry(
+    mode: int, size: int, modified_ns: int, uid: int, gid: int, name: bytes, target: bytes
+) -> bytes:
+    """`mode` has the type's bits. A regular file with a target is a hard link."""
+    return (
+        _ENTRY_HEAD.pack(mode, size, *divmod(modified_ns, 10**9), uid, gid) + name + b"\0" + target
+    )
+
+
+def unpack_entry(payload: bytes) -> tuple[int, int, int, int, int, bytes, bytes]:
+    mode, size, seconds, nanoseconds, uid, gid = _ENTRY_HEAD.unpack_from(payload)
+    name, _, target = payload[_ENTRY_HEAD.size :].partition(b"\0")
+    return mode, size, seconds * 10**9 + nanoseconds, uid, gid, name, target

@@ -1,0 +1,143 @@
+"""Starts a process as a user. posix_spawn, unlike fork, does not copy the agent's page tables."""
+
+import errno
+import os
+import signal
+
+from sandlot_guest import errors
+from sandlot_guest.accounts import Account
+from sandlot_guest.errors import Refusal, refusal_for, shown
+from sandlot_guest.input import set_size
+
+_SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Python ignores these, and a child would inherit that.
+_IGNORED_SIGNALS = (int(signal.SIGPIPE), int(signal.SIGXFSZ))
+_EXIT_CODES: dict[int | None, int] = {
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), 127),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.ENOEXEC, errno.EISDIR, errno.ETXTBSY), 126),
+}
+
+
+class CannotExecute(Exception):
+    """Not a refusal: as in a shell, the command counts as having run and failed."""
+
+    def __init__(self, exit_code: int, message: str) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+        self.message = message
+
+
+def shell_argv(script: bytes) -> list[bytes]:
+    # Not a login shell: reading the profiles costs several times what the shell does.
+    return [b"/bin/bash" if os.access(b"/bin/bash", os.X_OK) else b"/bin/sh", b"-c", b"--", script]
+
+
+def spawn(
+    account: Account,
+    argv: list[bytes],
+    cwd: bytes,
+    variables: list[bytes],
+    stdin: bytes | None,
+    terminal_size: bytes,
+) -> tuple[int, list[tuple[int, int]], int | None]:
+    """Gives the pid, both ends of each output, and our end of an input that stays open.
+
+    That is a terminal, which has one output, or else a pipe if `stdin` is None. An empty program
+    stands for the account's login shell.
+    """
+    opened: list[int] = []
+    try:
+        # The pipes must be the user's own, or `> /dev/stderr` could not open them again.
+        with account:
+            environment = _environment(account, _enter(account, cwd), variables)
+            program = _find_program(argv[0] or account.shell, environment[b"PATH"])
+            actions: list[tuple[int | str, ...]]
+            if terminal_size:
+                opened += (terminal := os.openpty())
+                set_size(terminal[0], terminal_size)
+                opened.append(our_input := os.dup(terminal[0]))
+                outputs, their_input = [terminal], None
+                environment.setdefault(b"TERM", b"xterm-256color")
+                # Opened by name, it becomes the new session's controlling terminal.
+                actions = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(terminal[1]), os.O_RDWR, 0)]
+                actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+            else:
+                opened += (stdout := os.pipe())
+                opened += (stderr := os.pipe())
+                outputs = [stdout, stderr]
+                their_input, our_input = os.pipe() if stdin is None else (_open_input(stdin), -1)
+                opened += [fd for fd in (their_input, our_input) if fd >= 0]
+                theirs = (their_input, stdout[1], stderr[1])
+                actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(theirs)]
+            pid = os.posix_spawn(
+                program,
+                argv if argv[0] else [b"-" + os.path.basename(program)],
+                environment,
+                file_actions=actions,
+                setsid=True,
+                setsigmask=(),
+                setsigdef=_IGNORED_SIGNALS,
+            )
+        opened[:] = [] if their_input is None else [their_input]
+        return pid, outputs, our_input if our_input >= 0 else None
+    except OSError as error:
+        if exit_code := _EXIT_CODES.get(error.errno):
+            raise CannotExecute(exit_code, f"{shown(argv[0])}: {error.strerror}") from None
+        raise refusal_for(error, argv[0]) from None
+    finally:
+        for fd in opened:
+            os.close(fd)
+        os.chdir(b"/")
+
+
+def _enter(account: Account, cwd: bytes) -> bytes:
+    folder = os.path.join(account.start, cwd) if cwd else account.start
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        if cwd:
+            raise Refusal(errors.INVALID_REQUEST, f"cwd {shown(cwd)}: {error.strerror}") from None
+        return b"/"  # System accounts often have no home.
+    return os.getcwdb() if cwd else folder
+
+
+def _environment(account: Account, cwd: bytes, variables: list[bytes]) -> dict[bytes, bytes]:
+    environment = {
+        b"HOME": account.home,
+        b"USER": account.name,
+        b"LOGNAME": account.name,
+        b"SHELL": account.shell,
+        b"PWD": cwd,
+        b"PATH": account.home.rstrip(b"/") + b"/.local/bin:" + _SYSTEM_PATH,
+        b"LANG": b"C.UTF-8",
+    }
+    for variable in variables:
+        name, _, value = variable.partition(b"=")
+        environment[name] = value
+    return environment
+
+
+def _find_program(name: bytes, search_path: bytes) -> bytes:
+    """posix_spawnp would search the agent's PATH, and pay for a failed exec in each folder."""
+    if b"/" in name:
+        return name
+    candidates = [(folder or b".") + b"/" + name for folder in search_path.split(b":")]
+    for path in candidates:
+        if os.access(path, os.X_OK) and not os.access(path + b"/", os.F_OK):
+            return path
+    if any(map(os.path.isfile, candidates)):
+        raise CannotExecute(126, f"{shown(name)}: Permission denied")
+    raise CannotExecute(127, f"{shown(name)}: command not found")
+
+
+def _open_input(data: bytes) -> int:
+    if not data:
+        return os.open(b"/dev/null", os.O_RDONLY)
+    fd = os.memfd_create("stdin")
+    try:
+        if os.pwrite(fd, data, 0) != len(data):
+            raise OSError(errno.ENOMEM, "stdin")
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
