@@ -1,0 +1,1 @@
+"""The worker: runs the microVMs of one host."""

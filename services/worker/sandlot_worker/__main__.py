@@ -1,0 +1,3 @@
+from sandlot_worker.main import main
+
+main()

@@ -1,0 +1,166 @@
+"""Calls as the frames that ask for them."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+
+from sandlot_guest import protocol
+from sandlot_shared import calls
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.wire import TerminalSize
+
+_ENTROPY_BYTES = 32
+_MAX_MODE = 0o7777
+_KINDS: dict[type, int] = {
+    calls.ListCommands: protocol.LIST_COMMANDS,
+    calls.WatchExits: protocol.WATCH_EXITS,
+    calls.Measure: protocol.MEASURE,
+    calls.ReadFile: protocol.READ_FILE,
+    calls.WriteFile: protocol.WRITE_FILE,
+    calls.RemoveFile: protocol.REMOVE_FILE,
+    calls.ReadTree: protocol.READ_TREE,
+    calls.WriteTree: protocol.WRITE_TREE,
+    calls.RemoveTree: protocol.REMOVE_TREE,
+    calls.LookAt: protocol.LOOK_AT,
+    calls.ListFolder: protocol.LIST_FOLDER,
+    calls.MakeFolder: protocol.MAKE_FOLDER,
+    calls.ChangeMode: protocol.CHANGE_MODE,
+    calls.Move: protocol.MOVE,
+    calls.WatchFolder: protocol.WATCH_FOLDER,
+}
+
+
+def prepare(hostname: str | None, reseed: bool) -> bytes:
+    name = _text("hostname", hostname)
+    # Derived, so that a sandbox keeps it through a boot from a disk that was never synced.
+    machine_id = hashlib.sha256(b"machine-id " + name).hexdigest()[:32].encode() if name else b""
+    entropy = os.urandom(_ENTROPY_BYTES) if name or reseed else b""
+    return _request(protocol.PREPARE, [b"%d" % time.time_ns(), name, machine_id, entropy])
+
+
+def trust(certificate: str) -> bytes:
+    return _request(protocol.TRUST, [certificate.encode()])
+
+
+def sync() -> bytes:
+    return _request(protocol.SYNC, [b""])
+
+
+def await_rest() -> bytes:
+    return _request(protocol.AWAIT_REST, [b""])
+
+
+def drop_stale(live_ports: list[int]) -> bytes:
+    return _request(protocol.DROP_STALE, [b" ".join(b"%d" % port for port in live_ports)])
+
+
+def for_call(call: calls.Call) -> bytes:
+    match call:
+        case calls.StartCommand():
+            return _request(protocol.START, _start_fields(call))
+        case calls.AttachCommand():
+            numbers = (call.stdout_offset, call.stderr_offset, protocol.FOLLOW * call.follow)
+            return _request(protocol.ATTACH, [_text("id", call.id), *(b"%d" % n for n in numbers)])
+        case calls.SignalCommand():
+            fields = [_text("id", call.id), b"%d" % call.signal, _text("key", call.key or "")]
+            return _request(protocol.SIGNAL, fields)
+        case calls.SendInput():
+            fields = [_text("id", call.id), _text("key", call.key), b"1" * call.is_last, call.data]
+            return _request(protocol.INPUT, fields)
+        case calls.Resize():
+            return _request(protocol.RESIZE, [_text("id", call.id), _size(call.size)])
+        case calls.Connect():
+            return _request(protocol.CONNECT, [b"%d" % call.port])
+        case calls.FileCall():
+            return _request(_KINDS[type(call)], _file_fields(call))
+    return _request(_KINDS[type(call)], [b""])
+
+
+def for_piece(piece: bytes | calls.Entry) -> Iterator[bytes]:
+    if isinstance(piece, calls.Entry):
+        numbers = (
+            piece.mode,
+            piece.size_bytes,
+            int(piece.modified_s * 10**9),
+            piece.uid,
+            piece.gid,
+        )
+        yield protocol.frame(
+            protocol.ENTRY, protocol.pack_entry(*numbers, piece.name, piece.target)
+        )
+        return
+    for start in range(0, len(piece), protocol.MAX_DATA_BYTES):
+        yield protocol.frame(protocol.CHUNK, piece[start : start + protocol.MAX_DATA_BYTES])
+
+
+def _start_fields(call: calls.StartCommand) -> list[bytes]:
+    if call.shell is not None and call.argv is None:
+        flags, argv = protocol.SHELL, [_text("shell", call.shell)]
+    elif call.argv and call.shell is None:
+        flags, argv = 0, [_text("argv", argument) for argument in call.argv]
+    else:
+        raise Refusal(Code.INVALID_REQUEST, "give either shell or argv")
+    for name in call.env:
+        if not name or "=" in name:
+            raise Refusal(Code.INVALID_REQUEST, f"env: {name!r} cannot name a variable")
+    flags |= protocol.OPEN_INPUT * call.open_input
+    return [
+        _text("id", call.id),
+        _text("fingerprint", call.fingerprint),
+        b"%d" % (flags | protocol.FOLLOW * call.attach | protocol.KEEP_AWAKE * call.keep_awake),
+        _text("user", call.user),
+        _text("cwd", call.cwd),
+        b"" if call.timeout_s is None else b"%f" % call.timeout_s,
+        _size(call.terminal),
+        b"%d" % len(argv),
+        *argv,
+        *(_text("env", f"{name}={value}") for name, value in call.env.items()),
+        call.stdin or b"",
+    ]
+
+
+def _file_fields(call: calls.FileCall) -> list[bytes]:
+    fields = [_path("path", call.path), _text("user", call.user)]
+    match call:
+        case calls.WriteFile() | calls.MakeFolder() | calls.ChangeMode():
+            if call.mode is not None and not 0 <= call.mode <= _MAX_MODE:
+                raise Refusal(Code.INVALID_REQUEST, f"mode must be from 0 to {_MAX_MODE:#o}")
+            fields.append(b"" if call.mode is None else b"%d" % call.mode)
+        case calls.ListFolder():
+            fields += [b"%d" % number for number in (call.depth, call.skipped, call.most)]
+        case calls.Move():
+            fields.append(_path("to", call.to))
+        case calls.WatchFolder():
+            fields.append(b"1" * call.recursive)
+    return fields
+
+
+def _path(field: str, path: bytes) -> bytes:
+    if not path:
+        raise Refusal(Code.INVALID_REQUEST, f"{field} must not be empty")
+    if b"\0" in (raw := os.fsencode(path)):
+        raise Refusal(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
+    return raw
+
+
+def _size(size: TerminalSize | None) -> bytes:
+    return b"%d %d" % (size.columns, size.rows) if size else b""
+
+
+def _text(field: str, value: str | None) -> bytes:
+    if value is None:
+        return b""
+    if "\0" in value:
+        raise Refusal(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise Refusal(Code.INVALID_REQUEST, f"{field} is not valid Unicode") from None
+
+
+def _request(kind: int, fields: list[bytes]) -> bytes:
+    payload = protocol.pack_fields(fields)
+    if len(payload) > protocol.MAX_REQUEST_BYTES:
+        raise Refusal(Code.TOO_LARGE, f"a call takes at most {protocol.MAX_REQUEST_BYTES} bytes")
+    return protocol.frame(kind, payload)

@@ -1,0 +1,1 @@
+"""Builds a sandbox from a recipe: an image, and a Dockerfile's steps run in the sandbox's VM."""

@@ -1,0 +1,154 @@
+"""Has a guest carry out a build's actions."""
+
+import asyncio
+import itertools
+import secrets
+import stat
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from sandlot_guest.protocol import DEFAULTS_FILE, pack_defaults
+from sandlot_shared import calls
+from sandlot_shared.errors import Cause, Code, Failed, Refusal
+from sandlot_shared.ids import Kind, new_id
+from sandlot_worker.agent import AgentClient
+from sandlot_worker.agent.client import Pieces
+from sandlot_worker.builds import plan
+from sandlot_worker.builds.context import Context
+from sandlot_worker.builds.log import BuildLog
+from sandlot_worker.host.blocking import in_thread
+
+_MAX_TABLE_BYTES = 1024 * 1024
+_READY_EVERY_S = 0.5
+_SIGKILL = 9
+
+
+class Hands:
+    def __init__(self, agent: AgentClient, log: BuildLog, context: Context | None) -> None:
+        self._agent = agent
+        self._log = log
+        self._context = context
+
+    async def do(self, action: plan.Action) -> None:
+        match action:
+            case plan.Run():
+                options = {"user": action.user, "cwd": action.cwd, "env": action.env}
+                end = await self._run(self._log, argv=action.argv, **options)
+                if end.exit_code:
+                    how = "ran out of memory" if end.outcome == "out_of_memory" else "exited"
+                    raise Failed(Cause.BUILD_FAILED, f"it {how} with {end.exit_code}")
+            case plan.MakeFolder() if not await self._is_folder(action.path):
+                owner = await self._numbers_of(action.owner, own_group=True)
+                await self._write_tree(iter([_new_folder(action.path, owner)]))
+            case plan.Copy():
+                assert self._context is not None
+                exists = await self._is_folder(action.destination)
+                into = exists or action.destination.endswith(("/", "/."))
+                chosen = await in_thread(self._context.chosen, action, into)
+                # A folder that is there keeps its mode and its owner.
+                chosen = [each for each in chosen if not (exists and each[0] == action.destination)]
+                owner = await self._numbers_of(action.owner or "0", own_group=False)
+                pieces = self._context.pieces(chosen, action.mode, owner)
+                folder = action.destination.removesuffix("/.").rstrip("/")
+                if not exists and any(path.startswith(f"{folder}/") for path, _ in chosen):
+                    pieces = itertools.chain([_new_folder(folder, owner)], pieces)
+                await self._write_tree(pieces)
+
+    async def set_defaults(self, defaults: plan.Defaults, start: str | None) -> None:
+        variables = [f"{name}={value}" for name, value in defaults.env.items()]
+        fields = [defaults.user, defaults.workdir, start or "", *variables]
+        content = pack_defaults([field.replace("\0", "").encode() for field in fields])
+        entry = calls.Entry(DEFAULTS_FILE[1:], stat.S_IFREG | 0o644, len(content), time.time())
+        await self._write_tree(iter([entry, content]))
+        if defaults.workdir:
+            await self.do(plan.MakeFolder(defaults.workdir, defaults.user or "root"))
+        # So that an unknown user fails the build, and not each command after it.
+        await self._ask(calls.LookAt(b"/"))
+
+    async def start(
+        self, start: str | None, ready: str | None, timeout_s: float, region: str
+    ) -> None:
+        """Returns once `ready` has succeeded, with `start` still running."""
+        starting = None
+        if start:
+            call = calls.StartCommand(new_id(Kind.COMMAND, region), "", shell=start, attach=True)
+            await anext(answers := self._agent.call(call))
+            starting = asyncio.create_task(_follow(answers, self._log))
+        try:
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    await asyncio.sleep(_READY_EVERY_S)
+                    is_ready = not ready or (await self._run(None, shell=ready)).exit_code == 0
+                    if starting and starting.done() and (code := starting.result().exit_code):
+                        raise Failed(Cause.BUILD_FAILED, f"the start command exited with {code}")
+                    if is_ready:
+                        return
+        except TimeoutError:
+            raise Failed(Cause.BUILD_FAILED, f"it was not ready within {timeout_s:g} s") from None
+        finally:
+            if starting:
+                starting.cancel()
+                await asyncio.gather(starting, return_exceptions=True)
+
+    async def _run(self, log: BuildLog | None, **options: Any) -> calls.Exit:
+        call = calls.StartCommand(f"build-{secrets.token_hex(8)}", "", attach=True, **options)
+        end = await _follow(self._agent.call(call), log)
+        # A step from the cache leaves no process behind, so none that runs may.
+        await self._ask(calls.SignalCommand(call.id, _SIGKILL))
+        return end
+
+    async def _ask(self, call: calls.Call, pieces: Pieces | None = None) -> list[calls.Answer]:
+        return [answer async for answer in self._agent.call(call, pieces)]
+
+    async def _write_tree(self, pieces: Iterator[bytes | calls.Entry]) -> None:
+        async def read() -> Pieces:
+            while (piece := await in_thread(next, pieces, None)) is not None:
+                yield piece
+
+        await self._ask(calls.WriteTree(b"/", "root"), read())
+
+    async def _is_folder(self, path: str) -> bool:
+        try:
+            return bool(await self._ask(calls.LookAt(f"{path}/".encode(), "root")))
+        except Refusal as refusal:
+            if refusal.code != Code.FILE_NOT_FOUND:
+                raise
+            return False
+
+    async def _numbers_of(self, owner: str, *, own_group: bool) -> tuple[int, int]:
+        """As in Docker, a --chown without a group has the uid as its gid."""
+        user, _, group = owner.partition(":")
+        uid, *rest = await self._numbers_in("passwd", user)
+        if group:
+            return uid, (await self._numbers_in("group", group))[0]
+        return uid, rest[0] if rest and own_group else uid
+
+    async def _numbers_in(self, table: str, name: str) -> list[int]:
+        if name == "root" or (name.isdecimal() and int(name) < 2**32):
+            return [0 if name == "root" else int(name)]
+        text = b""
+        with suppress(Refusal):
+            async with aclosing(
+                self._agent.call(calls.ReadFile(f"/etc/{table}".encode(), "root"))
+            ) as answers:
+                async for answer in answers:
+                    if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
+                        break
+        for row in (line.split(b":") for line in text.splitlines()):
+            if row[0] == name.encode() and row[2:] and row[2].isdigit():
+                return [int(field[:10]) % 2**32 for field in row[2:4] if field.isdigit()]
+        raise Failed(Cause.BUILD_FAILED, f"/etc/{table} has no {name}")
+
+
+def _new_folder(path: str, owner: tuple[int, int]) -> calls.Entry:
+    return calls.Entry(path.strip("/").encode(), stat.S_IFDIR | 0o755, 0, time.time(), b"", *owner)
+
+
+async def _follow(answers: AsyncGenerator[calls.Answer, None], log: BuildLog | None) -> calls.Exit:
+    async with aclosing(answers):
+        while not isinstance(answer := await anext(answers), calls.Exit):
+            if log and isinstance(answer, calls.Output):
+                log.write(answer.data)
+    return answer

@@ -1,0 +1,41 @@
+"""A build's output, on its way into the history of its sandbox."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+
+from sandlot_shared.events import BuildOutput
+
+_EVENT_CHARACTERS = 4000
+_TAIL_CHARACTERS = 1500
+_GATHER_S = 0.25
+
+
+class BuildLog:
+    def __init__(self, note: Callable[[BuildOutput], None]) -> None:
+        self.tail = ""
+        self._note = note
+        self._unsent = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._timer: asyncio.TimerHandle | None = None
+
+    def say(self, line: str) -> None:
+        self.write(("" if self.tail[-1:] in "\n" else "\n").encode() + f"{line}\n".encode())
+        self.tail = ""
+
+    def write(self, data: bytes) -> None:
+        # PostgreSQL cannot store NUL.
+        text = self._decoder.decode(data).replace("\0", "")
+        self._unsent += text
+        self.tail = (self.tail + text)[-_TAIL_CHARACTERS:]
+        if len(self._unsent) >= _EVENT_CHARACTERS:
+            self.flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GATHER_S, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        text, self._unsent, self._timer = self._unsent, "", None
+        for start in range(0, len(text), _EVENT_CHARACTERS):
+            self._note(BuildOutput(text[start : start + _EVENT_CHARACTERS]))

@@ -1,0 +1,3 @@
+from sandlot_worker.gateway.main import main
+
+main()

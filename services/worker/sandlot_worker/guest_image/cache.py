@@ -1,0 +1,102 @@
+"""Folders that are built once, appear whole, and may be shared by several stacks."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_DIGEST = "digest"
+_UNFINISHED = ".unfinished"
+# Long enough that going back to the previous release does not mean another download.
+_KEEP_UNUSED_S = 7 * 24 * 3600
+
+# Never closed: the shared lock on each keeps its entry from being pruned while we live.
+_held: dict[Path, int] = {}
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def entry(self, name: str, recipe: str, build: Callable[[Path], None]) -> Path:
+        """The folder that `build` fills, which is called only if this recipe is new."""
+        path = self._folder / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+        if not _hold(path):
+            with self._exclusively():
+                if not _hold(path):
+                    self._prune()
+                    _build(path, build)
+                    _hold(path)
+        return path
+
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with (self._folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _prune(self) -> None:
+        for path in self._folder.glob(f"*{_UNFINISHED}"):
+            shutil.rmtree(path)
+        for marker in self._folder.glob(f"*/{_DIGEST}"):
+            with marker.open() as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                if time.time() - marker.stat().st_mtime > _KEEP_UNUSED_S:
+                    # Renamed first, so that a crash cannot leave half an entry under its name.
+                    shutil.rmtree(marker.parent.rename(marker.parent.with_suffix(_UNFINISHED)))
+
+
+def digest_of(entry: Path) -> str:
+    """The digest of the files at the top of an entry, taken when it was built."""
+    return (entry / _DIGEST).read_text()
+
+
+def _hold(entry: Path) -> bool:
+    marker = entry / _DIGEST
+    try:
+        descriptor = os.open(marker, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    if os.fstat(descriptor).st_nlink == 0:  # pruned while we waited for the lock
+        os.close(descriptor)
+        return False
+    os.utime(descriptor)
+    if entry in _held:
+        os.close(_held[entry])
+    _held[entry] = descriptor
+    return True
+
+
+def _build(entry: Path, build: Callable[[Path], None]) -> None:
+    unfinished = entry.with_suffix(_UNFINISHED)
+    unfinished.mkdir()
+    try:
+        build(unfinished)
+        digest = hashlib.sha256()
+        for path in sorted(path for path in unfinished.iterdir() if path.is_file()):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        (unfinished / _DIGEST).write_text(digest.hexdigest())
+        for path in (unfinished, *unfinished.rglob("*")):
+            _flush(path)
+        unfinished.rename(entry)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    if not path.is_symlink() and (path.is_file() or path.is_dir()):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""What a VM needs of the Linux host: a volume, a cgroup, a network namespace and a uid."""

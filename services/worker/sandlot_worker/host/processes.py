@@ -1,0 +1,126 @@
+"""Processes, held by pidfd, so that a signal never reaches another that took over the pid."""
+
+import asyncio
+import errno
+import os
+import select
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+from tenacity import retry, retry_if_exception, stop_after_delay, wait_exponential
+
+from sandlot_worker.host.cgroups import Cgroup
+from sandlot_worker.host.programs import HostError
+
+_EXIT_TIMEOUT_S = 60
+
+
+class ProcessId(Struct, frozen=True):
+    """Names one process for good, also across reboots."""
+
+    pid: int
+    start_ticks: int
+    boot_id: str
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+        return cls(pid, int(after_name.split()[19]), boot_id())
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class Process:
+    def __init__(self, pid: int, child: subprocess.Popen[bytes] | None = None) -> None:
+        self.pid = pid
+        self._child = child
+        self._fd: int | None = os.pidfd_open(pid)
+
+    @classmethod
+    def find(cls, wanted: ProcessId) -> Self | None:
+        try:
+            process = cls(wanted.pid)
+        except OSError as error:
+            # The last two mean that the number is now a thread's.
+            if error.errno in (errno.ESRCH, errno.EINVAL, errno.ENOENT):
+                return None
+            raise
+        # Compared after opening: from then on the descriptor cannot come to mean another.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if ProcessId.of(wanted.pid) == wanted:
+                return process
+        process.close()
+        return None
+
+    @property
+    def exit_status(self) -> int | None:
+        """Known only to the parent. Negative for a signal."""
+        return self._child.poll() if self._child else None
+
+    def kill(self) -> None:
+        if self._fd is not None:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._fd, signal.SIGKILL)
+
+    async def wait(self) -> None:
+        if self._fd is None:
+            return
+        loop = asyncio.get_running_loop()
+        exited = asyncio.Event()
+        # A loop takes one reader for each descriptor, and there may be several waiters.
+        fd = os.dup(self._fd)
+        loop.add_reader(fd, exited.set)
+        try:
+            await exited.wait()
+        finally:
+            loop.remove_reader(fd)
+            os.close(fd)
+
+    def end(self) -> None:
+        """Kill it, block until it is gone, and close."""
+        if self._fd is None:
+            return
+        self.kill()
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        if not poller.poll(_EXIT_TIMEOUT_S * 1000):
+            raise HostError(f"process {self.pid} outlived SIGKILL by {_EXIT_TIMEOUT_S} s")
+        if self._child:
+            self._child.wait()
+        else:
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PIDFD, self._fd, os.WEXITED | os.WNOHANG)
+        self.close()
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+
+@retry(
+    retry=retry_if_exception(lambda e: isinstance(e, OSError) and e.errno == errno.EBUSY),
+    stop=stop_after_delay(10),
+    wait=wait_exponential(0.002, max=0.2),
+    reraise=True,
+)
+def remove_with_members(cgroup: Cgroup) -> None:
+    """Blocks. Also catches a VMM whose worker died before it could record the pid.
+
+    A jailer that comes too late to join finds no group, and gives up.
+    """
+    for pid in cgroup.members():
+        with suppress(ProcessLookupError):
+            process = Process(pid)
+            try:
+                if pid in cgroup.members():
+                    process.end()
+            finally:
+                process.close()
+    cgroup.remove()

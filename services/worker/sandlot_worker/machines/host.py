@@ -1,0 +1,237 @@
+"""The one door to this host's VMs."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Self
+
+import structlog
+
+from sandlot_shared.errors import Failed
+from sandlot_shared.settings import HostSettings
+from sandlot_shared.sizes import Size
+from sandlot_worker.architectures import host_architecture
+from sandlot_worker.host.blocking import in_thread
+from sandlot_worker.machines.adoption import adopt_machines
+from sandlot_worker.machines.bases import Bases
+from sandlot_worker.machines.capture import Capture
+from sandlot_worker.machines.layout import Layout
+from sandlot_worker.machines.lineage import Ancestry, Inheritance
+from sandlot_worker.machines.machine import Machine
+from sandlot_worker.machines.pool import Pool
+from sandlot_worker.machines.restorer import Restorer
+from sandlot_worker.machines.setup import set_up
+from sandlot_worker.machines.shelf import ShelfKeeper
+from sandlot_worker.machines.space import Space
+from sandlot_worker.machines.starter import Starter, again_if_stalled, starting
+
+# A program to look for, and the Debian package that brings it.
+HOST_PACKAGES = {
+    host_architecture().qemu_binary: host_architecture().qemu_package,
+    "mkfs.btrfs": "btrfs-progs",
+    "nft": "nftables",
+    "losetup": "mount",
+    "skopeo": "skopeo",
+}
+
+_CLAIM_TIMEOUT_S = 10
+
+log = structlog.get_logger()
+
+
+class Host:
+    def __init__(
+        self, starter: Starter, choice_reason: str, lock_fd: int, cache_gib: float
+    ) -> None:
+        self.vmm_name = starter.vmm.name
+        self.vmm_version = starter.vmm.version
+        self.accelerator = starter.vmm.accelerator
+        self.most_cpus = starter.vmm.most_cpus
+        self.choice_reason = choice_reason
+        self.platform = starter.platform
+        self.layout = starter.layout
+        self.image = starter.image
+        self.on_pool_change: Callable[[], None] = lambda: None
+        self._starter = starter
+        self._lock_fd: int | None = lock_fd
+        self._bases = Bases(starter)
+        self._pool = Pool(self._bases, lambda: self.on_pool_change())
+        self._space = Space(starter.layout)
+        self._keeper = ShelfKeeper(starter.layout.shelf, self._space, cache_gib)
+        self._restorer = Restorer(starter, self._keeper)
+
+    @classmethod
+    async def open(
+        cls, settings: HostSettings, progress: Callable[[str], None] = lambda step: None
+    ) -> Self:
+        """Destroys nothing. `progress` may be called from another thread."""
+        layout = Layout(settings)
+        lock_fd = layout.lock()
+        try:
+            starter, choice_reason = await set_up(settings, layout, progress)
+            return cls(starter, choice_reason, lock_fd, settings.snapshot_cache_gib)
+        except BaseException:
+            os.close(lock_fd)
+            raise
+
+    def have_guests_trust(self, root_certificate: str) -> None:
+        self._starter.root_certificate = root_certificate
+
+    async def adopt(self) -> list[Machine]:
+        """An earlier worker's machines, dead ones too. Clears its other leftovers."""
+        machines = await adopt_machines(self._starter)
+        await self._bases.evict()
+        await self._keeper.clear_abandoned_drafts()
+        return machines
+
+    async def launch(self, sandbox_id: str, size: Size, instance: str = "") -> Machine:
+        """A running, prepared machine. After `Failed` or a cancellation, nothing is left.
+
+        `instance` tells apart the machines of one sandbox.
+        """
+        if (machine := self._pool.take(size)) is not None:
+            try:
+                async with starting(machine, _CLAIM_TIMEOUT_S):
+                    await machine.set_paused(False)
+                    return await _hand_over(machine, sandbox_id, instance)
+            except Failed as failure:
+                log.warning("a clone from the warm pool failed", why=failure.message)
+        clone = await self._clone(sandbox_id, size, instance)
+        return clone or await self._boot(sandbox_id, size, instance)
+
+    async def capture(self, machine: Machine, layer_id: str, *, then_resume: bool) -> float:
+        """Put the machine's state on the shelf, durably. Returns the milliseconds it was frozen.
+
+        A layer that is already there is kept. After `Failed`, nothing is left of a new one.
+        """
+        capture = Capture(machine, layer_id, self._keeper, self._space)
+        return await capture.run(then_resume)
+
+    async def rebase(self, machine: Machine, layer_id: str) -> None:
+        """Make a stored capture of the machine the parent of its next one."""
+        async with machine.lineage_lock:
+            try:
+                with self._keeper.pinned(layer_id):
+                    folder = self._keeper.shelf.folder(layer_id)
+                    await in_thread(machine.parts.lineage.rebase, folder)
+            except OSError as error:
+                log.warning("a new parent was not noted on disk", layer=layer_id, why=str(error))
+
+    async def restore(
+        self,
+        sandbox_id: str,
+        layer_id: str,
+        instance: str,
+        *,
+        memory: bool,
+        new_identity: bool,
+        boot_size: Size | None = None,
+    ) -> Machine:
+        """A running machine with a layer's state. Raises `LayerMissing` or `Failed`."""
+        return await self._restorer.restore(
+            sandbox_id,
+            layer_id,
+            instance,
+            memory=memory,
+            new_identity=new_identity,
+            boot_size=boot_size,
+        )
+
+    async def boot_disk_of(self, dead: Machine, instance: str) -> Machine:
+        """Boot a copy of an ended machine's disk. `dead` stays as it is."""
+        return await self._restorer.boot_disk_of(dead, instance)
+
+    async def boot_for_build(self, size: Size, disk: Path | None, is_of_base: bool) -> Machine:
+        """A running machine that is nobody's yet. Without `disk` it is the base template's."""
+
+        async def attempt(timeout_s: float) -> Machine:
+            machine = self._starter.new(size, "boot")
+            async with starting(machine, timeout_s):
+                if disk is None or is_of_base:
+                    await self._starter.boot(machine, disk)
+                else:
+                    orphan = Inheritance(Ancestry(kernel=self.platform.kernel), [])
+                    await self._starter.boot_disk(machine, disk, orphan)
+            return machine
+
+        async with self._starter.boot_turns:
+            return await again_if_stalled(attempt)
+
+    def layers(self) -> list[str]:
+        """Tenants' layers on the shelf."""
+        return self._keeper.tenants_layers()
+
+    def public_layers(self) -> list[str]:
+        """Those that this host holds, or that a machine or a layer here may name as an ancestor."""
+        held = {self._starter.image.digest, *self._bases.digests(), *self._keeper.public_layers()}
+        for machine in self._starter.machines.values():
+            held.update(machine.parts.lineage.ancestry.public)
+        return sorted(held)
+
+    async def tidy_shelf(self, discard: list[str]) -> None:
+        """Remove these layers, then stored ones beyond the cache's bounds."""
+        await self._keeper.tidy(discard)
+
+    async def prepare_base(self, size: Size) -> None:
+        await self._bases.ensure(size)
+
+    def has_base(self, size: Size) -> bool:
+        return self._bases.find(size) is not None
+
+    def set_pool(self, size: Size, count: int) -> None:
+        self._pool.set_target(size, count)
+
+    def set_template_pools(self, wanted: Mapping[str, int], room: int) -> None:
+        self._restorer.set_pools(wanted, room)
+
+    @property
+    def pool_ready(self) -> int:
+        return len(self._pool)
+
+    async def close(self) -> None:
+        """Sandboxes' VMs carry on. End or cancel every other call first."""
+        if self._lock_fd is None:
+            return
+        lock_fd, self._lock_fd = self._lock_fd, None
+        try:
+            await self._pool.close()
+            await self._bases.close()
+            await self._restorer.close()
+            for machine in list(self._starter.machines.values()):
+                await machine.detach()
+        finally:
+            os.close(lock_fd)
+
+    async def _clone(self, sandbox_id: str, size: Size, instance: str) -> Machine | None:
+        if not self.has_base(size):
+            return None
+        async with self._starter.restore_turns:
+            if (base := self._bases.find(size)) is None:
+                return None
+            try:
+                async with self._bases.clone(base, "base_snapshot") as machine:
+                    return await _hand_over(machine, sandbox_id, instance)
+            except Failed as failure:
+                log.warning("a restore failed", base=base.digest, why=failure.message)
+                return None
+
+    async def _boot(self, sandbox_id: str, size: Size, instance: str) -> Machine:
+        async def attempt(timeout_s: float) -> Machine:
+            machine = self._starter.new(size, "boot")
+            async with starting(machine, timeout_s):
+                await self._starter.boot(machine)
+                return await _hand_over(machine, sandbox_id, instance)
+
+        self._bases.note_boot(size)
+        had_base = self.has_base(size)
+        async with self._starter.boot_turns:
+            # In a burst, the base is built while most launches still wait for their turn.
+            if not had_base and (restored := await self._clone(sandbox_id, size, instance)):
+                return restored
+            return await again_if_stalled(attempt)
+
+
+async def _hand_over(machine: Machine, sandbox_id: str, instance: str) -> Machine:
+    await machine.agent.prepare(sandbox_id)
+    machine.claim(sandbox_id, instance)
+    return machine

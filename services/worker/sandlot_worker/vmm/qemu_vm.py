@@ -1,0 +1,136 @@
+"""The QEMU adapter: how a running VM is controlled."""
+
+import asyncio
+import base64
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from sandlot_shared.files import data_chunks
+from sandlot_shared.layers import DEVICE_STATE_FILE, MEMORY_FILE, Range
+from sandlot_worker.host.blocking import in_thread
+from sandlot_worker.host.files import copy_sparse
+from sandlot_worker.host.pages import private_mapping, write_differences, written_pages
+from sandlot_worker.vmm.interface import CONSOLE_BYTES, Cell, VmmError
+from sandlot_worker.vmm.qmp import Qmp
+
+SOCKET_FILE = "qmp.sock"
+INCOMING_FILE = "incoming"
+RAM_MEMFD = "guest-memory"
+DEVICE_STATE_MEMFD = "device-state"
+CONSOLE = "console"
+
+_STOPPED_STATES = ("shutdown", "guest-panicked", "internal-error")
+
+
+class QemuVm:
+    def __init__(self, cell: Cell) -> None:
+        self.paused = True
+        self._cell = cell
+        self._qmp = Qmp(self._on_event, self._on_close)
+        self._changed = asyncio.Event()
+        self._connected = True
+        self._guest_stopped = False
+        self._load_status: str | None = None
+        self._console = b""
+
+    @classmethod
+    async def connect(cls, cell: Cell, *, load: bool) -> Self:
+        vm = cls(cell)
+        try:
+            await vm._qmp.connect(cell.folder / SOCKET_FILE)
+            if load:
+                await vm._load()
+            else:
+                status = await vm._qmp.execute("query-status")
+                vm.paused = not status["running"]
+                vm._guest_stopped |= status["status"] in _STOPPED_STATES
+        except BaseException:
+            vm.close()
+            raise
+        return vm
+
+    async def pause(self) -> None:
+        await self._qmp.execute("stop")
+
+    async def resume(self) -> None:
+        await self._qmp.execute("cont")
+
+    async def save(self, folder: Path, basis: Path | None) -> list[Range]:
+        pid, state = self._find_memfd(DEVICE_STATE_MEMFD)
+        # This saves all but memory, and needs no Xen. `live` would give up the disk.
+        await self._qmp.execute(
+            "xen-save-devices-state", filename=f"/proc/self/fd/{state.name}", live=False
+        )
+        await in_thread(copy_sparse, state, folder / DEVICE_STATE_FILE)
+        return await in_thread(self._save_memory, pid, folder / MEMORY_FILE, basis)
+
+    async def wait_for_guest_stop(self) -> None:
+        await self._until(lambda: self._guest_stopped)
+
+    async def console_tail(self) -> str:
+        # Reading empties QEMU's ring.
+        encoded = await self._qmp.execute(
+            "ringbuf-read", device=CONSOLE, size=CONSOLE_BYTES, format="base64"
+        )
+        self._console = (self._console + base64.b64decode(encoded))[-CONSOLE_BYTES:]
+        return self._console.decode(errors="replace")
+
+    def close(self) -> None:
+        self._qmp.close()
+
+    async def _load(self) -> None:
+        await self._qmp.execute(
+            "migrate-set-capabilities", capabilities=[{"capability": "events", "state": True}]
+        )
+        uri = (self._cell.folder / INCOMING_FILE).read_text()
+        await self._qmp.execute("migrate-incoming", uri=uri)
+        await self._until(lambda: self._load_status in ("completed", "failed"))
+        if self._load_status == "failed":
+            raise VmmError("QEMU could not load the device state")
+
+    def _save_memory(self, pid: int, target: Path, basis: Path | None) -> list[Range]:
+        size_bytes = self._cell.size.memory_mib * 1024**2
+        if basis is None:
+            with target.open("xb") as file:
+                file.truncate(size_bytes)
+        elif (address := private_mapping(pid, size_bytes)) is not None:
+            return write_differences(written_pages(pid, address, size_bytes), target, basis)
+        # A booted guest has a memory file of its own, with holes where it has never been.
+        with self._find_memfd(RAM_MEMFD)[1].open("rb") as memory:
+            return write_differences(data_chunks(memory.fileno()), target, basis)
+
+    def _find_memfd(self, name: str) -> tuple[int, Path]:
+        """QEMU's pid, and the path of a memory file that it holds open."""
+        for pid in self._cell.cgroup.members():
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    if str(link.readlink()) == f"/memfd:{name} (deleted)":
+                        return pid, link
+        raise VmmError(f"QEMU holds no {name} of its own to save")
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if not self._connected:
+                raise VmmError("QEMU is gone")
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _on_event(self, event: str, data: dict[str, Any]) -> None:
+        match event:
+            case "STOP" | "RESUME":
+                self.paused = event == "STOP"
+            case "SHUTDOWN" if data.get("guest"):
+                self._guest_stopped = True
+                self._changed.set()
+            case "SHUTDOWN":
+                # SIGTERM. Told to stay on shutdown, QEMU might otherwise linger without a guest.
+                self.close()
+            case "MIGRATION":
+                self._load_status = data.get("status")
+                self._changed.set()
+
+    def _on_close(self) -> None:
+        self._connected = False
+        self._changed.set()
