@@ -1,0 +1,1 @@
+"""The scheduler: relays events, places sandboxes and records what workers report."""

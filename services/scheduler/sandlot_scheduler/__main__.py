@@ -1,0 +1,3 @@
+from sandlot_scheduler.main import main
+
+main()

@@ -1,0 +1,165 @@
+"""The scheduler's process: which message or timer sets off which step."""
+
+import asyncio
+
+import msgspec
+import structlog
+from nats.aio.msg import Msg
+
+from sandlot_scheduler.collecting import Collector
+from sandlot_scheduler.deadlines import Deadlines
+from sandlot_scheduler.dispatch import Dispatcher
+from sandlot_scheduler.egress import EgressDesk
+from sandlot_scheduler.forking import Forker
+from sandlot_scheduler.placing import Placer
+from sandlot_scheduler.reconcile import Reconciler
+from sandlot_scheduler.relay import Relay
+from sandlot_scheduler.topology import Topology
+from sandlot_shared import keys
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.bus.subjects import SCHEDULER, sender
+from sandlot_shared.events import OperationRequested, Recorded
+from sandlot_shared.lifecycle import commands
+from sandlot_shared.messages import ActivityBatch, Heartbeat, Report, Welcome
+from sandlot_shared.retries import Routine, persist
+from sandlot_shared.service import run_service
+from sandlot_shared.settings import SchedulerSettings
+from sandlot_shared.store import (
+    Store,
+    activity,
+    idempotency,
+    layers,
+    open_store,
+    progress,
+    sandboxes,
+    templates,
+    workers,
+)
+from sandlot_shared.transfers import Collected, Progress, SnapshotterReport, Transferred
+
+log = structlog.get_logger()
+
+# Deadlines are kept to this, and a lost nudge delays its work by no more.
+_TICK_S = 1.0
+_SLOW_TICK_S = 2.0
+_TIDY_S = 600.0
+
+
+class Scheduler:
+    def __init__(self, settings: SchedulerSettings, store: Store, bus: Bus, key: bytes) -> None:
+        self._settings = settings
+        self._store = store
+        self._bus = bus
+        self._topology = Topology(bus)
+        self._dispatcher = Dispatcher(settings, store, bus, key)
+        self._reconciler = Reconciler(store, self._dispatcher)
+        self._relay = Routine("relay", Relay(store, bus, self._topology).drain, _TICK_S)
+        self._placer = Routine("placement", Placer(store, self._dispatcher).place_waiting, _TICK_S)
+        self._forker = Routine("forks", Forker(store, self._dispatcher, key).advance, _SLOW_TICK_S)
+        self._collector = Collector(settings, store, bus)
+        self._egress = EgressDesk(store, key)
+        self._dispatcher.on_fork = self._forker.nudge
+        self._dispatcher.on_room = self._placer.nudge
+        store.after_append.append(self._on_appended)
+
+    async def run(self) -> None:
+        bus, subjects = self._bus, self._bus.subjects
+        await persist("creating streams", self._topology.ensure)
+        await bus.client.subscribe(subjects.appended, SCHEDULER, cb=self._on_appended)
+        await bus.client.subscribe(subjects.heartbeats(), SCHEDULER, cb=self._on_heartbeat)
+        await bus.client.subscribe(subjects.ping, SCHEDULER, cb=self._on_ping)
+        await bus.client.subscribe(subjects.secrets(), SCHEDULER, cb=self._egress.answer_secrets)
+        deadlines = Deadlines(self._settings, self._store, bus, self._dispatcher)
+        log.info("scheduling", region=self._settings.region)
+        async with asyncio.TaskGroup() as tasks:
+            for work in (
+                self._relay.run(),
+                self._placer.run(),
+                Routine("deadlines", deadlines.expire, _TICK_S).run(),
+                Routine("timers", deadlines.fire_timers, _TICK_S).run(),
+                self._forker.run(),
+                Routine("transfers", self._dispatcher.repeat_transfers, _SLOW_TICK_S).run(),
+                Routine("collection", self._collector.sweep, _SLOW_TICK_S).run(),
+                Routine("tidying", self._tidy, _TIDY_S).run(),
+                bus.consume(subjects.event_stream, SCHEDULER, Recorded, self._on_request),
+                bus.consume(subjects.report_stream, SCHEDULER, Report, self._on_report),
+                bus.consume(subjects.activity_stream, SCHEDULER, ActivityBatch, self._on_activity),
+                bus.consume(
+                    subjects.transfer_report_stream, SCHEDULER, SnapshotterReport, self._on_transfer
+                ),
+            ):
+                tasks.create_task(work)
+
+    async def _tidy(self) -> None:
+        await idempotency.forget_old(self._store)
+        await progress.forget_old(self._store)
+        await activity.forget_old(self._store, self._settings.activity_retention_s)
+        await self._collector.sweep_public()
+
+    async def _on_appended(self, _: Msg | None = None) -> None:
+        self._relay.nudge()
+
+    async def _on_ping(self, message: Msg) -> None:
+        await message.respond(b"")
+
+    async def _on_request(self, _subject: str, recorded: Recorded) -> None:
+        """The event only says where to look: the order comes from the present state."""
+        assert isinstance(recorded.event, OperationRequested)
+        if recorded.event.kind == "create":
+            self._placer.nudge()
+            return
+        sandbox = await sandboxes.load(self._store, recorded.stream_id)
+        self._dispatcher.hand_on(sandbox)
+        started = sandbox.active and sandbox.active.id == recorded.event.operation_id
+        # A delete can succeed at once, and still leave the worker something to clear.
+        if started or recorded.event.kind == "delete":
+            await self._dispatcher.send_order(sandbox)
+
+    async def _on_report(self, subject: str, report: Report) -> None:
+        await self._reconciler.record(commands.Observe(sender(subject), report))
+
+    async def _on_activity(self, subject: str, batch: ActivityBatch) -> None:
+        await activity.append(self._store, sender(subject), batch.items)
+
+    async def _on_transfer(self, subject: str, report: SnapshotterReport) -> None:
+        match report:
+            case Progress():
+                await progress.note(self._store, report)
+            case Collected():
+                await self._collector.record(report)
+            case Transferred():
+                await self._reconciler.record(commands.ObserveTransfer(sender(subject), report))
+                await layers.note_public(self._store, report.public_layers)
+
+    async def _on_heartbeat(self, message: Msg) -> None:
+        worker_id = sender(message.subject)
+        heartbeat = msgspec.json.decode(message.data, type=Heartbeat)
+        ours = heartbeat.database_id == self._store.database_id
+        if ours:
+            await self._topology.ensure(worker_id)
+            live = not heartbeat.leaving
+            await workers.note_heartbeat(self._store, worker_id, heartbeat.status, live)
+        discard = await layers.unused(self._store, heartbeat.layers) if ours else []
+        pools = await templates.pools(self._store) if ours else {}
+        welcome = Welcome(
+            self._store.database_id, self._settings.pool_size, discard, template_pools=pools
+        )
+        await message.respond(msgspec.json.encode(await self._egress.equip(welcome, worker_id)))
+        if ours and not heartbeat.leaving:
+            await self._reconciler.compare(worker_id, heartbeat.holdings)
+
+
+async def serve(settings: SchedulerSettings) -> None:
+    key = keys.read_key(settings.encryption_key_file)
+    store = await open_store(settings.database_url, settings.region, patience_s=None)
+    bus = Bus(settings, SCHEDULER)
+    await bus.connect()
+    try:
+        await Scheduler(settings, store, bus, key).run()
+    finally:
+        await bus.close()
+        store.pool.terminate()
+
+
+def main() -> None:
+    run_service("scheduler", SchedulerSettings, serve)

@@ -1,0 +1,1 @@
+"""The snapshotter: moves snapshots between a worker's disk and the object store."""

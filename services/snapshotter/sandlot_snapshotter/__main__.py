@@ -1,0 +1,3 @@
+from sandlot_snapshotter.main import main
+
+main()

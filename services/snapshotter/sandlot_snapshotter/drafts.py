@@ -1,0 +1,126 @@
+"""Builds a layer beside the shelf and renames it into place. All of it blocks."""
+
+import ctypes
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from sandlot_shared.files import publish_folder, reflink, sync_path
+from sandlot_shared.layers import DESCRIPTION_FILE, STORED_MARK, Description, Shelf
+from sandlot_snapshotter.extents import ZEROS, Extents, Ranges
+from sandlot_snapshotter.manifest import Manifest, StoredFile
+
+_MAKER = "snapshotter-"
+# Tells this process's drafts from those that a crash left.
+_OURS = f"{_MAKER}{secrets.token_hex(4)}-"
+_PUNCH_HOLE_KEEPING_SIZE = 3
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def clear_leftovers(shelf: Shelf) -> None:
+    for path in shelf.drafts.glob(f"{_MAKER}*"):
+        if not path.name.startswith(_OURS):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+class Draft:
+    def __init__(self, shelf: Shelf, manifest: Manifest, public: bool) -> None:
+        self._shelf = shelf
+        self._manifest = manifest
+        self._public = public
+        self._folder = shelf.drafts / f"{_OURS}{secrets.token_hex(8)}"
+        self._descriptors: dict[str, int] = {}
+        self._changed: dict[str, Ranges] = {}
+
+    def begin(self, name: str) -> dict[int, Extents]:
+        """Makes the file but for its chunks, and returns the extents that each has to fill.
+
+        Raises `FileNotFoundError` if the base has been evicted.
+        """
+        self._folder.mkdir(0o700, exist_ok=True)
+        file, path = self._manifest.files[name], self._folder / name
+        extents = Extents.from_bytes(file.extents)
+        if file.base_length:
+            self._changed[name] = Ranges(extent[:2] for extent in extents)
+        present = self._shelf.folder(self._manifest.id) / name
+        if present.exists():
+            # A machine that was booted from this disk goes on sharing its blocks with the layer.
+            reflink(present, path)
+            self._note_cut(name, file, file.length)
+            return {}
+        if file.base_length and self._manifest.base:
+            reflink(self._shelf.folder(self._manifest.base) / name, path)
+        self._descriptors[name] = fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._note_cut(name, file, os.fstat(fd).st_size)
+        os.ftruncate(fd, file.base_length)
+        os.ftruncate(fd, file.length)
+        by_chunk = {number: Extents() for number in range(len(file.chunks))}
+        for offset, length, number, start in extents:
+            if number == ZEROS:
+                span = ctypes.c_int64(offset), ctypes.c_int64(length)
+                _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span))
+            else:
+                by_chunk[number].add(offset, length, number, start)
+        return by_chunk
+
+    def fill(self, name: str, extents: Extents, content: bytes) -> None:
+        for offset, length, _, start in extents:
+            rest = memoryview(content)[start : start + length]
+            while rest:
+                written = os.pwrite(self._descriptors[name], rest, offset)
+                rest, offset = rest[written:], offset + written
+
+    def publish(self, names: Iterable[str]) -> None:
+        manifest, final = self._manifest, self._shelf.folder(self._manifest.id)
+        self._close()
+        description = Description(
+            id=manifest.id,
+            public=self._public,
+            parent=manifest.base,
+            parent_is_public=manifest.base is not None,
+            changed={name: list(ranges) for name, ranges in self._changed.items()},
+            size=manifest.size,
+            platform=manifest.platform,
+        )
+        (self._folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+        (self._folder / STORED_MARK).touch()
+        try:
+            publish_folder(self._folder, final)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            if not all((final / name).exists() for name in names):
+                _exchange(self._folder, final)
+                sync_path(final.parent)
+
+    def discard(self) -> None:
+        self._close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _note_cut(self, name: str, file: StoredFile, base_size: int) -> None:
+        """A file that shrank and grew again differs from the base where it was cut."""
+        if file.base_length:
+            cut = (file.base_length, min(base_size, file.length) - file.base_length)
+            self._changed[name] = self._changed[name].union([cut])
+
+    def _close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
+def _exchange(one: Path, other: Path) -> None:
+    """In one step, so that the worker never finds the layer missing."""
+    _check(_libc.renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE))
+
+
+def _check(result: int) -> None:
+    if result != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
