@@ -1,0 +1,3 @@
+from sandlot_api.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""Who is calling, and what the routes work with."""
+
+import hmac
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from litestar import Request
+from litestar.connection import ASGIConnection
+
+from sandlot_api.notices import Notices
+from sandlot_shared import keys
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.store import Store, sandboxes, tenants
+from sandlot_shared.store.idempotency import Claim
+
+HttpRequest = Request[Any, Any, Any]
+AnyRequest = ASGIConnection[Any, Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Backend:
+    store: Store
+    bus: Bus
+    notices: Notices
+    encryption_key: bytes
+    ports_domain: str
+
+
+@dataclass(frozen=True)
+class Caller:
+    backend: Backend
+    tenant_id: str
+
+    @property
+    def store(self) -> Store:
+        return self.backend.store
+
+    async def sandbox(self, reference: str) -> Sandbox:
+        return await sandboxes.resolve(self.store, self.tenant_id, reference)
+
+    def claim(self, idempotency_key: str | None, *request: object) -> Claim | None:
+        if idempotency_key is None:
+            return None
+        return Claim(self.tenant_id, idempotency_key, self.fingerprint(*request))
+
+    def fingerprint(self, *request: object) -> str:
+        """Keyed, since a request can hold a secret that is short enough to guess from a hash."""
+        key = keys.derive(self.backend.encryption_key, "fingerprint")
+        return hmac.digest(key, msgspec.json.encode(request, order="sorted"), "sha256").hex()
+
+
+def backend_of(request: AnyRequest) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def authenticate(request: AnyRequest) -> None:
+    """Runs before a route's parameters and body are read."""
+    backend = backend_of(request)
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not key.strip():
+        raise Refusal(Code.UNAUTHORIZED, "send an API key as Authorization: Bearer KEY")
+    tenant_id = await tenants.authenticate(backend.store, key.strip())
+    if tenant_id is None:
+        raise Refusal(Code.UNAUTHORIZED, "this API key is unknown or revoked")
+    request.state.caller = Caller(backend, tenant_id)
+
+
+def caller_of(request: AnyRequest) -> Caller:
+    caller: Caller = request.state.caller
+    return caller

@@ -1,0 +1,63 @@
+"""Opaque cursors. Each holds a place for each region, so that one can later span several."""
+
+import base64
+from datetime import datetime
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from sandlot_api.inputs import invalid
+from sandlot_shared import wire
+from sandlot_shared.errors import Refusal
+
+Listed = TypeVar("Listed", wire.SandboxInfo, wire.SnapshotInfo)
+
+_VERSION = 1
+_Position = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_ListPlace = tuple[
+    Annotated[datetime, msgspec.Meta(tz=True)], Annotated[str, msgspec.Meta(pattern="^[a-z0-9]+$")]
+]
+
+
+def encode(region: str, place: object) -> str:
+    packed = msgspec.json.encode((_VERSION, {region: place}))
+    return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+
+
+def page_of(region: str, found: list[Listed], limit: int) -> wire.Page[Listed]:
+    """`found` holds one more than the limit if there is a next page."""
+    page = found[:limit]
+    more = encode(region, (page[-1].created_at, page[-1].id)) if found[limit:] else None
+    return wire.Page(page, more)
+
+
+def event_position(region: str, cursor: str | None) -> int:
+    return int(_decode(region, cursor, _Position)) if cursor else 0
+
+
+def list_place(region: str, cursor: str | None) -> tuple[datetime, str] | None:
+    if not cursor:
+        return None
+    created_at, sandbox_id = _decode(region, cursor, _ListPlace)
+    if not 2000 <= created_at.year < 9999:
+        raise _foreign()
+    return created_at, sandbox_id
+
+
+def name_place(region: str, cursor: str | None) -> str:
+    return str(_decode(region, cursor, wire.Name)) if cursor else ""
+
+
+def _decode(region: str, cursor: str, kind: Any) -> Any:
+    try:
+        packed = base64.urlsafe_b64decode(cursor + "==")
+        version, places = msgspec.json.decode(packed, type=tuple[int, dict[str, msgspec.Raw]])
+        if version == _VERSION:
+            return msgspec.json.decode(places[region], type=kind)
+    except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
+        pass
+    raise _foreign()
+
+
+def _foreign() -> Refusal:
+    return invalid("cursor", "is not one that this list gave out")

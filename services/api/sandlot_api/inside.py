@@ -1,0 +1,203 @@
+"""Carries a call to the worker that holds the sandbox, and follows the sandbox if it moves."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import TypeVar
+
+import tenacity
+
+from sandlot_api import waking
+from sandlot_api.caller import Caller
+from sandlot_shared import calls, keys, link, telemetry
+from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.lifecycle.requests import wrong_state
+from sandlot_shared.settings import split_address
+from sandlot_shared.store import workers
+
+Answers = AsyncGenerator[calls.Answer, None]
+Upload = AsyncIterator[bytes | calls.Entry]
+T = TypeVar("T")
+
+# Long enough for a worker to restart, or for the record to learn that a VM has ended.
+_PATIENCE_S = 10
+_CONNECT_TIMEOUT_S = 3
+# Suspends count too, so a call is given up only after so many moves in quick succession.
+_QUICK_MOVES = 8
+_QUICK_S = 0.25
+
+
+class VmStopped(Refusal):
+    def __init__(self) -> None:
+        super().__init__(Code.UNAVAILABLE, "the VM stopped during the call")
+
+
+class _Moved(Exception):
+    pass
+
+
+class _Unreachable(Exception):
+    pass
+
+
+async def call(
+    caller: Caller, reference: str, request: calls.Call, upload: Upload | None = None
+) -> Answers:
+    """Returns once the guest has accepted the call, with the answers that follow."""
+    sandbox_id, answers = await _open(caller, reference, request, upload, wake=True)
+    following = _follow(caller, sandbox_id, request, answers)
+    await anext(following)  # Begun, so that closing it closes the link.
+    return following
+
+
+async def do(caller: Caller, reference: str, request: calls.Call) -> None:
+    """For a call that has no answer but its acceptance."""
+    await (await call(caller, reference, request)).aclose()
+
+
+async def collect(caller: Caller, reference: str, request: calls.Call, kind: type[T]) -> list[T]:
+    """For a call that lists things. The worker has bounded how many."""
+    found: list[T] = []
+    async with aclosing(await call(caller, reference, request)) as answers:
+        while isinstance(answer := await anext(answers), kind):
+            found.append(answer)
+    return found
+
+
+async def one(caller: Caller, reference: str, request: calls.Call, kind: type[T]) -> T:
+    return (await collect(caller, reference, request, kind))[0]
+
+
+async def _follow(
+    caller: Caller, sandbox_id: str, request: calls.Call, answers: Answers
+) -> Answers:
+    """A command's answers go on after a suspend, once someone else has woken the sandbox."""
+    loop, quick_moves = asyncio.get_running_loop(), 0
+    opening: calls.Done | None = calls.Done()
+    while quick_moves < _QUICK_MOVES:
+        opened_at = loop.time()
+        try:
+            async with aclosing(answers):
+                if opening:
+                    yield opening
+                    opening = None
+                async for answer in answers:
+                    yield answer
+                    if isinstance(request, calls.StartCommand | calls.AttachCommand):
+                        request = calls.remainder(request, answer)
+        except _Moved:
+            quick_moves = quick_moves + 1 if loop.time() < opened_at + _QUICK_S else 0
+        if not isinstance(request, calls.StartCommand | calls.AttachCommand):
+            raise VmStopped
+        rest = calls.remainder(request, calls.Done())
+        try:
+            _, answers = await _open(caller, sandbox_id, rest, None, wake=False)
+        except Refusal as refusal:
+            # It has failed or is deleted, or a rollback has gone to before this output.
+            if refusal.code in (Code.WRONG_STATE, Code.NOT_FOUND, Code.INVALID_REQUEST):
+                yield calls.Exit("sandbox_lost", None)
+                return
+            raise
+    await answers.aclose()
+    raise Refusal(Code.GUEST_ERROR, "the guest's agent keeps breaking off the call")
+
+
+async def _open(
+    caller: Caller,
+    reference: str,
+    request: calls.Call,
+    upload: Upload | None,
+    *,
+    wake: bool,
+) -> tuple[str, Answers]:
+    """Looks the sandbox and its worker up at each try: a restart changes the worker's port."""
+    try:
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((_Moved, _Unreachable)),
+            wait=tenacity.wait_exponential(0.01, max=0.5),
+            # Both, since one try can wait at the worker's gate for a whole suspend.
+            stop=tenacity.stop_after_delay(_PATIENCE_S) & tenacity.stop_after_attempt(4),
+            reraise=True,
+        ):
+            with attempt:
+                sandbox = await _ready_for(caller, reference, request, wake)
+                reference = sandbox.id
+                answers = _exchange(caller, sandbox, request, upload)
+                try:
+                    await anext(answers)
+                except Refusal as refusal:
+                    if refusal.code == Code.WRONG_STATE and not wake:
+                        raise _Moved from None  # A pause that the record has yet to show.
+                    raise
+    except _Unreachable:
+        raise Refusal(Code.UNAVAILABLE, "the sandbox's worker is not answering") from None
+    except _Moved:
+        raise Refusal(Code.GUEST_ERROR, "the guest's agent cannot be reached") from None
+    return reference, answers
+
+
+async def _ready_for(caller: Caller, reference: str, request: calls.Call, wake: bool) -> Sandbox:
+    if isinstance(request, calls.UploadForBuild):
+        return await waking.until_placed(caller, reference)
+    if not isinstance(request, calls.Measure):
+        return await waking.until_running(caller, reference, wake=wake)
+    if (sandbox := await caller.sandbox(reference)).state != "running":
+        raise wrong_state(sandbox)
+    return sandbox
+
+
+async def _exchange(
+    caller: Caller, sandbox: Sandbox, request: calls.Call, upload: Upload | None
+) -> Answers:
+    assert sandbox.worker_id is not None
+    connection, sending = await _connect(caller, sandbox.worker_id), None
+    try:
+        key = keys.worker_key(caller.backend.encryption_key, sandbox.worker_id)
+        token, trace = keys.link_token(key), telemetry.traceparent()
+        await connection.send(link.Opening(token, sandbox.id, request, trace))
+        while True:
+            answer = await connection.receive(link.ANSWER)
+            if isinstance(answer, calls.Refused):
+                raise Refusal(answer.code, answer.message)
+            if isinstance(answer, calls.Moved):
+                raise _Moved
+            yield answer
+            if upload and not sending:
+                # Beside the reading, since the guest can refuse in the middle of an upload.
+                sending = asyncio.create_task(_send(connection, upload))
+    except link.LinkBroken:
+        if sending and sending.done() and (refusal := sending.result()):
+            raise refusal from None
+        raise Refusal(Code.UNAVAILABLE, "the link to the sandbox's worker broke") from None
+    finally:
+        if sending:
+            sending.cancel()
+        connection.close()
+
+
+async def _connect(caller: Caller, worker_id: str) -> link.Link:
+    host, port = split_address(await workers.address_of(caller.store, worker_id))
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            return link.Link(*await asyncio.open_connection(host, port))
+    except OSError:
+        raise _Unreachable from None
+
+
+async def _send(connection: link.Link, upload: Upload) -> Refusal | None:
+    """Returns what was wrong with the upload, if anything."""
+    try:
+        async for piece in upload:
+            if piece:
+                await connection.send(
+                    piece if isinstance(piece, calls.Entry) else calls.Chunk(piece)
+                )
+        await connection.send(calls.Done())
+    except link.LinkBroken:
+        pass  # The reader meets it too, after any refusal that came first.
+    except Exception as error:
+        # Most often the client has gone. Without `Done` the guest keeps the old file.
+        connection.close()
+        return error if isinstance(error, Refusal) else None
+    return None

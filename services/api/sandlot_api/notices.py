@@ -1,0 +1,55 @@
+"""Wakes the requests that wait for an event."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+from nats.aio.msg import Msg
+
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.events import OperationEnded, Recorded
+
+_decoder = msgspec.json.Decoder(Recorded)
+
+
+class Notices:
+    """A notice says only "look again": the store has the facts, so none can be missed.
+
+    A topic is the id of a tenant or a sandbox, for any of its events, or of an operation, for
+    its end. Watch before reading, or an event in between goes unnoticed.
+    """
+
+    def __init__(self) -> None:
+        self._watchers: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
+
+    async def listen(self, bus: Bus) -> None:
+        bus.on_gap.append(self._wake_all)
+        await bus.client.subscribe(bus.subjects.stored_event(), cb=self._on_event)
+
+    @contextmanager
+    def watch(self, topic: str) -> Iterator[asyncio.Event]:
+        noticed = asyncio.Event()
+        self._watchers[topic].add(noticed)
+        try:
+            yield noticed
+        finally:
+            self._watchers[topic].discard(noticed)
+            if not self._watchers[topic]:
+                del self._watchers[topic]
+
+    async def _on_event(self, message: Msg) -> None:
+        recorded = _decoder.decode(message.data)
+        self._wake(recorded.tenant_id)
+        self._wake(recorded.stream_id)
+        if isinstance(recorded.event, OperationEnded):
+            self._wake(recorded.event.operation_id)
+
+    def _wake_all(self) -> None:
+        for topic in self._watchers:
+            self._wake(topic)
+
+    def _wake(self, topic: str) -> None:
+        for noticed in self._watchers.get(topic, ()):
+            noticed.set()

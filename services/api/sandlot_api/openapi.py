@@ -1,0 +1,71 @@
+"""What the OpenAPI document needs beyond the routes' signatures."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from litestar import Litestar
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.spec import (
+    Components,
+    OpenAPIMediaType,
+    OpenAPIType,
+    Operation,
+    Reference,
+    RequestBody,
+    Schema,
+    SecurityScheme,
+)
+
+from sandlot_api.problems import MEDIA_TYPE as PROBLEM
+from sandlot_shared import wire
+
+BYTES = "application/octet-stream"
+_REFERENCE = "#/components/schemas/{name}"
+
+CONFIG = OpenAPIConfig(
+    title="Sandlot",
+    version=version("sandlot"),
+    components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
+    security=[{"key": []}],
+    use_handler_docstrings=True,
+    operation_id_creator=lambda handler, *_: handler.handler_name,
+)
+
+_described: list[type] = [wire.Problem]
+
+
+def takes(kind: type) -> type[Operation]:
+    """Documents a body that the route reads by itself."""
+    if kind is bytes:
+        content = {BYTES: OpenAPIMediaType(Schema(type=OpenAPIType.STRING))}
+    else:
+        _described.append(kind)
+        reference = Reference(_REFERENCE.format(name=kind.__name__))
+        content = {"application/json": OpenAPIMediaType(reference)}
+
+    @dataclass
+    class WithBody(Operation):
+        def __post_init__(self) -> None:
+            self.request_body = RequestBody(content)
+
+    return WithBody
+
+
+def document(app: Litestar) -> dict[str, Any]:
+    described: dict[str, Any] = app.openapi_schema.to_schema()
+    _, schemas = msgspec.json.schema_components(_described, ref_template=_REFERENCE)
+    described["components"]["schemas"].update(schemas)
+    problem = {
+        "description": "A refusal; `code` says which.",
+        "content": {PROBLEM: {"schema": {"$ref": _REFERENCE.format(name="Problem")}}},
+    }
+    for methods in described["paths"].values():
+        for operation in methods.values():
+            responses = operation["responses"]
+            responses.pop("400", None)
+            responses["default"] = problem
+            if "202" in responses:
+                responses["200"] = responses["202"] | {"description": "With `wait`: it has ended."}
+    return described

@@ -1,0 +1,1 @@
+"""Serves a sandbox's ports over HTTP and WebSocket, each on an origin of its own."""

@@ -1,0 +1,67 @@
+"""Passes one HTTP request to a sandbox's server, with both bodies streamed."""
+
+import asyncio
+from typing import Any
+
+import h11
+
+from sandlot_api.ports.headers import Translation
+from sandlot_api.ports.tunnel import Tunnel
+from sandlot_shared.errors import Code, Refusal
+
+_MAX_HEAD_BYTES = 128 * 1024
+_EVENTS_PER_TURN = 32
+
+
+class ClientGone(Exception):
+    pass
+
+
+def target_of(scope: Any) -> bytes:
+    query: bytes = scope["query_string"]
+    return bytes(scope["raw_path"]) + (b"?" + query if query else b"")
+
+
+async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Translation) -> None:
+    http = h11.Connection(h11.CLIENT, _MAX_HEAD_BYTES)
+
+    async def upload() -> None:
+        # After the body this waits on, to learn if the client hangs up.
+        while (message := await receive())["type"] == "http.request":
+            if body := message.get("body"):
+                await tunnel.send(http.send(h11.Data(body)))
+            if not message.get("more_body"):
+                await tunnel.send(http.send(h11.EndOfMessage()))
+        raise ClientGone
+
+    async def download() -> None:
+        events = 0
+        while not isinstance(event := http.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                http.receive_data(await tunnel.receive())
+            elif isinstance(event, h11.Response):
+                headers = names.for_client(event.headers)
+                await send(
+                    {"type": "http.response.start", "status": event.status_code, "headers": headers}
+                )
+            elif isinstance(event, h11.Data):
+                await send({"type": "http.response.body", "body": event.data, "more_body": True})
+            # One chunk from a hostile server can hold thousands of events.
+            if (events := events + 1) % _EVENTS_PER_TURN == 0:
+                await asyncio.sleep(0)
+
+    try:
+        headers = [*names.for_server(scope["headers"]), (b"connection", b"close")]
+        head = h11.Request(method=scope["method"], target=target_of(scope), headers=headers)
+        await tunnel.send(http.send(head))
+        async with asyncio.TaskGroup() as tasks:
+            uploading = tasks.create_task(upload())
+            await download()
+            uploading.cancel()
+        await send({"type": "http.response.body"})
+    except* ClientGone:
+        pass
+    except* h11.LocalProtocolError:
+        raise Refusal(Code.INVALID_REQUEST, "this is not a valid HTTP request") from None
+    except* h11.RemoteProtocolError:
+        raise Refusal(Code.PORT_UNREACHABLE, "the server hung up, or speaks no HTTP") from None

@@ -1,0 +1,106 @@
+"""Joins a client's WebSocket to one with a sandbox's server."""
+
+import asyncio
+from typing import Any
+
+from websockets.client import ClientProtocol
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.http11 import Response
+from websockets.uri import WebSocketURI
+
+from sandlot_api.ports.headers import Translation
+from sandlot_api.ports.http import ClientGone, target_of
+from sandlot_api.ports.tunnel import Tunnel
+from sandlot_shared import wire
+from sandlot_shared.errors import Code, Refusal
+
+# One chunk from a hostile server can hold tens of thousands of frames.
+_BYTES_PER_TURN = 4096
+
+
+async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Translation) -> None:
+    server = ClientProtocol(
+        WebSocketURI(False, "localhost", 80, "/", ""),
+        subprotocols=scope["subprotocols"] or None,
+        max_size=wire.MAX_WEBSOCKET_MESSAGE_BYTES,
+    )
+    request = server.connect()
+    request.path = target_of(scope).decode("latin-1")
+    del request.headers["Host"]
+    for name, value in names.for_server(scope["headers"]):
+        if not name.startswith(b"sec-websocket-"):
+            request.headers[name.decode()] = value.decode("latin-1")
+    server.send_request(request)
+
+    async def flush() -> None:
+        await tunnel.send(b"".join(server.data_to_send()))
+
+    async def from_client() -> None:
+        while (message := await receive())["type"] != "websocket.disconnect":
+            if (data := message.get("bytes")) is not None:
+                server.send_binary(data)
+            elif (text := message.get("text")) is not None:
+                server.send_text(text.encode())
+            await flush()
+        server.fail(_sendable(message.get("code")), message.get("reason") or "")
+        await flush()
+        # So that the tunnel has passed it on before it closes.
+        await tunnel.send(b"")
+        await tunnel.send(b"")
+        raise ClientGone
+
+    async def from_server(tasks: asyncio.TaskGroup) -> None:
+        body, is_text, unread = bytearray(), False, b""
+        while server.close_rcvd is None and not server.parser_exc:
+            if not (unread := unread or await tunnel.receive()):
+                break
+            server.receive_data(unread[:_BYTES_PER_TURN])
+            unread = unread[_BYTES_PER_TURN:]
+            for event in server.events_received():
+                if isinstance(event, Response):
+                    if server.handshake_exc:
+                        raise _declined(f"with {event.status_code}")
+                    await send({"type": "websocket.accept", "subprotocol": server.subprotocol})
+                    readers.append(tasks.create_task(from_client()))
+                elif isinstance(event, Frame) and event.opcode <= Opcode.BINARY:
+                    if event.opcode is not Opcode.CONT:
+                        is_text = event.opcode is Opcode.TEXT
+                    body += event.data
+                    if event.fin:
+                        await send(_message(bytes(body), is_text))
+                        body.clear()
+            await flush()
+            await asyncio.sleep(0)
+            if server.handshake_exc:
+                break
+
+    readers: list[asyncio.Task[None]] = []
+    await flush()
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            await from_server(tasks)
+            if not readers:
+                raise _declined("by hanging up")
+            readers[0].cancel()
+        close = server.close_rcvd
+        code = _sendable(close.code) if close else CloseCode.INTERNAL_ERROR
+        await send(
+            {"type": "websocket.close", "code": code, "reason": close.reason if close else ""}
+        )
+    except* (ClientGone, OSError):
+        pass
+
+
+def _message(data: bytes, is_text: bool) -> dict[str, object]:
+    if is_text:
+        return {"type": "websocket.send", "text": data.decode(errors="replace")}
+    return {"type": "websocket.send", "bytes": data}
+
+
+def _sendable(code: int | None) -> int:
+    unsendable = (None, CloseCode.NO_STATUS_RCVD, CloseCode.ABNORMAL_CLOSURE)
+    return CloseCode.GOING_AWAY if code is None or code in unsendable else code
+
+
+def _declined(how: str) -> Refusal:
+    return Refusal(Code.PORT_UNREACHABLE, f"the server declined the WebSocket {how}")

@@ -1,0 +1,53 @@
+"""Turns a request to build into a recipe, refusing all that can be refused before it starts."""
+
+from sandlot_api.caller import Caller
+from sandlot_api.inputs import invalid
+from sandlot_shared import dockerfile, wire
+from sandlot_shared.images import parse_image
+from sandlot_shared.recipes import Recipe, Step
+from sandlot_shared.store import secrets
+
+
+async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
+    image, steps = body.image, tuple[Step, ...]()
+    if body.dockerfile is not None:
+        try:
+            image, steps = dockerfile.parse(body.dockerfile, body.args)
+        except dockerfile.DockerfileError as error:
+            raise invalid("dockerfile", str(error)) from None
+    copies = [step for step in steps if step.instruction in ("COPY", "ADD")]
+    if copies and body.upload != "context":
+        raise invalid("dockerfile", f"line {copies[0].line}: this needs the upload `context`")
+    if body.upload == "context" and body.dockerfile is None:
+        raise invalid("upload", "a context goes with a dockerfile")
+    if (body.registry_user is None) != (body.registry_secret is None):
+        raise invalid("registry_user, registry_secret", "give both or neither")
+    if body.registry_secret:
+        stored = {each.name for each in await secrets.describe(caller.store, caller.tenant_id)}
+        if body.registry_secret not in stored:
+            raise invalid("registry_secret", f"there is no secret {body.registry_secret}")
+    field = "image" if body.image else "dockerfile: FROM"
+    image = None if image in (None, wire.DEFAULT_TEMPLATE) else image_name(field, str(image))
+    if body.registry_user and not (image and parse_image(image).registry):
+        raise invalid("registry_user", "goes with an image whose name begins with its registry")
+    return Recipe(
+        image=image,
+        upload=body.upload,
+        steps=steps,
+        start=body.start,
+        ready=body.ready,
+        ready_timeout_s=body.ready_timeout_s,
+        registry_user=body.registry_user,
+        registry_secret=body.registry_secret,
+        use_cache=body.use_cache,
+        timeout_s=body.timeout_s,
+    )
+
+
+def image_name(field: str, text: str) -> str:
+    if text == "scratch":
+        raise invalid(field, "scratch is not supported")
+    try:
+        return str(parse_image(text))
+    except ValueError as error:
+        raise invalid(field, str(error)) from None

@@ -1,0 +1,62 @@
+"""Gets a sandbox ready for a call into it."""
+
+import asyncio
+
+from sandlot_api import operations
+from sandlot_api.caller import Caller
+from sandlot_api.operations import Intent
+from sandlot_shared import wire
+from sandlot_shared.errors import Cause, Code, Refusal
+from sandlot_shared.events import Options
+from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.lifecycle.requests import wrong_state
+
+_PLACEMENT_POLL_S = 0.2
+_PASSING = (Cause.NO_CAPACITY, Cause.STORE_UNREACHABLE, Cause.TIMED_OUT)
+
+
+async def until_running(caller: Caller, reference: str, *, wake: bool) -> Sandbox:
+    """With `wake`, wakes a suspended sandbox that allows it. Without, waits until someone does."""
+    sandbox = await caller.sandbox(reference)
+    while sandbox.state != "running":
+        if sandbox.ending:
+            raise wrong_state(sandbox)
+        if wake:
+            await _wake(caller, sandbox)
+        elif sandbox.state in ("paused", "suspended"):
+            await _until_changed(caller, sandbox)
+        else:
+            raise wrong_state(sandbox)
+        sandbox = await caller.sandbox(sandbox.id)
+    return sandbox
+
+
+async def until_placed(caller: Caller, reference: str) -> Sandbox:
+    """For one that is being created."""
+    while (sandbox := await caller.sandbox(reference)).state == "creating":
+        if sandbox.worker_id:
+            return sandbox
+        # A placement sends no notice.
+        await asyncio.sleep(_PLACEMENT_POLL_S)
+    raise Refusal(Code.WRONG_STATE, "the build no longer waits for an upload")
+
+
+async def _wake(caller: Caller, sandbox: Sandbox) -> None:
+    if sandbox.state != "suspended":
+        raise wrong_state(sandbox)
+    if under_way := [each for each in sandbox.operations if sandbox.starts_vm(each)]:
+        operation = await operations.get(caller, under_way[0].id, wire.MAX_WAIT_S)
+    elif sandbox.spec.timers.auto_wake:
+        command = operations.command(caller, "wake", Options(reason="call_inside"))
+        operation = await operations.submit(caller, Intent(sandbox.id, command), wire.MAX_WAIT_S)
+    else:
+        raise wrong_state(sandbox)
+    if error := operation.error:
+        code = Code.UNAVAILABLE if error.code in _PASSING else Code.WRONG_STATE
+        raise Refusal(code, f"sandbox {sandbox.id} did not wake ({error.code}): {error.message}")
+
+
+async def _until_changed(caller: Caller, sandbox: Sandbox) -> None:
+    with caller.backend.notices.watch(sandbox.id) as noticed:
+        if (await caller.sandbox(sandbox.id)).version == sandbox.version:
+            await noticed.wait()
