@@ -1,0 +1,1 @@
+"""The commands that talk to the API. They use the SDK and nothing of the servers."""

@@ -1,0 +1,50 @@
+"""Applies a command to several sandboxes or snapshots, going on past those that refuse."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from sandlot import (
+    ApiError,
+    AuthenticationError,
+    Operation,
+    OperationFailedError,
+    Sandbox,
+    UnavailableError,
+)
+from sandlot_cli.errors import CliError
+from sandlot_cli.output import print_json, warn
+
+T = TypeVar("T")
+
+
+def for_each(references: Sequence[str], act: Callable[[Sandbox], T]) -> Iterator[tuple[str, T]]:
+    if not references:
+        raise CliError("name at least one sandbox")
+    return for_each_reference(references, lambda reference: act(Sandbox.get(reference)))
+
+
+def for_each_reference(
+    references: Sequence[str], act: Callable[[str], T]
+) -> Iterator[tuple[str, T]]:
+    """Yields the successes, and reports each failure on standard error."""
+    for reference in references:
+        try:
+            result = act(reference)
+        except (AuthenticationError, UnavailableError):
+            raise
+        except (ApiError, OperationFailedError) as error:
+            warn(error.message if reference in error.message else f"{reference}: {error.message}")
+        else:
+            yield reference, result
+
+
+def print_operations(successes: Iterable[tuple[str, Operation]], wait: bool, json: bool) -> int:
+    """Returns how many there were."""
+    # Printing comes last, so that a reader who leaves early does not stop the work halfway.
+    done = list(successes)
+    if json:
+        print_json([operation for _, operation in done])
+    else:
+        for reference, operation in done:
+            print(reference if wait else operation.id)
+    return len(done)

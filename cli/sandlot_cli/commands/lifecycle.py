@@ -1,0 +1,115 @@
+"""create, pause, suspend, wake, update and rm."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+from sandlot import Client, Operation, Sandbox, SandboxInfo
+from sandlot_cli.commands.batch import for_each, print_operations
+from sandlot_cli.commands.options import (
+    Json,
+    MetadataFilter,
+    NewSandbox,
+    NoMemory,
+    Reference,
+    Wait,
+    parse_metadata,
+    repeated,
+)
+from sandlot_cli.commands.policy import NO_POLICY, Policy
+from sandlot_cli.commands.timers import NO_TIMERS, Timers
+from sandlot_cli.errors import CliError
+from sandlot_cli.interrupts import interrupt, on_interrupt
+from sandlot_cli.output import print_json, print_table
+from sandlot_cli.progress_bar import progress_bar
+
+_DEFAULTS = NewSandbox()
+
+
+def create(
+    *,
+    new: NewSandbox = _DEFAULTS,
+    policy: Policy = NO_POLICY,
+    timers: Timers = NO_TIMERS,
+    wait: Wait = True,
+    json: Json = False,
+) -> None:
+    on_interrupt(interrupt)
+    box = new.create(timers, policy.body(), wait=wait)
+    assert box.creation is not None
+    if json:
+        print_json(box.info() if wait else box.creation)
+    else:
+        print(box.id if wait else box.creation.id)
+
+
+def pause(*sandbox: Reference, wait: Wait = True, json: Json = False) -> int:
+    return _operate(sandbox, lambda box: box.pause(wait=wait), wait, json)
+
+
+def suspend(*sandbox: Reference, wait: Wait = True, json: Json = False) -> int:
+    def act(box: Sandbox) -> Operation:
+        with progress_bar() as on_progress:
+            return box.suspend(wait=wait, on_progress=on_progress)
+
+    return _operate(sandbox, act, wait, json)
+
+
+def wake(
+    *sandbox: Reference, no_memory: NoMemory = False, wait: Wait = True, json: Json = False
+) -> int:
+    def act(box: Sandbox) -> Operation:
+        with progress_bar() as on_progress:
+            return box.wake(memory=not no_memory, wait=wait, on_progress=on_progress)
+
+    return _operate(sandbox, act, wait, json)
+
+
+def update(
+    *sandbox: Reference,
+    metadata: Annotated[
+        tuple[str, ...], repeated("Set a label; the others stay.", "KEY=VALUE", short="-m")
+    ] = (),
+    remove_metadata: Annotated[tuple[str, ...], repeated("Remove a label.", "KEY")] = (),
+    timers: Timers = NO_TIMERS,
+    json: Json = False,
+) -> int:
+    added, options = parse_metadata(metadata), timers.options()
+    if not (added or remove_metadata or options):
+        raise CliError("name something to change; see `sandlot update --help`")
+
+    def act(box: Sandbox) -> SandboxInfo:
+        if not (added or remove_metadata):
+            return box.update(**options)
+        present = box.info().metadata
+        kept = {key: value for key, value in present.items() if key not in remove_metadata}
+        return box.update(metadata=kept | added, **options)
+
+    updated = list(for_each(sandbox, act))
+    if json:
+        print_json([info for _, info in updated])
+    else:
+        print_table([reference] for reference, _ in updated)
+    return int(len(updated) < len(sandbox))
+
+
+def rm(
+    *sandbox: Reference, metadata: MetadataFilter = (), wait: Wait = True, json: Json = False
+) -> int:
+    if not metadata:
+        return _operate(sandbox, lambda box: box.delete(wait=wait), wait, json)
+    if sandbox:
+        raise CliError("give sandboxes or --metadata, not both")
+    wanted = parse_metadata(metadata)
+    operations = Client.default().delete_sandboxes(metadata=wanted, wait=wait)
+    if json:
+        print_json(operations)
+    else:
+        for operation in operations:
+            print(operation.sandbox_id if wait else operation.id)
+    return 0
+
+
+def _operate(
+    references: Sequence[str], act: Callable[[Sandbox], Operation], wait: bool, json: bool
+) -> int:
+    return int(print_operations(for_each(references, act), wait, json) < len(references))

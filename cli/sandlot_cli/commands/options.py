@@ -1,0 +1,121 @@
+"""Options that several commands take."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import Parameter, validators
+
+from sandlot import Sandbox
+from sandlot.options import Network
+from sandlot_cli.commands.timers import Timers
+from sandlot_cli.errors import CliError
+from sandlot_cli.progress_bar import progress_bar
+from sandlot_shared import wire
+
+
+def flag(summary: str, *, short: str | None = None) -> Any:
+    return Parameter(help=summary, alias=short, negative=(), show_default=False)
+
+
+def repeated(summary: str, metavar: str, *, short: str | None = None) -> Any:
+    return Parameter(
+        help=f"{summary} May be repeated.",
+        alias=short,
+        metavar=metavar,
+        negative=(),
+        json_list=False,
+        show_default=False,
+    )
+
+
+Reference = Annotated[str, Parameter(help="An id, a name or a unique prefix of an id.")]
+Json = Annotated[bool, flag("Print JSON.")]
+Wait = Annotated[bool, Parameter(help="With --no-wait, print the operation's id and return.")]
+Quiet = Annotated[bool, flag("Print ids only.", short="-q")]
+Limit = Annotated[
+    int | None, Parameter(alias="-n", help="At most this many.", validator=validators.Number(gte=1))
+]
+NoMemory = Annotated[bool, flag("Boot from the disk alone: files stay, and processes do not.")]
+QueueTimeout = Annotated[
+    float | None, Parameter(help="How long to wait for capacity.", metavar="SECONDS")
+]
+User = Annotated[str | None, Parameter(alias="-u", help="The user inside the sandbox.")]
+Env = Annotated[
+    tuple[str, ...],
+    repeated("Set a variable; NAME alone passes yours on.", "NAME[=VALUE]", short="-e"),
+]
+MetadataFilter = Annotated[
+    tuple[str, ...], repeated("Only sandboxes with this metadata.", "KEY=VALUE", short="-m")
+]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class NewSandbox:
+    template: Annotated[str, Parameter(help="What to start from.")] = wire.DEFAULT_TEMPLATE
+    image: Annotated[str | None, Parameter(help="Start from this OCI image.")] = None
+    snapshot: Annotated[
+        str | None, Parameter(help="Start from this snapshot, with its size and processes.")
+    ] = None
+    no_memory: NoMemory = False
+    name: Annotated[str | None, Parameter(help="A name, unique among live sandboxes.")] = None
+    cpus: Annotated[
+        int | None, Parameter(help=f"Virtual CPUs; {wire.DEFAULT_CPUS} by default.")
+    ] = None
+    memory_mib: Annotated[
+        int | None, Parameter(help=f"Memory, in MiB; {wire.DEFAULT_MEMORY_MIB} by default.")
+    ] = None
+    disk_mib: Annotated[
+        int | None, Parameter(help=f"The root disk, in MiB; {wire.DEFAULT_DISK_MIB} by default.")
+    ] = None
+    env: Env = ()
+    metadata: Annotated[
+        tuple[str, ...], repeated("Label the sandbox.", "KEY=VALUE", short="-m")
+    ] = ()
+    queue_timeout: QueueTimeout = None
+
+    def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
+        if self.no_memory and self.snapshot is None:
+            raise CliError("--no-memory goes with --snapshot")
+        with progress_bar() as on_progress:
+            return Sandbox.create(
+                self.template,
+                image=self.image,
+                snapshot_id=self.snapshot,
+                memory=not self.no_memory,
+                name=self.name,
+                cpus=self.cpus,
+                memory_mib=self.memory_mib,
+                disk_mib=self.disk_mib,
+                env=parse_env(self.env),
+                metadata=parse_metadata(self.metadata),
+                queue_timeout_s=self.queue_timeout,
+                network=network,
+                wait=wait,
+                on_progress=on_progress,
+                **timers.options(),
+            )
+
+
+def parse_env(settings: Sequence[str]) -> dict[str, str]:
+    env = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not equals and name not in os.environ:
+            raise CliError(f"--env {name}: no such variable is set here; write {name}=VALUE")
+        env[name] = value if equals else os.environ[name]
+    return env
+
+
+def parse_metadata(pairs: Sequence[str]) -> dict[str, str]:
+    metadata: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not (key and equals):
+            raise CliError(f"--metadata {pair}: write KEY=VALUE")
+        # Keeping the last would make `rm` match sandboxes that lack the first.
+        if metadata.setdefault(key, value) != value:
+            raise CliError(f"--metadata gives {key} two values")
+    return metadata

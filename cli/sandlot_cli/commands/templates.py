@@ -1,0 +1,150 @@
+"""template, with its build, ls, tag, pool and rm."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from sandlot import Client, OperationFailedError, TemplateInfo
+from sandlot._local_files import read_typed_text
+from sandlot_cli.commands.batch import for_each_reference
+from sandlot_cli.commands.options import Json, flag, parse_env, repeated
+from sandlot_cli.commands.policy import NO_POLICY, Policy
+from sandlot_cli.errors import CliError
+from sandlot_cli.interrupts import interrupt, on_interrupt
+from sandlot_cli.output import age, plain, print_json, print_table, size
+from sandlot_cli.progress_bar import progress_bar
+
+Version = Annotated[str, Parameter(help="NAME, NAME:TAG or NAME:VERSION.")]
+
+_COLUMNS = ("NAME", "VERSION", "TAGS", "POOL", "CPUS", "MEMORY", "STORED", "CREATED")
+
+app = App(name="template", help="Build and manage templates.")
+
+
+@app.command
+def build(
+    name: Annotated[str, Parameter(help="NAME, or NAME:TAG for another tag than latest.")],
+    folder: Annotated[
+        Path | None, Parameter(help="Holds the Dockerfile and what it copies.")
+    ] = None,
+    /,
+    *,
+    file: Annotated[Path | None, Parameter(alias="-f", help="Another Dockerfile.")] = None,
+    image: Annotated[str | None, Parameter(help="From this image, with no Dockerfile.")] = None,
+    archive: Annotated[Path | None, Parameter(help="From what `docker save` wrote.")] = None,
+    sandbox: Annotated[str | None, Parameter(help="From this sandbox, as it is now.")] = None,
+    build_arg: Annotated[tuple[str, ...], repeated("A value for an ARG.", "NAME[=VALUE]")] = (),
+    start: Annotated[str | None, Parameter(help="A command that runs in each sandbox.")] = None,
+    ready: Annotated[str | None, Parameter(help="A command that succeeds once it is up.")] = None,
+    ready_timeout: Annotated[
+        float | None, Parameter(help="120 by default.", metavar="SECONDS")
+    ] = None,
+    timeout: Annotated[float | None, Parameter(help="3600 by default.", metavar="SECONDS")] = None,
+    registry_login: Annotated[
+        str | None,
+        Parameter(help="A user, and the secret with its password.", metavar="USER:SECRET"),
+    ] = None,
+    cpus: Annotated[int | None, Parameter(help="Of the build, and of its sandboxes.")] = None,
+    memory_mib: Annotated[int | None, Parameter(help="Likewise.")] = None,
+    disk_mib: Annotated[int | None, Parameter(help="Likewise.")] = None,
+    pool: Annotated[int | None, Parameter(help="How many sandboxes to keep ready.")] = None,
+    no_cache: Annotated[bool, flag("Run every step anew.")] = False,
+    policy: Policy = NO_POLICY,
+) -> None:
+    """Build a new version, and print its name. The log goes to standard error."""
+    if sum(each is not None for each in (folder or file, image, archive, sandbox)) != 1:
+        raise CliError("give one of a folder (such as .), --image, --archive and --sandbox")
+    name, _, tag = name.partition(":")
+    user, _, secret = (registry_login or "").rpartition(":")
+    if registry_login and not (user and secret):
+        raise CliError("--registry-login takes USER:SECRET, where SECRET is a stored secret's name")
+    on_interrupt(interrupt)
+    try:
+        with progress_bar() as on_progress:
+            version = Client.default().templates.build(
+                name,
+                folder or (file.parent if file else None),
+                archive=archive,
+                dockerfile=read_typed_text(file) if file else None,
+                image=image,
+                sandbox_id=sandbox,
+                tags=[tag] if tag else None,
+                args=parse_env(build_arg) or None,
+                start=start,
+                ready=ready,
+                ready_timeout_s=ready_timeout,
+                timeout_s=timeout,
+                registry_user=user or None,
+                registry_secret=secret or None,
+                cpus=cpus,
+                memory_mib=memory_mib,
+                disk_mib=disk_mib,
+                pool_size=pool,
+                use_cache=False if no_cache else None,
+                network=policy.body(),
+                on_log=_show_log,
+                on_progress=on_progress,
+            )
+    except OperationFailedError as error:
+        # The end of the output, which the message quotes, has just been shown.
+        first, *rest = error.message.splitlines()
+        hints = [line for line in rest if line.startswith("to let it through, allow ")]
+        raise CliError(
+            "; ".join([first, *(h.replace(", allow", ", add --allow") for h in hints)])
+        ) from None
+    print(version)
+
+
+@app.command
+def ls(*, json: Json = False) -> None:
+    """List the versions of your templates."""
+    found = Client.default().templates.list()
+    if json:
+        print_json(found)
+    else:
+        print_table([_COLUMNS, *(row for info in found for row in _rows(info))])
+
+
+@app.command
+def tag(version: Version, tag: Annotated[str, Parameter(help="The tag to move.")], /) -> None:
+    """Give a version a tag, which leaves the version that had it."""
+    Client.default().templates.tag(version, tag.rpartition(":")[2])
+
+
+@app.command
+def pool(name: str, count: int, /) -> None:
+    """Set how many sandboxes of the latest version each worker keeps ready."""
+    Client.default().templates.set_pool(name, count)
+
+
+@app.command
+def rm(*version: Version) -> int:
+    """Delete templates, or single versions. Their sandboxes carry on."""
+    if not version:
+        raise CliError("name at least one template")
+    removed = list(for_each_reference(version, Client.default().templates.delete))
+    print_table([reference] for reference, _ in removed)
+    return int(len(removed) < len(version))
+
+
+def _show_log(text: str) -> None:
+    sys.stderr.write("\n".join(map(plain, text.replace("\r", "").expandtabs().split("\n"))))
+    sys.stderr.flush()
+
+
+def _rows(info: TemplateInfo) -> list[tuple[str, ...]]:
+    return [
+        (
+            *(info.name, each.id, ",".join(each.tags) or "-"),
+            str(info.pool_size) if "latest" in each.tags else "-",
+            *(
+                str(each.cpus),
+                f"{each.memory_mib} MiB",
+                size(each.stored_bytes),
+                age(each.created_at),
+            ),
+        )
+        for each in info.versions
+    ]

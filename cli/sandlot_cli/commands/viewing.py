@@ -1,0 +1,115 @@
+"""ls, inspect, events and operation."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sandlot import Client, CloudEvent, OperationFailedError, Sandbox, SandboxInfo
+from sandlot_cli.commands.batch import for_each
+from sandlot_cli.commands.options import (
+    Json,
+    Limit,
+    MetadataFilter,
+    Quiet,
+    Reference,
+    flag,
+    parse_metadata,
+    repeated,
+)
+from sandlot_cli.output import age, describe, plain, print_fields, print_json, print_table
+from sandlot_shared.wire import SandboxState
+
+_COLUMNS = ("ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "METADATA")
+
+
+def ls(
+    *,
+    all: Annotated[bool, flag("Include deleted sandboxes.", short="-a")] = False,
+    quiet: Quiet = False,
+    state: Annotated[tuple[SandboxState, ...], repeated("Only this state.", "STATE")] = (),
+    name: Annotated[str | None, Parameter(help="Only this name.")] = None,
+    metadata: MetadataFilter = (),
+    limit: Limit = None,
+    json: Json = False,
+) -> None:
+    found = Sandbox.list(
+        state=state,
+        name=name,
+        metadata=parse_metadata(metadata),
+        include_deleted=all or "deleted" in state,
+        limit=limit,
+    )
+    if json:
+        print_json([info.id for info in found] if quiet else found)
+    elif quiet:
+        print_table([info.id] for info in found)
+    else:
+        print_table([_COLUMNS, *map(_row, found)])
+
+
+def inspect(*sandbox: Reference, json: Json = False) -> int:
+    found = [info for _, info in for_each(sandbox, Sandbox.info)]
+    if not json:
+        for index, info in enumerate(found):
+            if index:
+                print()
+            print_fields(info)
+    elif len(sandbox) > 1:
+        print_json(found)
+    elif found:
+        print_json(found[0])
+    return int(len(found) < len(sandbox))
+
+
+def events(
+    sandbox: Annotated[str | None, Parameter(help="Only this sandbox's events.")] = None,
+    /,
+    *,
+    follow: Annotated[bool, flag("Go on with live events.", short="-f")] = False,
+    type: Annotated[str | None, Parameter(help="Only this type, such as sandbox.paused.")] = None,
+    operation: Annotated[str | None, Parameter(help="Only this operation's events.")] = None,
+    cursor: Annotated[str | None, Parameter(help="Start after the event with this cursor.")] = None,
+    json: Annotated[bool, flag("Print one CloudEvent a line.")] = False,
+) -> None:
+    sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
+    for event in Client.default().events(
+        follow=follow, sandbox_id=sandbox_id, type=type, operation_id=operation, cursor=cursor
+    ):
+        if json:
+            print_json(event, one_line=True)
+        else:
+            print(_line(event), flush=True)
+
+
+def operation(
+    id: Annotated[str, Parameter(help="The operation's id.")],
+    /,
+    *,
+    wait: Annotated[bool, flag("Wait for its end, and fail unless it succeeded.")] = False,
+    json: Json = False,
+) -> None:
+    found = Client.default().operation(id, wait_s=float("inf") if wait else 0)
+    if json:
+        print_json(found)
+    else:
+        print_fields(found)
+    if wait and found.state != "succeeded":
+        raise OperationFailedError(found)
+
+
+def _row(info: SandboxInfo) -> tuple[str, ...]:
+    return (
+        info.id,
+        info.name or "-",
+        f"{info.state} ({info.cause})" if info.cause else info.state,
+        info.template,
+        str(info.cpus),
+        f"{info.memory_mib} MiB",
+        age(info.created_at),
+        describe(info.metadata),
+    )
+
+
+def _line(event: CloudEvent) -> str:
+    time = event.time.astimezone().isoformat(timespec="milliseconds")
+    return plain(f"{time}  {event.subject}  {event.type:<26}  {describe(event.data)}").rstrip()

@@ -1,0 +1,49 @@
+"""Readies the host for a stack. The Makefile runs it by `python -m`, naming more programs."""
+
+import sys
+from pathlib import Path
+
+from sandlot_cli.errors import CliError
+from sandlot_cli.stack import packages
+from sandlot_cli.stack.configuration import Configuration, configure
+from sandlot_cli.stack.progress import Progress
+from sandlot_shared.settings import DEFAULT_DATA_DIR
+from sandlot_worker.architectures import guest_architecture
+from sandlot_worker.guest_image import ImageBuildError, ensure_guest_image
+
+
+def ensure_packages(missing: list[str], install: bool, progress: Progress) -> None:
+    if not missing:
+        return
+    if not install:
+        raise CliError(
+            f"these packages are missing: {', '.join(missing)}. "
+            "Run `sandlot up --install-deps`, or install them yourself"
+        )
+    progress.step(f"Installing {', '.join(missing)}")
+    packages.install(missing)
+
+
+def ensure_image(configuration: Configuration, progress: Progress) -> None:
+    try:
+        ensure_guest_image(configuration.host, progress.step)
+    except ImageBuildError as error:
+        raise CliError(f"could not build the guest: {error}") from None
+
+
+def main() -> None:
+    progress = Progress()
+    try:
+        configuration = configure(Path(DEFAULT_DATA_DIR))
+        guest = guest_architecture(configuration.host)
+        # Each is a program, with `=package` where its package has another name.
+        programs = {each.partition("=")[0]: each.rpartition("=")[2] for each in sys.argv[1:]}
+        extras = packages.absent(programs | {guest.qemu_binary: guest.qemu_package})
+        ensure_packages(packages.missing_packages(configuration.outside) + extras, True, progress)
+        ensure_image(configuration, progress)
+    except CliError as error:
+        sys.exit(f"sandlot: {error.message}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Keeps logs bounded, and quotes them in errors."""
+
+import os
+from pathlib import Path
+
+LIMIT_BYTES = 16 * 2**20
+_TAIL_BYTES = 8192
+
+
+def rotate(path: Path, limit_bytes: int = LIMIT_BYTES) -> None:
+    """Moves the newest `limit_bytes` of an overgrown log into NAME.1.
+
+    The writers hold the file itself and not a pipe, so that they outlive a killed supervisor.
+    So it is cut in place, and a line written between the copy and the cut is lost.
+    """
+    if path.stat().st_size <= limit_bytes:
+        return
+    with path.open("r+b") as log:
+        log.seek(-limit_bytes, os.SEEK_END)
+        newest = log.read()
+        log.truncate(0)
+    path.with_name(f"{path.name}.1").write_bytes(newest)
+
+
+def tail(path: Path, lines: int = 10) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,168 @@
+"""Turns the configuration into programs, each with its own user, variables and credentials."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from sandlot_cli.errors import CliError
+from sandlot_cli.stack import nats_server, postgres
+from sandlot_cli.stack.configuration import Configuration, Outside
+from sandlot_cli.stack.data_folder import DataFolder
+from sandlot_cli.stack.files import make_folder, write_file
+from sandlot_cli.stack.ports import free_port
+from sandlot_cli.stack.privileges import is_site_variable, is_store_variable
+from sandlot_cli.stack.processes import API_USER, SCHEDULER_USER, Identity, Program
+from sandlot_cli.stack.runtime import Runtime
+from sandlot_shared import keys
+from sandlot_shared.bus import accounts, subjects
+from sandlot_shared.settings import variable_name
+
+# The launcher hands these to the processes that need them, and passes on every other setting.
+_WITHHELD = {variable_name(field.name) for field in structs.fields(Outside)} | {
+    "SANDLOT_API_KEY",
+    "SANDLOT_URL",
+    "SANDLOT_WORKER_KEY_FILE",
+}
+
+
+class Plan(Struct):
+    programs: list[Program]
+    services_run_as_root: bool
+
+    def environ(self, name: str) -> dict[str, str]:
+        return next(program.environ for program in self.programs if program.name == name)
+
+
+def python_environ(environ: Mapping[str, str]) -> dict[str, str]:
+    """What another process needs to import the same installation."""
+    names = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "LD_LIBRARY_PATH")
+    return {name: environ[name] for name in names if name in environ}
+
+
+def make_plan(
+    configuration: Configuration, folder: DataFolder, runtime: Runtime, listen: str, worker_id: str
+) -> Plan:
+    outside, region = configuration.outside, configuration.region
+    encryption_key = _encryption_key(outside, folder)
+    account_seed = _account_seed(outside, folder)
+    programs = []
+    if not (database_url := outside.database_url):
+        programs.append(postgres.prepare(folder.postgres, runtime.socket_dir))
+        database_url = postgres.database_url(runtime.socket_dir)
+    if not (nats_url := outside.nats_url):
+        assert account_seed is not None
+        port = free_port()
+        programs.append(nats_server.prepare(folder.nats, port, account_seed))
+        nats_url = nats_server.url(port)
+    common = python_environ(configuration.environ) | {
+        name: value
+        for name, value in configuration.environ.items()
+        if is_site_variable(name) or (name.startswith("SANDLOT_") and name not in _WITHHELD)
+    }
+
+    def service(
+        name: str,
+        user: Identity | None,
+        permissions: subjects.Permissions,
+        key: tuple[str, bytes] | None,
+        variables: dict[str, str],
+    ) -> Program:
+        home = make_folder(runtime.path / name, 0o700, user)
+        files = {}
+        if key:
+            key_variable, key_bytes = key
+            files[key_variable] = write_file(home / "key", key_bytes.hex(), owner=user)
+        if credentials := _credentials(outside, account_seed, name, permissions):
+            path = write_file(home / "nats.creds", credentials, owner=user)
+            files["SANDLOT_NATS_CREDENTIALS_FILE"] = path
+        environ = common | variables | {"HOME": str(home), "SANDLOT_NATS_URL": nats_url}
+        environ |= {variable: str(path) for variable, path in files.items()}
+        argv = [sys.executable, "-P", "-m", f"sandlot_{name}"]
+        return Program(name=name, argv=argv, environ=environ, user=user)
+
+    as_root = not _can_import(API_USER, common)
+    control_key = ("SANDLOT_ENCRYPTION_KEY_FILE", encryption_key)
+    control = {"SANDLOT_DATABASE_URL": database_url}
+    store = {name: text for name, text in configuration.environ.items() if is_store_variable(name)}
+    programs += [
+        service(
+            "scheduler",
+            None if as_root else SCHEDULER_USER,
+            subjects.scheduler_permissions(region),
+            control_key,
+            control,
+        ),
+        service(
+            "worker",
+            None,
+            subjects.worker_permissions(region, worker_id),
+            ("SANDLOT_WORKER_KEY_FILE", keys.worker_key(encryption_key, worker_id)),
+            {"SANDLOT_WORKER_ID": worker_id},
+        ),
+        service(
+            "snapshotter",
+            None,
+            subjects.snapshotter_permissions(region, worker_id),
+            None,
+            store | {"SANDLOT_WORKER_ID": worker_id},
+        ),
+        service(
+            "api",
+            None if as_root else API_USER,
+            subjects.api_permissions(region),
+            control_key,
+            control | {"SANDLOT_LISTEN": listen},
+        ),
+    ]
+    return Plan(programs, as_root)
+
+
+def _encryption_key(outside: Outside, folder: DataFolder) -> bytes:
+    if outside.encryption_key_file:
+        return keys.read_key(outside.encryption_key_file)
+    if not folder.encryption_key.exists():
+        write_file(folder.encryption_key, f"{keys.new_key().hex()}\n")
+    return keys.read_key(folder.encryption_key)
+
+
+def _account_seed(outside: Outside, folder: DataFolder) -> str | None:
+    if outside.nats_url:
+        path = outside.nats_account_seed_file
+        return _read("SANDLOT_NATS_ACCOUNT_SEED_FILE", path) if path else None
+    if not folder.account_seed.exists():
+        write_file(folder.account_seed, accounts.new_account_seed())
+    return folder.account_seed.read_text()
+
+
+def _credentials(
+    outside: Outside, account_seed: str | None, name: str, permissions: subjects.Permissions
+) -> str | None:
+    if outside.nats_credentials_file:
+        return _read("SANDLOT_NATS_CREDENTIALS_FILE", outside.nats_credentials_file)
+    if account_seed is None:
+        return None
+    try:
+        return accounts.issue_credentials(account_seed, name, permissions)
+    except accounts.InvalidSeedError as error:
+        raise CliError(f"SANDLOT_NATS_ACCOUNT_SEED_FILE: {error}") from None
+
+
+def _read(variable: str, path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError as error:
+        raise CliError(f"{variable}={path}: {error.strerror}") from None
+
+
+def _can_import(user: Identity, environ: dict[str, str]) -> bool:
+    """False where Python or Sandlot is installed below a home that is closed to others."""
+    statement = "import sandlot_api, sandlot_scheduler, sandlot_shared.settings"
+    argv = [sys.executable, "-P", "-c", statement]
+    probe = Program(name="probe", argv=argv, environ=environ, user=user)
+    try:
+        return probe.start(subprocess.DEVNULL).wait() == 0
+    except PermissionError:
+        return False

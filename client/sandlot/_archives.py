@@ -1,0 +1,105 @@
+"""Packs a local folder, and unpacks what a sandbox sent. All of it blocks."""
+
+import os
+import shutil
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from sandlot._local_files import LocalPath
+from sandlot.errors import ProtocolError
+
+_FOLDER_ITSELF = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def pack(
+    folder: LocalPath, target: IO[bytes], ignored: Callable[[str, bool], bool] | None = None
+) -> None:
+    """Symlinks stay symlinks. Sockets, pipes and devices are left out."""
+
+    def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        is_ignored = ignored and ignored(member.name, member.isdir())
+        return None if member.isdev() or is_ignored else member
+
+    with tarfile.open(fileobj=target, mode="w", encoding="utf-8") as archive:
+        for name in sorted(os.listdir(folder)):
+            archive.add(os.path.join(folder, name), name, filter=plain)
+
+
+def unpack(source: IO[bytes], folder: LocalPath) -> None:
+    """The sandbox is not trusted. No symlink is followed, so nothing is written outside `folder`.
+
+    tarfile's own filters refuse a harmless link to an absolute path, and old Pythons lack them.
+    """
+    os.makedirs(folder, exist_ok=True)
+    root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with tarfile.open(fileobj=source, mode="r:", encoding="utf-8") as archive:
+            for member in archive:
+                _unpack_one(archive, member, root)
+            # Last, since filling a folder needs its permission and changes its time.
+            for member in reversed([each for each in archive if each.isdir()]):
+                with _opened(root, _parts(member)) as made:
+                    _set_facts(made, member)
+    except tarfile.TarError as error:
+        raise ProtocolError(f"the sandbox's archive cannot be read: {error}") from error
+    except OSError as error:
+        name = os.path.join(folder, error.filename or "")
+        raise OSError(error.errno, error.strerror, name) from None
+    finally:
+        os.close(root)
+
+
+def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
+    *parents, name = parts = _parts(member)
+    draft = f".sandlot-{os.urandom(8).hex()}.part"
+    try:
+        with _opened(root, parts if member.isdir() else parents) as parent:
+            try:
+                if member.issym():
+                    os.symlink(member.linkname, draft, dir_fd=parent)
+                elif member.isreg() and (content := archive.extractfile(member)):
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    with open(os.open(draft, flags, 0o600, dir_fd=parent), "wb") as file:
+                        shutil.copyfileobj(content, file)
+                        file.flush()
+                        _set_facts(file.fileno(), member)
+                else:
+                    return
+                os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
+            finally:
+                with suppress(FileNotFoundError):
+                    os.unlink(draft, dir_fd=parent)
+    except OSError as error:
+        error.filename = member.name
+        raise
+
+
+def _parts(member: tarfile.TarInfo) -> list[str]:
+    parts = member.name.split("/")
+    if {"", ".", ".."} & set(parts) or "\0" in member.name + member.linkname:
+        raise ProtocolError(f"the sandbox's archive holds the name {member.name!a}")
+    return parts
+
+
+@contextmanager
+def _opened(root: int, parts: list[str]) -> Iterator[int]:
+    """Makes each folder on the way."""
+    folder = os.dup(root)
+    try:
+        for part in parts:
+            with suppress(FileExistsError):
+                os.mkdir(part, dir_fd=folder)
+            parent, folder = folder, os.open(part, _FOLDER_ITSELF, dir_fd=folder)
+            os.close(parent)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def _set_facts(fd: int, member: tarfile.TarInfo) -> None:
+    """Never setuid: the file would run as whoever downloaded it."""
+    os.chmod(fd, member.mode & 0o777)
+    with suppress(OverflowError):
+        os.utime(fd, (member.mtime, member.mtime))

@@ -1,0 +1,153 @@
+"""Sends calls to one API, and turns what goes wrong into the SDK's errors."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import TypeVar
+from urllib.parse import urlencode
+
+import httpx
+import msgspec
+
+from sandlot._http.call import Call, without_none
+from sandlot._http.retry import Outage
+from sandlot._http.transport import Transport, is_loopback
+from sandlot.connection import Connection
+from sandlot.errors import (
+    ApiError,
+    ConfigurationError,
+    ConnectionFailedError,
+    ProtocolError,
+    api_error,
+    invalid_request,
+)
+from sandlot_shared.wire import Problem
+
+T = TypeVar("T")
+
+# Someone is waiting at a terminal: the address has never answered, or they pressed Ctrl-C.
+BRIEF_RETRY_S = 5.0
+_CONNECT_TIMEOUT_S = 10.0
+# Four of a stream's keep-alives.
+_SILENCE_TIMEOUT_S = 60.0
+# More than a server gives a wake by default: a minute for capacity and 15 for the transfer.
+_WAKE_TIMEOUT_S = 1200.0
+
+
+class Session:
+    def __init__(self, connection: Connection, transport: type[Transport], retry_s: float) -> None:
+        self.url = connection.url
+        try:
+            self.base = httpx.URL(connection.url)
+            self.transport = transport(self.base)
+        except (httpx.InvalidURL, ValueError, ImportError, OSError) as error:
+            raise ConfigurationError(f"cannot connect to {self.url}: {error}") from error
+        self._prefix = self.base.raw_path.decode().rstrip("/")
+        self.authorization = f"Bearer {connection.api_key}"
+        self._retry_s = retry_s
+        self._has_answered = False
+
+    def outage(self, *, brief: bool = False) -> Outage:
+        def limit_s() -> float:
+            patient = self._has_answered and not brief
+            return self._retry_s if patient else min(self._retry_s, BRIEF_RETRY_S)
+
+        return Outage(limit_s, self.transport.sleep)
+
+    async def fetch(self, call: Call, answer: type[T], *, brief: bool = False) -> T:
+        return decode(await self.send(call, brief=brief), answer)
+
+    async def send(self, call: Call, *, brief: bool = False) -> bytes:
+        async def attempt() -> bytes:
+            return await self.send_once(call)
+
+        return await self.outage(brief=brief).retry(attempt)
+
+    async def send_once(self, call: Call) -> bytes:
+        return await self._read(await self.open(call))
+
+    async def open(self, call: Call) -> httpx.Response:
+        """One attempt. The caller must release the response, which is a successful one."""
+        request = self._request(call)
+        with self.connection_errors():
+            response = await self.transport.send(request)
+        # Any wake is over. httpcore looks the timeout up again as it begins to read the body.
+        request.extensions["timeout"]["read"] = _SILENCE_TIMEOUT_S + call.wait_s
+        self._has_answered = True
+        if not response.is_success:
+            raise self._refusal(response, await self._read(response))
+        return response
+
+    async def drain(
+        self, response: httpx.Response, consume: Callable[[bytes], Awaitable[None]]
+    ) -> None:
+        try:
+            with self.connection_errors():
+                async with aclosing(self.transport.chunks(response)) as chunks:
+                    async for chunk in chunks:
+                        await consume(chunk)
+        finally:
+            await self.transport.release(response)
+
+    @contextmanager
+    def connection_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            hint = "; is it running? See `sandlot status`" if is_loopback(self.base.host) else ""
+            raise ConnectionFailedError(
+                f"cannot reach Sandlot at {self.url} ({_describe(error)}){hint}"
+            ) from error
+        except httpx.RequestError as error:
+            raise ConnectionFailedError(
+                f"the connection to {self.url} broke ({_describe(error)})"
+            ) from error
+
+    async def _read(self, response: httpx.Response) -> bytes:
+        parts: list[bytes] = []
+
+        async def keep(chunk: bytes) -> None:
+            parts.append(chunk)
+
+        await self.drain(response, keep)
+        return b"".join(parts)
+
+    def _request(self, call: Call) -> httpx.Request:
+        query = without_none({**call.query, "wait": call.wait_s or None})
+        try:
+            target = self._prefix + call.path + (f"?{urlencode(query, True)}" if query else "")
+            url = self.base.copy_with(raw_path=target.encode())
+        except (UnicodeEncodeError, httpx.InvalidURL) as error:
+            raise invalid_request(f"a path or a filter cannot be sent: {error}") from None
+        silence_s = _WAKE_TIMEOUT_S if call.may_wake else _SILENCE_TIMEOUT_S
+        timeout = {
+            "connect": _CONNECT_TIMEOUT_S,
+            "read": silence_s + call.wait_s,
+            "write": silence_s,
+        }
+        return httpx.Request(
+            call.method,
+            url,
+            headers={"Authorization": self.authorization, **call.headers},
+            content=self.transport.request_body(call.body) if callable(call.body) else call.body,
+            extensions={"timeout": timeout},
+        )
+
+    def _refusal(self, response: httpx.Response, body: bytes) -> ApiError:
+        status = response.status_code
+        try:
+            problem = msgspec.json.decode(body, type=Problem)
+        except (ValueError, msgspec.DecodeError):
+            message = f"{self.url} answered {status} {response.reason_phrase}"
+            return api_error(message, f"http_{status}", status)
+        return api_error(problem.detail, problem.code, status)
+
+
+def decode(body: bytes | str, answer: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=answer)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise ProtocolError(f"the server's answer cannot be read: {error}") from error
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__

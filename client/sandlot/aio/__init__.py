@@ -1,0 +1,1 @@
+"""The asyncio classes. They hold the logic of the whole SDK."""

@@ -1,0 +1,207 @@
+"""A connection to one Sandlot, and the calls that concern no single sandbox."""
+
+import inspect
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import lru_cache
+from typing import ClassVar, Self, TypeVar, Unpack
+
+from sandlot._http.call import SANDBOXES, SNAPSHOTS, Call, check_options, path_of
+from sandlot._http.event_stream import EventStream
+from sandlot._http.session import Session, decode
+from sandlot._http.transport import AsyncioTransport, Transport
+from sandlot.aio.secrets import AsyncSecrets
+from sandlot.aio.templates import AsyncTemplates
+from sandlot.connection import Connection, find_connection
+from sandlot.errors import OperationFailedError, invalid_request
+from sandlot.options import EventFilter, OnProgress, SandboxFilter
+from sandlot_shared.wire import CloudEvent, Operation, Page, SandboxInfo, SnapshotInfo
+
+T = TypeVar("T")
+
+DEFAULT_RETRY_S = 30.0
+# Under the 60 s after which common proxies cut a silent request.
+LONG_POLL_S = 50.0
+# The server reports on a transfer once it has lasted a second.
+_PROGRESS_AFTER_S = 1.0
+_PROGRESS_EVERY_S = 0.5
+
+
+class AsyncClient:
+    """Finds its address and key by itself unless given them.
+
+    A call that meets a broken connection or a 503 is repeated for up to `retry_s`.
+    """
+
+    _transport: ClassVar[type[Transport]] = AsyncioTransport
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        retry_s: float = DEFAULT_RETRY_S,
+    ) -> None:
+        self._session = Session(find_connection(url, api_key), self._transport, retry_s)
+        self.secrets = AsyncSecrets(self._session)
+        self.templates = AsyncTemplates(self)
+
+    @staticmethod
+    def default() -> "AsyncClient":
+        """The client of calls that name none. It is shared, so that connections are reused."""
+        return _shared_client(find_connection())
+
+    @property
+    def url(self) -> str:
+        return self._session.url
+
+    async def sandboxes(
+        self, *, limit: int | None = None, **filters: Unpack[SandboxFilter]
+    ) -> list[SandboxInfo]:
+        """Every match, or the first `limit`, newest first."""
+        check_options(filters, SandboxFilter.__optional_keys__)
+        query = {
+            **filters,
+            "metadata": _pairs(filters.get("metadata") or {}),
+            "include_deleted": "true" if filters.get("include_deleted") else None,
+        }
+        return await self._first(limit, Call("GET", SANDBOXES, query), Page[SandboxInfo])
+
+    async def delete_sandboxes(
+        self, *, metadata: Mapping[str, str], wait: bool = True
+    ) -> list[Operation]:
+        """Deletes every sandbox that has all of this metadata, queued ones too."""
+        if not metadata:
+            raise invalid_request("metadata must hold at least one key")
+        query = {"metadata": _pairs(metadata)}
+        call = Call("DELETE", SANDBOXES, query, wait_s=LONG_POLL_S if wait else 0)
+        operations = [operation async for operation in self._items(call, Page[Operation])]
+        return [await self.wait(operation) for operation in operations] if wait else operations
+
+    async def snapshots(
+        self, *, sandbox_id: str | None = None, name: str | None = None, limit: int | None = None
+    ) -> list[SnapshotInfo]:
+        """Every match, or the first `limit`, newest first."""
+        call = Call("GET", SNAPSHOTS, {"sandbox_id": sandbox_id, "name": name})
+        return await self._first(limit, call, Page[SnapshotInfo])
+
+    async def snapshot(self, reference: str) -> SnapshotInfo:
+        """By id, by name, or by a unique prefix of an id."""
+        return await self._session.fetch(Call("GET", path_of(SNAPSHOTS, reference)), SnapshotInfo)
+
+    async def delete_snapshot(
+        self, snapshot: SnapshotInfo | str, *, wait: bool = True
+    ) -> Operation:
+        """Sandboxes that were made from it are not affected."""
+        return await self._operate(Call("DELETE", path_of(SNAPSHOTS, reference_of(snapshot))), wait)
+
+    async def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
+        """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
+        path = path_of("/v1/operations", operation_id)
+        deadline = time.monotonic() + wait_s
+        while True:
+            poll_s = round(min(max(deadline - time.monotonic(), 0), LONG_POLL_S), 3)
+            operation = await self._session.fetch(Call("GET", path, wait_s=poll_s), Operation)
+            if _has_ended(operation) or time.monotonic() >= deadline:
+                return operation
+
+    async def wait(
+        self, operation: Operation | str, *, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """Waits for the end, and raises `OperationFailedError` unless that is a success."""
+        poll_s = _PROGRESS_EVERY_S if on_progress else float("inf")
+        if isinstance(operation, str):
+            operation = await self.operation(operation, wait_s=poll_s)
+        while not _has_ended(operation):
+            progress = operation.progress
+            if on_progress and progress and inspect.isawaitable(pending := on_progress(progress)):
+                await pending
+            operation = await self.operation(operation.id, wait_s=poll_s)
+        if operation.state != "succeeded":
+            raise OperationFailedError(operation)
+        return operation
+
+    async def event_page(
+        self, *, limit: int | None = None, **filters: Unpack[EventFilter]
+    ) -> Page[CloudEvent]:
+        check_options(filters, EventFilter.__optional_keys__)
+        call = Call("GET", "/v1/events", {**filters, "limit": limit})
+        return await self._session.fetch(call, Page[CloudEvent])
+
+    def events(
+        self, *, follow: bool = False, **filters: Unpack[EventFilter]
+    ) -> AsyncGenerator[CloudEvent, None]:
+        """The history, oldest first. With `follow` it goes on with live events and never ends."""
+        check_options(filters, EventFilter.__optional_keys__)
+        call = Call("GET", "/v1/events", filters)
+        return self._follow(call) if follow else self._items(call, Page[CloudEvent])
+
+    async def close(self) -> None:
+        await self._session.transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _operate(
+        self, call: Call, wait: bool, on_progress: OnProgress | None = None
+    ) -> Operation:
+        operation = await self._begin(call, wait, on_progress)
+        return await self.wait(operation, on_progress=on_progress) if wait else operation
+
+    async def _begin(self, call: Call, wait: bool, on_progress: OnProgress | None) -> Operation:
+        """The first request waits too, so that a quick operation takes no second one."""
+        wait_s = _PROGRESS_AFTER_S if on_progress else LONG_POLL_S
+        return await self._session.fetch(replace(call, wait_s=wait_s if wait else 0), Operation)
+
+    async def _first(self, limit: int | None, call: Call, page_type: type[Page[T]]) -> list[T]:
+        found: list[T] = []
+        async with aclosing(self._items(call, page_type)) as items:
+            while limit is None or len(found) < limit:
+                if (item := await anext(items, None)) is None:
+                    break
+                found.append(item)
+        return found
+
+    async def _items(self, call: Call, page_type: type[Page[T]]) -> AsyncGenerator[T, None]:
+        while True:
+            page = await self._session.fetch(call, page_type)
+            for item in page.items:
+                yield item
+            if page.next_cursor is None:
+                return
+            call = replace(call, query={**call.query, "cursor": page.next_cursor})
+
+    async def _follow(self, call: Call) -> AsyncGenerator[CloudEvent, None]:
+        stream = EventStream(self._session, call)
+        try:
+            while True:
+                event = decode((await stream.next()).data, CloudEvent)
+                # From here on, Last-Event-ID alone says where to resume.
+                stream.call = replace(call, query={**call.query, "cursor": None})
+                yield event
+        finally:
+            await stream.close()
+
+
+@lru_cache(maxsize=8)
+def _shared_client(connection: Connection) -> AsyncClient:
+    return AsyncClient(connection.url, connection.api_key)
+
+
+def reference_of(snapshot: SnapshotInfo | str) -> str:
+    return snapshot if isinstance(snapshot, str) else snapshot.id
+
+
+def _has_ended(operation: Operation) -> bool:
+    return operation.state not in ("queued", "running")
+
+
+def _pairs(metadata: Mapping[str, str]) -> list[str]:
+    if ambiguous := [key for key in metadata if "=" in key]:
+        raise invalid_request(f"cannot filter by the key {ambiguous[0]!r}, since it holds '='")
+    return [f"{key}={value}" for key, value in metadata.items()]

@@ -1,0 +1,286 @@
+"""A sandbox: its life, its commands and its files."""
+
+import builtins
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self, Unpack
+
+import msgspec
+
+from sandlot._http.call import (
+    SANDBOXES,
+    Call,
+    check_options,
+    path_of,
+    post,
+    with_json,
+    with_null_timers,
+)
+from sandlot.aio import forking
+from sandlot.aio.client import AsyncClient, reference_of
+from sandlot.aio.commands import AsyncCommand, AsyncOutputStream, OnText, start_call
+from sandlot.aio.entering import Entering
+from sandlot.aio.files import AsyncFiles
+from sandlot.aio.undoing import needs_undoing, undo_create
+from sandlot.errors import ConnectionFailedError, ForkFailedError, ProtocolError
+from sandlot.options import (
+    CommandOptions,
+    CreateOptions,
+    ForkOptions,
+    Network,
+    OnProgress,
+    SandboxEventFilter,
+    SandboxFilter,
+    TimerOptions,
+)
+from sandlot.results import CommandResult
+from sandlot_shared import wire
+from sandlot_shared.wire import DEFAULT_TEMPLATE, CloudEvent, Operation, SandboxInfo, SnapshotInfo
+
+if TYPE_CHECKING:
+    from sandlot.forwarding import Forwarding
+
+
+class AsyncSandbox:
+    """Get one from `create` or `get`. Leaving its `async with` block deletes it."""
+
+    def __init__(
+        self, sandbox_id: str, client: AsyncClient, creation: Operation | None = None
+    ) -> None:
+        self.id = sandbox_id
+        self.client = client
+        self.creation = creation
+        self._session = client._session
+        self._path = path_of(SANDBOXES, sandbox_id)
+        self.files = AsyncFiles(self._session, self._path)
+
+    @classmethod
+    def create(
+        cls,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+        client: AsyncClient | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> Entering[Self]:
+        """Returns once the sandbox runs. If it fails or is canceled, no sandbox stays behind.
+
+        With `wait=False` it returns at once, and `creation` is the operation to wait for.
+        """
+        check_options(options, CreateOptions.__optional_keys__)
+        call = post(SANDBOXES, with_null_timers({"template": template, **options}))
+        return Entering(cls._create(client or AsyncClient.default(), call, wait, on_progress))
+
+    @classmethod
+    async def _create(
+        cls, client: AsyncClient, call: Call, wait: bool, on_progress: OnProgress | None
+    ) -> Self:
+        session, operation = client._session, None
+        try:
+            operation = await client._begin(call, wait, on_progress)
+            if wait:
+                operation = await client.wait(operation, on_progress=on_progress)
+            return cls(operation.sandbox_id, client, operation)
+        except BaseException as error:
+            if needs_undoing(error, operation):
+                await session.transport.shield(undo_create(session, call, operation))
+            raise
+
+    @classmethod
+    async def get(cls, reference: str, *, client: AsyncClient | None = None) -> Self:
+        """By id, by the name of a live sandbox, or by a unique prefix of an id."""
+        client = client or AsyncClient.default()
+        call = Call("GET", path_of(SANDBOXES, reference))
+        return cls((await client._session.fetch(call, SandboxInfo)).id, client)
+
+    @staticmethod
+    async def list(
+        *,
+        limit: int | None = None,
+        client: AsyncClient | None = None,
+        **filters: Unpack[SandboxFilter],
+    ) -> builtins.list[SandboxInfo]:
+        """Every match, or the first `limit`, newest first."""
+        return await (client or AsyncClient.default()).sandboxes(limit=limit, **filters)
+
+    @property
+    def source(self) -> wire.Source | None:
+        """Where the VM came from. Known only to the object that waited for the create."""
+        result = self.creation.result if self.creation else None
+        return result.get("source") if result else None
+
+    async def info(self) -> SandboxInfo:
+        return await self._session.fetch(Call("GET", self._path), SandboxInfo)
+
+    async def update(
+        self,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        public_ports: Sequence[int] | None = None,
+        **timers: Unpack[TimerOptions],
+    ) -> SandboxInfo:
+        """Changes only what is named. `metadata` replaces all, and `timeout_s` counts from now."""
+        check_options(timers, TimerOptions.__optional_keys__)
+        fields = {"metadata": None if metadata is None else dict(metadata), **timers}
+        fields["public_ports"] = public_ports
+        call = with_json("PATCH", self._path, with_null_timers(fields))
+        return await self._session.fetch(call, SandboxInfo)
+
+    async def set_network(self, policy: Network, *, wait: bool = True) -> Operation:
+        """Replaces the whole policy, and closes the connections that the new one denies."""
+        call = post(f"{self._path}/network", msgspec.to_builtins(policy))
+        return await self.client._operate(replace(call, method="PUT"), wait)
+
+    async def pause(self, *, wait: bool = True) -> Operation:
+        return await self.client._operate(post(f"{self._path}/pause"), wait)
+
+    async def suspend(
+        self, *, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """Stores memory and disk, and frees the VM."""
+        return await self.client._operate(post(f"{self._path}/suspend"), wait, on_progress)
+
+    async def wake(
+        self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """With `memory=False` it boots from its disk alone, which also revives a failed sandbox."""
+        call = post(f"{self._path}/wake", {"memory": memory})
+        return await self.client._operate(call, wait, on_progress)
+
+    async def snapshot(
+        self,
+        name: str | None = None,
+        *,
+        ttl_s: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> SnapshotInfo:
+        """Stores memory and disk, and leaves the sandbox in the state it is in."""
+        call = post(f"{self._path}/snapshots", {"name": name, "ttl_s": ttl_s})
+        operation = await self.client._operate(call, True, on_progress)
+        if not (snapshot_id := (operation.result or {}).get("snapshot_id")):
+            raise ProtocolError(f"the result of {operation.id} names no snapshot")
+        return await self.client.snapshot(snapshot_id)
+
+    async def snapshots(self, *, limit: int | None = None) -> builtins.list[SnapshotInfo]:
+        """Those taken of this sandbox, checkpoints too, newest first."""
+        return await self.client.snapshots(sandbox_id=self.id, limit=limit)
+
+    async def rollback(
+        self,
+        snapshot: SnapshotInfo | str,
+        *,
+        memory: bool = True,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+    ) -> Operation:
+        """Discards its present state, and leaves it running as it was in the snapshot."""
+        fields = {"snapshot_id": reference_of(snapshot), "memory": memory}
+        return await self.client._operate(post(f"{self._path}/rollback", fields), wait, on_progress)
+
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[ForkOptions],
+    ) -> builtins.list[Self]:
+        """Running copies, with this sandbox's memory and processes.
+
+        If some fail, `ForkFailedError` has the rest. An interrupted fork deletes its children.
+        """
+        check_options(options, ForkOptions.__optional_keys__)
+        call = post(f"{self._path}/fork", with_null_timers({"count": count, **options}))
+        children = await forking.fork(self.client, call, on_progress)
+        running = [type(self)(child_id, self.client) for child_id in children.sandbox_ids]
+        if children.errors:
+            raise ForkFailedError(running, children.errors)
+        return running
+
+    async def delete(self, *, wait: bool = True) -> Operation:
+        return await self.client._operate(Call("DELETE", self._path), wait)
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        check: bool = False,
+        **options: Unpack[CommandOptions],
+    ) -> CommandResult:
+        """Runs a string in a shell, or a list as it is, and waits for its end.
+
+        If the wait is canceled or a callback raises, the command is killed.
+        """
+        output = self.stream(command, **options)
+        try:
+            return await output.result(on_stdout=on_stdout, on_stderr=on_stderr, check=check)
+        except BaseException as error:
+            if not isinstance(error, ConnectionFailedError | GeneratorExit):
+                await output.abandon()
+            raise
+
+    def stream(
+        self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
+    ) -> AsyncOutputStream:
+        """Like `run`, but gives the output piece by piece and keeps none of it."""
+        call = start_call(self._path, command, options)
+        return AsyncOutputStream(self._session, self._path, call)
+
+    async def start(
+        self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
+    ) -> AsyncCommand:
+        """Starts a command in the background. With `pty` and no command, the login shell."""
+        call = start_call(self._path, command, options)
+        return self.command((await self._session.fetch(call, wire.Command)).id)
+
+    def command(self, command_id: str) -> AsyncCommand:
+        """A command that was started earlier, perhaps by another program."""
+        return AsyncCommand(self._session, self._path, command_id)
+
+    async def commands(self) -> builtins.list[wire.CommandInfo]:
+        """Those that run, and those that have ended and are remembered, oldest first."""
+        call = Call("GET", f"{self._path}/commands", may_wake=True)
+        return (await self._session.fetch(call, wire.Page[wire.CommandInfo])).items
+
+    async def metrics(self) -> wire.Metrics:
+        return await self._session.fetch(Call("GET", f"{self._path}/metrics"), wire.Metrics)
+
+    async def port(self, port: int) -> wire.PortInfo:
+        """Its URL, and whether it is public."""
+        return await self._session.fetch(Call("GET", f"{self._path}/ports/{port:d}"), wire.PortInfo)
+
+    async def link(self, port: int, *, ttl_s: float | None = None) -> wire.PortLink:
+        """A URL through which anyone reaches a private port, for an hour by default."""
+        call = post(f"{self._path}/ports/{port:d}/links", {"ttl_s": ttl_s})
+        return await self._session.fetch(call, wire.PortLink)
+
+    def forward(
+        self,
+        port: int,
+        local_port: int = 0,
+        *,
+        address: str = "127.0.0.1",
+        on_error: Callable[[str], object] | None = None,
+    ) -> "Forwarding":
+        """Leads a local TCP port to the sandbox's, until the result is closed."""
+        # Imported here: WebSocket would slow the start of every program.
+        from sandlot.forwarding import Forwarding
+
+        path = f"{self._path}/ports/{port:d}/tcp"
+        return Forwarding(self._session, path, (address, local_port), on_error)
+
+    def events(
+        self, *, follow: bool = False, **filters: Unpack[SandboxEventFilter]
+    ) -> AsyncGenerator[CloudEvent, None]:
+        return self.client.events(follow=follow, sandbox_id=self.id, **filters)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.transport.shield(self.delete())
+
+    def __repr__(self) -> str:
+        return f"<AsyncSandbox {self.id}>"

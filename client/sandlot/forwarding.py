@@ -1,0 +1,107 @@
+"""A local TCP port that leads to a port in a sandbox."""
+
+import json
+import socket
+import socketserver
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from websockets.exceptions import WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from sandlot._http.session import Session
+from sandlot._http.transport import proxy_for
+from sandlot_shared.wire import MAX_WEBSOCKET_MESSAGE_BYTES
+
+OnError = Callable[[str], object]
+
+_CHUNK_BYTES = 128 * 1024
+
+
+class Forwarding(socketserver.ThreadingTCPServer):
+    """Serves in threads of its own, from its making until it is closed or its block ends."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(
+        self, session: Session, path: str, address: tuple[str, int], on_error: OnError | None
+    ) -> None:
+        self._session, self._path, self._on_error = session, path, on_error
+        self._clients: set[socket.socket] = set()
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, socketserver.BaseRequestHandler)
+        self.port: int = self.server_address[1]
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+        for client in list(self._clients):
+            _cut(client)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def finish_request(self, request: object, _address: object) -> None:
+        assert isinstance(request, socket.socket)
+        self._clients.add(request)
+        request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            with connect(
+                "ws" + self._session.url.rstrip("/").removeprefix("http") + self._path,
+                additional_headers={"Authorization": self._session.authorization},
+                proxy=proxy_for(self._session.base),
+                compression=None,
+                max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
+                # Either side may rightly stop reading for long, and a ping would wait behind that.
+                ping_interval=None,
+            ) as tunnel:
+                self._carry(request, tunnel)
+        except (OSError, WebSocketException) as error:
+            if self._on_error and not isinstance(error, ConnectionResetError | BrokenPipeError):
+                self._on_error(str(error))
+            _reset(request)
+        finally:
+            self._clients.discard(request)
+            _cut(request)
+
+    def _carry(self, client: socket.socket, tunnel: ClientConnection) -> None:
+        for message in tunnel:
+            if isinstance(message, bytes) and message:
+                client.sendall(message)
+            elif isinstance(message, bytes):
+                client.shutdown(socket.SHUT_WR)
+            elif (notice := json.loads(message))["type"] == "error":
+                raise OSError(notice["detail"])
+            elif notice["type"] == "connected":
+                threading.Thread(target=_send_all, args=(client, tunnel), daemon=True).start()
+
+
+def _send_all(client: socket.socket, tunnel: ClientConnection) -> None:
+    try:
+        while data := client.recv(_CHUNK_BYTES):
+            tunnel.send(data)
+        tunnel.send(b"")
+    except (OSError, WebSocketException):
+        tunnel.close()
+
+
+def _reset(client: socket.socket) -> None:
+    """After a plain close, a part of the stream would pass for the whole."""
+    with suppress(OSError):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        client.shutdown(socket.SHUT_RD)
+    client.close()
+
+
+def _cut(client: socket.socket) -> None:
+    with suppress(OSError):
+        client.shutdown(socket.SHUT_RDWR)

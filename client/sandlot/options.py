@@ -1,0 +1,109 @@
+"""Keyword arguments that the blocking and the asyncio classes have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from sandlot_shared.wire import (
+    NetworkPolicy,
+    SandboxState,
+    TerminalSize,
+    TimerAction,
+    TransferProgress,
+)
+
+OnProgress = Callable[[TransferProgress], object]
+# A mapping has the same fields, as in {"allow": ["example.com"]}.
+Network = NetworkPolicy | Mapping[str, Any]
+
+
+class TimerOptions(TypedDict, total=False):
+    """None turns off each of the three timers, whose names end in `_s`."""
+
+    idle_timeout_s: float | None
+    on_idle: TimerAction | None
+    timeout_s: float | None
+    on_timeout: TimerAction | None
+    auto_wake: bool | None
+    checkpoint_every_s: float | None
+    checkpoints_kept: int | None
+
+
+class ForkOptions(TimerOptions, total=False):
+    """What is left out is the parent's. `env` adds to the parent's, and `metadata` replaces it."""
+
+    env: dict[str, str] | None
+    metadata: dict[str, str] | None
+    queue_timeout_s: float | None
+    network: Network | None
+    public_ports: Sequence[int] | None
+
+
+class CreateOptions(TimerOptions, total=False):
+    """But for a timer, None gives the server's default, as leaving an option out does."""
+
+    image: str | None
+    snapshot_id: str | None
+    memory: bool | None
+    name: str | None
+    cpus: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+    env: dict[str, str] | None
+    metadata: dict[str, str] | None
+    queue_timeout_s: float | None
+    network: Network | None
+    public_ports: Sequence[int] | None
+    region: str | None
+
+
+class BuildOptions(TypedDict, total=False):
+    """`dockerfile` is its text. `registry_secret` names a stored secret with the password."""
+
+    dockerfile: str | None
+    image: str | None
+    sandbox_id: str | None
+    args: dict[str, str] | None
+    start: str | None
+    ready: str | None
+    ready_timeout_s: float | None
+    registry_user: str | None
+    registry_secret: str | None
+    use_cache: bool | None
+    timeout_s: float | None
+    network: Network | None
+    tags: Sequence[str] | None
+    pool_size: int | None
+    cpus: int | None
+    memory_mib: int | None
+    disk_mib: int | None
+
+
+class CommandOptions(TypedDict, total=False):
+    """`stdin` is the command's whole input, which must be UTF-8, or True to keep it open."""
+
+    cwd: str | None
+    env: dict[str, str] | None
+    user: str | None
+    timeout_s: float | None
+    stdin: str | bytes | bool | None
+    pty: TerminalSize | bool | None
+    keep_awake: bool | None
+
+
+class SandboxFilter(TypedDict, total=False):
+    state: SandboxState | Sequence[SandboxState] | None
+    name: str | None
+    metadata: dict[str, str] | None
+    include_deleted: bool
+
+
+class SandboxEventFilter(TypedDict, total=False):
+    """`cursor` is that of the last event already seen."""
+
+    operation_id: str | None
+    type: str | None
+    cursor: str | None
+
+
+class EventFilter(SandboxEventFilter, total=False):
+    sandbox_id: str | None

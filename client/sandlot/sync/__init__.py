@@ -1,0 +1,1 @@
+"""The blocking classes: each method runs its asyncio twin over a transport that blocks."""

@@ -1,0 +1,246 @@
+"""A sandbox: its life, its commands and its files."""
+
+import builtins
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Self, Unpack
+
+from sandlot.aio.commands import OnText
+from sandlot.aio.sandbox import AsyncSandbox
+from sandlot.errors import ForkFailedError
+from sandlot.options import (
+    CommandOptions,
+    CreateOptions,
+    ForkOptions,
+    Network,
+    OnProgress,
+    SandboxEventFilter,
+    SandboxFilter,
+    TimerOptions,
+)
+from sandlot.results import CommandResult
+from sandlot.sync.client import Client
+from sandlot.sync.commands import Command, OutputStream
+from sandlot.sync.driving import drive, drive_each
+from sandlot.sync.files import Files
+from sandlot_shared.wire import (
+    DEFAULT_TEMPLATE,
+    CloudEvent,
+    CommandInfo,
+    Metrics,
+    Operation,
+    PortInfo,
+    PortLink,
+    SandboxInfo,
+    SnapshotInfo,
+    Source,
+)
+
+if TYPE_CHECKING:
+    from sandlot.forwarding import Forwarding
+
+
+class Sandbox:
+    """Get one from `create` or `get`. Leaving its `with` block deletes it."""
+
+    def __init__(self, sandbox_id: str, client: Client, creation: Operation | None = None) -> None:
+        self.id = sandbox_id
+        self.client = client
+        self.creation = creation
+        self._twin = AsyncSandbox(sandbox_id, client._twin, creation)
+        self.files = Files(self._twin.files)
+
+    @classmethod
+    def create(
+        cls,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+        client: Client | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> Self:
+        """Returns once the sandbox runs. If it fails or is interrupted, no sandbox stays behind.
+
+        With `wait=False` it returns at once, and `creation` is the operation to wait for.
+        """
+        client = client or Client.default()
+        made = drive(
+            AsyncSandbox.create(
+                template, wait=wait, on_progress=on_progress, client=client._twin, **options
+            )
+        )
+        return cls(made.id, client, made.creation)
+
+    @classmethod
+    def get(cls, reference: str, *, client: Client | None = None) -> Self:
+        """By id, by the name of a live sandbox, or by a unique prefix of an id."""
+        client = client or Client.default()
+        return cls(drive(AsyncSandbox.get(reference, client=client._twin)).id, client)
+
+    @staticmethod
+    def list(
+        *,
+        limit: int | None = None,
+        client: Client | None = None,
+        **filters: Unpack[SandboxFilter],
+    ) -> builtins.list[SandboxInfo]:
+        """Every match, or the first `limit`, newest first."""
+        return (client or Client.default()).sandboxes(limit=limit, **filters)
+
+    @property
+    def source(self) -> Source | None:
+        """Where the VM came from. Known only to the object that waited for the create."""
+        return self._twin.source
+
+    def info(self) -> SandboxInfo:
+        return drive(self._twin.info())
+
+    def update(
+        self,
+        *,
+        metadata: Mapping[str, str] | None = None,
+        public_ports: Sequence[int] | None = None,
+        **timers: Unpack[TimerOptions],
+    ) -> SandboxInfo:
+        """Changes only what is named. `metadata` replaces all, and `timeout_s` counts from now."""
+        return drive(self._twin.update(metadata=metadata, public_ports=public_ports, **timers))
+
+    def set_network(self, policy: Network, *, wait: bool = True) -> Operation:
+        """Replaces the whole policy, and closes the connections that the new one denies."""
+        return drive(self._twin.set_network(policy, wait=wait))
+
+    def pause(self, *, wait: bool = True) -> Operation:
+        return drive(self._twin.pause(wait=wait))
+
+    def suspend(self, *, wait: bool = True, on_progress: OnProgress | None = None) -> Operation:
+        """Stores memory and disk, and frees the VM."""
+        return drive(self._twin.suspend(wait=wait, on_progress=on_progress))
+
+    def wake(
+        self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """With `memory=False` it boots from its disk alone, which also revives a failed sandbox."""
+        return drive(self._twin.wake(memory=memory, wait=wait, on_progress=on_progress))
+
+    def snapshot(
+        self,
+        name: str | None = None,
+        *,
+        ttl_s: float | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> SnapshotInfo:
+        """Stores memory and disk, and leaves the sandbox in the state it is in."""
+        return drive(self._twin.snapshot(name, ttl_s=ttl_s, on_progress=on_progress))
+
+    def snapshots(self, *, limit: int | None = None) -> builtins.list[SnapshotInfo]:
+        """Those taken of this sandbox, checkpoints too, newest first."""
+        return drive(self._twin.snapshots(limit=limit))
+
+    def rollback(
+        self,
+        snapshot: SnapshotInfo | str,
+        *,
+        memory: bool = True,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+    ) -> Operation:
+        """Discards its present state, and leaves it running as it was in the snapshot."""
+        return drive(
+            self._twin.rollback(snapshot, memory=memory, wait=wait, on_progress=on_progress)
+        )
+
+    def fork(
+        self,
+        count: int = 1,
+        *,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[ForkOptions],
+    ) -> builtins.list[Self]:
+        """Running copies, with this sandbox's memory and processes.
+
+        If some fail, `ForkFailedError` has the rest. An interrupted fork deletes its children.
+        """
+        try:
+            children = drive(self._twin.fork(count, on_progress=on_progress, **options))
+        except ForkFailedError as error:
+            error.sandboxes = [type(self)(each, self.client) for each in error.sandbox_ids]
+            raise
+        return [type(self)(child.id, self.client) for child in children]
+
+    def delete(self, *, wait: bool = True) -> Operation:
+        return drive(self._twin.delete(wait=wait))
+
+    def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        check: bool = False,
+        **options: Unpack[CommandOptions],
+    ) -> CommandResult:
+        """Runs a string in a shell, or a list as it is, and waits for its end.
+
+        If the wait is interrupted or a callback raises, the command is killed.
+        """
+        return drive(
+            self._twin.run(
+                command, on_stdout=on_stdout, on_stderr=on_stderr, check=check, **options
+            )
+        )
+
+    def stream(
+        self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
+    ) -> OutputStream:
+        """Like `run`, but gives the output piece by piece and keeps none of it."""
+        return OutputStream(self._twin.stream(command, **options))
+
+    def start(
+        self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
+    ) -> Command:
+        """Starts a command in the background. With `pty` and no command, the login shell."""
+        return Command(drive(self._twin.start(command, **options)))
+
+    def command(self, command_id: str) -> Command:
+        """A command that was started earlier, perhaps by another program."""
+        return Command(self._twin.command(command_id))
+
+    def commands(self) -> builtins.list[CommandInfo]:
+        """Those that run, and those that have ended and are remembered, oldest first."""
+        return drive(self._twin.commands())
+
+    def metrics(self) -> Metrics:
+        return drive(self._twin.metrics())
+
+    def port(self, port: int) -> PortInfo:
+        """Its URL, and whether it is public."""
+        return drive(self._twin.port(port))
+
+    def link(self, port: int, *, ttl_s: float | None = None) -> PortLink:
+        """A URL through which anyone reaches a private port, for an hour by default."""
+        return drive(self._twin.link(port, ttl_s=ttl_s))
+
+    def forward(
+        self,
+        port: int,
+        local_port: int = 0,
+        *,
+        address: str = "127.0.0.1",
+        on_error: Callable[[str], object] | None = None,
+    ) -> "Forwarding":
+        """Leads a local TCP port to the sandbox's, until the result is closed."""
+        return self._twin.forward(port, local_port, address=address, on_error=on_error)
+
+    def events(
+        self, *, follow: bool = False, **filters: Unpack[SandboxEventFilter]
+    ) -> Generator[CloudEvent, None, None]:
+        return drive_each(self._twin.events(follow=follow, **filters))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.delete()
+
+    def __repr__(self) -> str:
+        return f"<Sandbox {self.id}>"
