@@ -1,0 +1,1 @@
+"""Benchmarks. Every figure is compared with a baseline from the same run."""

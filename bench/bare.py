@@ -1,0 +1,75 @@
+"""The inside baseline: the same jailed VMM and guest, called directly, with no control plane."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvloop
+
+from sandlot_shared import calls
+from sandlot_shared.ids import Kind, new_id
+from sandlot_shared.settings import HostSettings
+from sandlot_shared.sizes import Size
+from sandlot_worker.machines import Host, Machine, release_host
+
+
+class Bare:
+    def __init__(self, runner: asyncio.Runner, host: Host) -> None:
+        self.run = runner.run
+        self._host = host
+
+    def prepare_base(self, size: Size) -> None:
+        self.run(self._host.prepare_base(size))
+
+    def fill_pool(self, size: Size) -> None:
+        async def fill() -> None:
+            changed = asyncio.Event()
+            self._host.on_pool_change = changed.set
+            self._host.set_pool(size, 1)
+            while not self._host.pool_ready:
+                await changed.wait()
+                changed.clear()
+
+        self.run(asyncio.wait_for(fill(), 120))
+
+    @contextmanager
+    def machine(self, size: Size) -> Iterator[Machine]:
+        self.prepare_base(size)
+        machine = self.run(self._host.launch(new_id(Kind.SANDBOX, "bare"), size))
+        try:
+            yield machine
+        finally:
+            self.run(machine.destroy())
+
+    def launch_and_run_true(self, size: Size, source: str, lap: Callable[[], None]) -> None:
+        async def once() -> None:
+            machine = await self._host.launch(new_id(Kind.SANDBOX, "bare"), size)
+            try:
+                assert machine.source == source, machine.source
+                lap()
+                await run_true(machine)
+                lap()
+            finally:
+                await machine.destroy()
+
+        self.run(once())
+
+
+@contextmanager
+def bare_host(settings: HostSettings) -> Iterator[Bare]:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        try:
+            host = runner.run(Host.open(settings))
+            try:
+                yield Bare(runner, host)
+            finally:
+                runner.run(host.close())
+        finally:
+            release_host(settings)
+
+
+async def run_true(machine: Machine) -> None:
+    start = calls.StartCommand(id=uuid.uuid4().hex, fingerprint="", shell="true", attach=True)
+    answers = [answer async for answer in machine.agent.call(start)]
+    assert answers[-1] == calls.Exit("exited", 0), answers

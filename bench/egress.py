@@ -1,0 +1,135 @@
+"""The gateway beside a direct connection. Its client is on the host: emulation hides nothing."""
+
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bench.samples import Samples
+from bench.stack import Stack
+from sandlot import Sandbox
+from sandlot_guest.protocol import HOST_ADDRESS
+from sandlot_worker.host.namespaces import inside
+from sandlot_worker.host.network import GATEWAY_PORT
+from sandlot_worker.host.programs import run_program
+from tests.egress.internet import SHARED, Internet
+
+_SITE = "allowed.test"
+_POLICY = {"allow": [_SITE, "*.wild.test"], "deny": ["bad.wild.test"]}
+_DOWNLOAD_MIB = 512
+_RUNS = 10
+_FLOOD = f"""
+import socket, time
+until, sender = time.monotonic() + 120, socket.socket(type=socket.SOCK_DGRAM)
+query = bytes.fromhex("000101000001000000000000") + b"\\x09forbidden\\x04test\\0\\0\\1\\0\\1"
+while time.monotonic() < until:
+    sender.sendto(query, ("{HOST_ADDRESS}", 53))
+    with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
+        connection.connect_ex(("{SHARED}", 443))
+"""
+_SPIN = "import time\nuntil = time.monotonic() + 120\nwhile time.monotonic() < until: pass"
+
+
+def measure(samples: Samples, stack: Stack, internet: Internet, rounds: int) -> None:
+    _create_with_and_without_policy(samples, stack, rounds)
+    with Sandbox.create(client=stack.client, network=_POLICY) as box:
+        _beside_direct(samples, stack, internet, box, rounds)
+        _beside_a_flood(samples, stack, box)
+
+
+def _create_with_and_without_policy(samples: Samples, stack: Stack, rounds: int) -> None:
+    for _ in range(rounds):
+        for name, network in (("create, no network", None), ("create, allowlist", _POLICY)):
+            stack.wait_for_pool()
+            with samples.timing(name) as lap, Sandbox.create(client=stack.client, network=network):
+                lap()
+    samples.compare("create, allowlist", "create, no network", at_most=1.2)
+
+
+def _beside_direct(
+    samples: Samples, stack: Stack, internet: Internet, box: Sandbox, rounds: int
+) -> None:
+    roots = internet.folder / "roots.pem"
+    gateways = box.files.read_text("/usr/local/share/ca-certificates/sandlot.crt")
+    roots.write_text(internet.root_certificate + gateways)
+    tls = ssl.create_default_context(cafile=roots)
+    with _in_place_of_guest(stack, box) as beside_guest, open("/proc/thread-self/ns/net") as own:
+        ways = {"direct": own.fileno(), "gateway": beside_guest}
+        stack.wait_for_pool()
+        for _ in range(3 * rounds):
+            for way, namespace in ways.items():
+                with (
+                    inside("net", namespace),
+                    samples.timing(f"{way}: connect + request") as lap,
+                    _connect(tls) as connection,
+                ):
+                    _request(connection)
+                    lap()
+                    with samples.timing(f"{way}: next request") as lap:
+                        _request(connection)
+                        lap()
+        before_mib = _gateway_memory_mib(stack, "VmRSS")
+        for _ in range(_RUNS):
+            for way, namespace in ways.items():
+                name = f"{way}: download {_DOWNLOAD_MIB} MiB"
+                with inside("net", namespace), samples.timing(name) as lap:
+                    run_program(
+                        *("curl", "-qfsS", "--noproxy", "*", "--cacert", roots, "-o", "/dev/null"),
+                        *("--resolve", f"{_SITE}:443:{SHARED}"),
+                        f"https://{_SITE}/big/{_DOWNLOAD_MIB}",
+                    )
+                    lap()
+    direct, gateway = (samples.percentile(f"{way}: download {_DOWNLOAD_MIB} MiB") for way in ways)
+    samples.judge("download rate: gateway / direct", direct / gateway, at_least=0.3)
+    grown_mib = _gateway_memory_mib(stack, "VmHWM") - before_mib
+    samples.judge("gateway's growth during the downloads, MiB", grown_mib, at_most=32)
+
+
+def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
+    """The baseline's neighbour spins, so that both runs have as many cores to spare."""
+    for _ in range(3):
+        for name, program in (("spinning", _SPIN), ("flooding", _FLOOD)):
+            with Sandbox.create(client=stack.client, network=_POLICY) as neighbour:
+                stack.wait_for_pool()
+                neighbour.start(["python3", "-c", program])
+                time.sleep(3)
+                for _ in range(30):
+                    with samples.timing(f"true, beside a {name} guest") as lap:
+                        box.run("true", check=True)
+                        lap()
+    samples.compare("true, beside a flooding guest", "true, beside a spinning guest", at_most=1.2)
+
+
+@contextmanager
+def _in_place_of_guest(stack: Stack, box: Sandbox) -> Iterator[int]:
+    """The sandbox's namespace, from which the host's connections now go to its gateway."""
+    with open(f"/proc/{stack.vmm_pid(box.id)}/ns/net") as namespace:
+        with inside("net", namespace.fileno()):
+            run_program("ip", "-batch", "-", stdin=f"link set lo up\nroute add {SHARED} dev tap0")
+            rule = f"ip daddr {SHARED} tcp dport 443 dnat to {HOST_ADDRESS}:{GATEWAY_PORT}"
+            table = (
+                f"table ip bench {{ chain out {{ type nat hook output priority 0; {rule}; }}; }}"
+            )
+            run_program("nft", "-f", "-", stdin=table)
+        yield namespace.fileno()
+
+
+def _connect(tls: ssl.SSLContext) -> ssl.SSLSocket:
+    connection = socket.create_connection((SHARED, 443), timeout=60)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return tls.wrap_socket(connection, server_hostname=_SITE)
+
+
+def _request(connection: ssl.SSLSocket) -> None:
+    connection.sendall(f"HEAD / HTTP/1.1\r\nHost: {_SITE}\r\n\r\n".encode())
+    answer = connection.recv(4096)
+    assert answer.startswith(b"HTTP/1.1 200") and answer.endswith(b"\r\n\r\n"), answer
+
+
+def _gateway_memory_mib(stack: Stack, field: str) -> float:
+    worker = stack.pid("worker")
+    children = Path(f"/proc/{worker}/task/{worker}/children").read_text().split()
+    (pid,) = (p for p in children if b"gateway" in Path(f"/proc/{p}/cmdline").read_bytes())
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024

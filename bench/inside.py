@@ -1,0 +1,74 @@
+"""A command's round trip and large transfers, beside the same calls straight to the agent."""
+
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from bench.bare import Bare, run_true
+from bench.samples import Samples
+from bench.stack import Stack
+from sandlot import Sandbox
+from sandlot_shared import calls
+from sandlot_shared.sizes import Size
+from sandlot_worker.machines import Machine
+
+_TRANSFER_MIB = 256
+_TRANSFERS = 3
+_PIECE_BYTES = 256 * 1024
+_SERVICES = ("api", "worker")
+
+
+def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
+    source = stack.data_dir.with_name("transfer")
+    source.write_bytes(os.urandom(2**20) * _TRANSFER_MIB)
+    with Sandbox.create(client=stack.client) as box, bare.machine(Size()) as machine:
+        stack.wait_for_pool()
+        for _ in range(3 * rounds):
+            with samples.timing("command") as lap:
+                box.run("true", check=True)
+                lap()
+            with samples.timing("command, agent") as lap:
+                bare.run(run_true(machine))
+                lap()
+        statuses = [Path(f"/proc/{stack.pid(name)}/status") for name in _SERVICES]
+        for status in statuses:
+            status.with_name("clear_refs").write_text("5")  # Resets the peak.
+        before = [_peak_mib(status) for status in statuses]
+        for _ in range(_TRANSFERS):
+            with samples.timing("upload") as lap:
+                box.files.upload(source, "large")
+                lap()
+            with samples.timing("upload, agent") as lap:
+                bare.run(_upload(machine, source))
+                lap()
+            with samples.timing("download") as lap:
+                box.files.download("large", os.devnull)
+                lap()
+            with samples.timing("download, agent") as lap:
+                bare.run(_download(machine))
+                lap()
+        for name, status, earlier in zip(_SERVICES, statuses, before, strict=True):
+            samples.judge(f"the {name}'s growth in MiB", _peak_mib(status) - earlier, at_most=32)
+    for name in ("command", "upload", "download"):
+        samples.compare(name, f"{name}, agent", at_most=1.5)
+
+
+async def _upload(machine: Machine, source: Path) -> None:
+    async def pieces() -> AsyncIterator[bytes]:
+        with source.open("rb") as file:
+            while piece := file.read(_PIECE_BYTES):
+                yield piece
+
+    *_, end = [answer async for answer in machine.agent.call(calls.WriteFile(b"large"), pieces())]
+    assert isinstance(end, calls.FileEnd) and end.size_bytes == _TRANSFER_MIB * 2**20, end
+
+
+async def _download(machine: Machine) -> None:
+    size_bytes = 0
+    async for answer in machine.agent.call(calls.ReadFile(b"large")):
+        size_bytes += len(answer.data) if isinstance(answer, calls.Chunk) else 0
+    assert size_bytes == _TRANSFER_MIB * 2**20, size_bytes
+
+
+def _peak_mib(status: Path) -> float:
+    return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024

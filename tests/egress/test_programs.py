@@ -1,0 +1,132 @@
+"""Real programs work through the gateway with no set-up, and the CLI explains what did not."""
+
+import hashlib
+import io
+import json
+import re
+import subprocess
+import tarfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from sandlot import InvalidRequestError, NetworkPolicy, Sandbox
+from scripts.tools import ensure_tool
+from tests.egress.conftest import Box
+from tests.egress.site import GIT_LOGIN
+
+
+@pytest.fixture
+def box(api):
+    """Straight from the template."""
+    return Box(api, api.create(network={"allow": ["allowed.test"]}))
+
+
+def put_files(box, files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w", dereference=True) as tar:
+        for name, path in files.items():
+            tar.add(path, name)
+    box.put("/tmp/files.tar", buffer.getvalue())
+    box.sh("tar xf /tmp/files.tar")
+
+
+def test_curl_passes_bodies_untouched(box):
+    digest = box.sh("head -c 3M /dev/urandom > blob; sha256sum < blob").split()[0]
+    for framing in ("", "-H 'Transfer-Encoding: chunked'"):
+        answer = box.sh(f"curl -fsS {framing} -T blob https://allowed.test/up")
+        assert json.loads(answer)["body"] == digest
+    expected = hashlib.sha256(bytes(range(256)) * 4096 * 8).hexdigest()
+    assert box.sh("curl -fsS https://allowed.test/big/8 | sha256sum").startswith(expected)
+
+
+def test_git_clones_and_pushes_with_a_secret_that_it_never_sees(api, box, internet):
+    origin = internet.folder / "git" / "repo.git"
+    subprocess.run(["git", "init", "-q", "--bare", "-b", "main", origin], check=True)
+    clone = "GIT_TERMINAL_PROMPT=0 git clone -q https://allowed.test/git/repo.git"
+    assert api.run(box.id, clone)["exit_code"] != 0
+
+    user, token = GIT_LOGIN
+    api.put("/v1/secrets/git", json={"value": token}).raise_for_status()
+    rule = {"host": "allowed.test", "secret": "git", "basic_user": user}
+    box.set_network(allow=["allowed.test"], inject=[rule])
+    box.sh(
+        f"{clone} one && cd one && head -c 2M /dev/urandom > blob && git add blob"
+        " && git -c user.name=a -c user.email=a@a.test commit -qm a && git push -q origin HEAD:main"
+    )
+    box.sh(f"{clone} two && cmp one/blob two/blob")
+
+
+def test_pip_installs(box):
+    box.sh("sudo pip install -q --no-compile --index-url https://allowed.test/simple tiny")
+    assert box.sh("python3 -c 'import tiny; print(tiny.ANSWER)'") == "42"
+
+
+def test_python_clients_that_bring_their_own_roots_trust_the_gateway(box):
+    names = ("requests", "urllib3", "idna", "certifi", "httpx", "httpcore", "h11")
+    put_files(box, {name: Path(find_spec(name).origin).parent for name in names})
+    program = (
+        "import httpx, requests, urllib.request; url = 'https://allowed.test/'; print("
+        "httpx.get(url).status_code, requests.get(url).status_code,"
+        "urllib.request.urlopen(url).status)"
+    )
+    assert box.sh("python3 -W ignore", stdin=program) == "200 200 200"
+
+
+def test_node_trusts_the_gateway(box):
+    node = ensure_tool("node")
+    libraries = map(
+        Path, re.findall(r"=> (\S+)", subprocess.check_output(["ldd", node], text=True))
+    )
+    own = {
+        f"lib/{each.name}": each for each in libraries if each.is_relative_to(node.parent.parent)
+    }
+    put_files(box, {"bin/node": node, **own})
+    program = (
+        "require('https').get('https://allowed.test/', r => console.log(r.resume().statusCode))"
+    )
+    assert box.sh("bin/node", stdin=program) == "200"
+
+
+def test_the_cli_says_what_to_allow(stack):
+    fetch = ("curl", "-fsS", "https://allowed.test/")
+    denied = stack.cli("run", "--", *fetch, check=False)
+    assert denied.returncode == 6
+    assert "denied allowed.test: the network mode is none" in denied.stderr
+    assert "add --allow allowed.test" in denied.stderr
+    assert "allowed.test" in stack.cli("run", "--allow", "allowed.test", "--", *fetch).stdout
+    mistyped = stack.cli("run", "--allow", "*allowed.test", "--", "true", check=False)
+    assert mistyped.returncode == 125 and "wildcard" in mistyped.stderr
+
+    stack.cli("secret", "set", "token", input="s3cret\r\n")
+    assert "token" in stack.cli("secret", "ls").stdout
+    rule = "host=other.test,secret=token,prefix=Bearer "
+    stack.cli("create", "--name", "net", "--allow", "other.test", "--inject", rule)
+    fetch = ("exec", "net", "curl", "-fsS", "http://other.test:8080/")
+    remedy = stack.cli(*fetch, check=False).stderr.rpartition("run: sandlot ")[2].split()
+    assert remedy == ["network", "net", "--add", "--allow", "other.test:8080"]
+    policy = json.loads(stack.cli(*remedy, "--json").stdout)
+    assert policy["allow"] == ["other.test", "other.test:8080"] and policy["inject"]
+    stack.cli(*fetch)
+    assert "egress.denied" in stack.cli("events", "net").stdout
+    stack.cli("rm", "net")
+    stack.cli("secret", "rm", "token")
+
+
+def test_the_sdk_sets_a_policy_and_reports_denials(stack):
+    with stack.client() as client, Sandbox.create(client=client, network={"mode": "none"}) as box:
+        (denial,) = box.run("getent hosts other.test").denied
+        box.set_network(NetworkPolicy(allow=(denial.allow,)))
+        assert box.run("getent hosts other.test").ok
+        assert box.info().network == {"mode": "allowlist", "allow": ["other.test"]}
+        with pytest.raises(InvalidRequestError, match=r"allow\[0\].*port"):
+            box.set_network({"allow": ["other.test:0"]})
+
+
+def test_a_build_reaches_what_its_own_policy_allows_and_its_sandboxes_do_not(stack):
+    fetch = "curl -sS -o /dev/null https://allowed.test/"
+    with stack.client() as client:
+        dockerfile, network = f"FROM base\nRUN {fetch}", {"allow": ["allowed.test"]}
+        client.templates.build("fetched", dockerfile=dockerfile, network=network)
+        with Sandbox.create("fetched", client=client) as box:
+            assert box.run(fetch).denied[0].host == "allowed.test"

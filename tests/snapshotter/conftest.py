@@ -1,0 +1,135 @@
+import asyncio
+import itertools
+import shutil
+from collections import defaultdict
+
+import obstore
+import pytest
+
+from sandlot_shared.layers import Shelf
+from sandlot_shared.transfers import Collect, Progress, Transfer
+from sandlot_snapshotter.jobs import Jobs
+from sandlot_snapshotter.objects import open_objects
+from sandlot_worker.host.volume import mount_volume, unmount_volume
+from tests.snapshotter.layers import Layers
+
+_operations = itertools.count()
+
+
+def transfer(direction, layer_id, **fields):
+    defaults = {
+        "sandbox_id": "box",
+        "operation_id": f"op{next(_operations)}",
+        "tenant_id": "acme",
+        "family": "family",
+        "timeout_s": 120,
+        "database_id": "db",
+    }
+    return Transfer(direction=direction, layer_id=layer_id, **defaults | fields)
+
+
+class Snapshotter:
+    """The service without its bus, and a view of its store from outside."""
+
+    def __init__(self, store_url, data_dir):
+        self.objects = open_objects(store_url, str(data_dir))
+        self.raw = self.objects._store
+        self.shelf = Shelf(str(data_dir))
+        self.progress = []
+        self.reports = defaultdict(list)
+        self.restart()
+
+    def restart(self):
+        self.jobs = Jobs(self.objects, self.shelf, self._note)
+
+    async def _note(self, report):
+        if isinstance(report, Progress):
+            self.progress.append(report)
+        else:
+            self.reports[getattr(report, "operation_id", None)].append(report)
+
+    async def answers(self, *orders):
+        """Each order's report, or None, once all jobs have ended."""
+        self.reports.clear()
+        for order in orders:
+            self.jobs.accept(order)
+        await asyncio.gather(*self.jobs._running.values(), return_exceptions=True)
+        assert not list(self.shelf.drafts.glob("*"))
+        found = [self.reports[getattr(order, "operation_id", None)] for order in orders]
+        assert all(len(reports) <= 1 for reports in found)
+        return [reports[0] if reports else None for reports in found]
+
+    async def failure(self, direction, layer_id, **fields):
+        (report,) = await self.answers(transfer(direction, layer_id, **fields))
+        assert report.failure
+        return report.failure
+
+    async def store(self, layer_id, **fields):
+        (report,) = await self.answers(transfer("store", layer_id, **fields))
+        assert report.failure is None
+        return report
+
+    async def fetch(self, layer_id, **fields):
+        (report,) = await self.answers(transfer("fetch", layer_id, **fields))
+        assert report.failure is None
+
+    async def collect(self, live, dead, **fields):
+        defaults = {"tenant_id": "acme", "family": "family", "database_id": "db"}
+        return (await self.answers(Collect(live=live, dead=dead, **defaults | fields)))[0]
+
+    def sizes(self, prefix=None):
+        return {each["path"]: each["size"] for each in obstore.list(self.raw, prefix).collect()}
+
+    def largest(self, prefix):
+        sizes = self.sizes(prefix)
+        return max(sizes, key=sizes.get)
+
+    def flip_a_bit(self, key):
+        data = bytearray(obstore.get(self.raw, key).bytes())
+        data[len(data) // 2] ^= 1
+        obstore.put(self.raw, key, bytes(data))
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    path = tmp_path_factory.mktemp("snapshotter")
+    volume, image = path / "worker" / "volume", path / "volume.img"
+    volume.parent.mkdir()
+    mount_volume(volume, image, 8)
+    yield path
+    unmount_volume(volume, image)
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def layers(data_dir):
+    shelf = Shelf(str(data_dir))
+    shelf.root.mkdir()
+    shelf.drafts.mkdir()
+    yield Layers(shelf)
+    shutil.rmtree(shelf.root)
+    shutil.rmtree(shelf.drafts)
+
+
+@pytest.fixture
+def store_folder(tmp_path):
+    yield tmp_path / "store"
+    shutil.rmtree(tmp_path / "store", ignore_errors=True)
+
+
+@pytest.fixture
+def on_folder(store_folder, data_dir, layers):
+    return Snapshotter(str(store_folder), data_dir)
+
+
+@pytest.fixture
+def on_s3(s3, data_dir, layers, monkeypatch):
+    variables = s3.new_bucket()
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return Snapshotter(variables["SANDLOT_STORE_URL"], data_dir)
+
+
+@pytest.fixture(params=["folder", "s3"])
+def snapshotter(request):
+    return request.getfixturevalue(f"on_{request.param}")

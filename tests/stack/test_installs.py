@@ -1,0 +1,63 @@
+"""Sandlot installed outside the checkout, as a user would install it."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.stack_fixtures import Stack
+
+CHECKOUT = Path(__file__).parents[2]
+GIT = ["git", "-c", "commit.gpgsign=false"]
+AUTHOR = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+
+
+def run(*argv, **options):
+    result = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", source / "dist", source)
+    return next((source / "dist").glob("*.whl"))
+
+
+def as_git_url(source):
+    run(*GIT, "init", source)
+    run(*GIT, "add", "--all", cwd=source)
+    run(*GIT, *AUTHOR, "commit", "--message", "All", cwd=source)
+    return f"git+file://{source}"
+
+
+@pytest.fixture
+def folder():
+    with tempfile.TemporaryDirectory(prefix="sandlot-install-") as path:
+        yield Path(path)
+
+
+@pytest.mark.parametrize(("package", "mode"), [(as_wheel, 0o755), (as_git_url, 0o700)])
+def test_an_installed_sandlot_runs_a_command(folder, package, mode):
+    folder.chmod(mode)
+    # A copy, so that changes that are not committed yet are tested too.
+    source = folder / "source"
+    shutil.copytree(CHECKOUT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
+    venv = folder / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
+    run(*pip, "install", "--constraint", source / "constraints.txt", package(source), umask=0o022)
+    shutil.rmtree(source)
+
+    with Stack(command=[venv / "bin/sandlot"]) as stack:
+        said = stack.up("--install-deps").stdout
+        assert stack.cli("run", "--", "uname", "-a").stdout.startswith("Linux ")
+        as_root = Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
+        assert as_root == ("run as root" in said)
+        assert as_root == (mode == 0o700 or not open_to_all(Path(sys.executable).resolve()))
+
+
+def open_to_all(path):
+    return all(each.stat().st_mode & 0o001 for each in path.parents)

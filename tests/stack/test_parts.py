@@ -1,0 +1,74 @@
+"""The launcher's parts that need no running stack."""
+
+import os
+import subprocess
+
+import pytest
+
+from sandlot.connection import find_connection, local_stack_file
+from sandlot_cli.errors import CliError
+from sandlot_cli.stack import discovery, host, logs, packages
+from sandlot_cli.stack.processes import Process
+from sandlot_cli.stack.progress import Progress
+from sandlot_cli.stack.runtime import Roster, Runtime
+
+
+def test_a_log_stays_bounded_under_a_writer_that_keeps_it_open(tmp_path):
+    path = tmp_path / "api.log"
+    with path.open("ab", buffering=0) as writer:
+        writer.write(b"old" * 100 + b"0123456789")
+        logs.rotate(path, limit_bytes=10)
+        writer.write(b"new")
+        logs.rotate(path, limit_bytes=10)
+    assert path.read_bytes() == b"new"
+    assert (tmp_path / "api.log.1").read_bytes() == b"0123456789"
+
+
+def test_only_the_recorded_process_is_stopped_and_a_stubborn_one_is_killed():
+    script = "trap '' TERM; echo ready; exec sleep 600"
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        Process("earlier owner of the pid", child.pid, "another birth").stop(0.2)
+        survived = child.poll() is None
+        Process.of("stubborn", child.pid).stop(0.2)
+    assert survived
+    assert child.returncode == -9
+
+
+def test_missing_packages_are_named_and_not_installed_unasked():
+    needs = {"sh": "dash", "no-such-program": "one", "/no/such/file": "two", "/etc": "base-files"}
+    with pytest.raises(CliError, match=r"missing: one, two\. Run `sandlot up --install-deps`"):
+        host.ensure_packages(packages.absent(needs), False, Progress())
+
+
+@pytest.fixture
+def two_stacks(tmp_path, monkeypatch):
+    """The records of two stacks, both supervised by this process."""
+    for name in ("SUDO_UID", "SANDLOT_URL", "SANDLOT_API_KEY", "SANDLOT_DATA_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    folders = [tmp_path / "first", tmp_path / "second"]
+    for runtime in map(Runtime, folders):
+        runtime.create()
+        runtime.write_roster(Roster(Process.of("supervisor", os.getpid()), [], {}))
+    yield [
+        discovery.LocalStack(url=f"http://{each.name}", api_key=each.name, data_dir=str(each))
+        for each in folders
+    ]
+    for runtime in map(Runtime, folders):
+        runtime.remove()
+
+
+def test_a_second_stack_leaves_the_local_file_to_a_running_first(two_stacks, tmp_path):
+    first, second = two_stacks
+    assert discovery.publish(first)
+    assert not discovery.publish(second)
+    assert discovery.find(tmp_path / "second") == second
+    discovery.withdraw(tmp_path / "second")
+    assert find_connection().api_key == "first"
+
+    Runtime(tmp_path / "first").remove()
+    assert discovery.publish(second)
+    assert discovery.data_dir_in_use(None) == tmp_path / "second"
+    discovery.withdraw(tmp_path / "second")
+    assert not local_stack_file().exists()

@@ -1,0 +1,262 @@
+"""Real stacks, started by `sandlot up`, and a check that each leaves nothing behind."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import httpx
+import pytest
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from sandlot import Client
+from sandlot_cli.stack import logs
+from sandlot_cli.stack.data_folder import mount_points
+from sandlot_cli.stack.runtime import Runtime
+from sandlot_shared.settings import ControlSettings, load, variable_name
+
+# Of the developer's own settings, only these may reach a test's stack.
+_INHERITED = (
+    "SANDLOT_CACHE_DIR",
+    "SANDLOT_DEBIAN_MIRROR",
+    "SANDLOT_VMM",
+    "SANDLOT_FIRECRACKER_DIR",
+    "SANDLOT_ACCELERATOR",
+)
+_live_stacks = []
+_cgroup_names = defaultdict(set)
+
+eventually = retry(
+    retry=retry_if_exception_type((AssertionError, httpx.TransportError)),
+    stop=stop_after_delay(120),
+    wait=wait_fixed(0.1),
+    reraise=True,
+)
+
+
+@dataclass
+class Footprint:
+    """What a stack holds on the host. False if that is nothing."""
+
+    processes: dict[int, str]
+    mounts: list[Path]
+    loop_devices: list[str]
+    cgroups: list[Path]
+    runtime_files: list[Path]
+
+    @property
+    def vmms(self):
+        return [line for line in self.processes.values() if "qemu" in line or "firecracker" in line]
+
+    def __bool__(self):
+        return any(getattr(self, field.name) for field in fields(self))
+
+
+def footprint(data_dir):
+    """Read from the kernel, not from the stack's own records.
+
+    Namespaces, taps and rules have no names: they last only as long as one of these processes.
+    """
+    data_dir = Path(data_dir).resolve()
+    runtime = Runtime(data_dir).path
+    cgroups = _cgroups(data_dir)
+    members = {int(pid) for cgroup in cgroups for pid in _read(cgroup / "cgroup.procs").split()}
+    return Footprint(
+        processes={
+            int(process.name): _read(process / "cmdline").replace("\0", " ")[:200]
+            for process in Path("/proc").glob("[0-9]*")
+            if int(process.name) in members or _works_in(process, data_dir)
+        },
+        mounts=[path for path in mount_points() if data_dir in path.parents],
+        loop_devices=[
+            path.parts[3]
+            for path in Path("/sys/block").glob("loop*/loop/backing_file")
+            if _read(path).startswith(f"{data_dir}/")
+        ],
+        cgroups=cgroups,
+        runtime_files=[runtime] if runtime.exists() else [],
+    )
+
+
+def _cgroups(data_dir):
+    """A cgroup is tied to its stack only by a machine's id, so every id seen is remembered."""
+    ours = _cgroup_names[data_dir]
+    ours |= {f"sandlot-{machine.name}" for machine in data_dir.glob("worker/machines/*")}
+    return sorted(
+        Path(parent, name)
+        for parent, names, _ in os.walk("/sys/fs/cgroup")
+        for name in names
+        if name in ours
+    )
+
+
+def _works_in(process, data_dir):
+    if int(process.name) == os.getpid():
+        return False
+    if f"SANDLOT_DATA_DIR={data_dir}" in _read(process / "environ").split("\0"):
+        return True
+    with suppress(OSError):
+        for link in (process / "cwd", *(process / "fd").iterdir()):
+            with suppress(OSError):
+                if link.readlink().is_relative_to(data_dir):
+                    return True
+    return False
+
+
+def _read(path):
+    """Empty for what vanishes while we look."""
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+class Stack:
+    """One stack in a temporary folder. `settings` are variables: `worker_slots=2` and the like."""
+
+    def __init__(self, data_name="data", command=(sys.executable, "-m", "sandlot_cli"), **settings):
+        # Closed to other users, as a home folder is.
+        self.folder = Path(tempfile.mkdtemp(prefix="sandlot-test-")).resolve()
+        self.data_dir = self.folder / data_name
+        self.command = list(command)
+        self.environ = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _INHERITED or not name.startswith(("SANDLOT_", "SUDO_"))
+        }
+        self.environ["XDG_CONFIG_HOME"] = str(self.folder / "config")
+        self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
+        self.url = self.api_key = None
+
+    def __enter__(self):
+        _live_stacks.append(self)
+        return self
+
+    def __exit__(self, *_):
+        _live_stacks.remove(self)
+        self.down(purge=True)
+        shutil.rmtree(self.folder)
+
+    def cli(self, *arguments, check=True, timeout=500, **options):
+        """Runs `sandlot`, which finds this stack as a user's would. Output is text by default."""
+        defaults = {"env": self.environ, "cwd": self.folder, "text": True}
+        result = subprocess.run(
+            [*self.command, *map(str, arguments)],
+            capture_output=True,
+            timeout=timeout,
+            **defaults | options,
+        )
+        assert not check or result.returncode == 0, (
+            f"sandlot {arguments} exited with {result.returncode}:\n"
+            f"{result.stdout}{result.stderr}\n{self.log_tails()}"
+        )
+        return result
+
+    def up(self, *arguments, pool=0):
+        """After a `down`, the stack comes back at the same address."""
+        listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
+        place = ["--data-dir", self.data_dir, "--listen", listen, "--pool", pool]
+        result = self.cli("up", "--detach", *place, *arguments)
+        variables = json.loads(self.cli("env", "--json", "--data-dir", self.data_dir).stdout)
+        self.url, self.api_key = variables["SANDLOT_URL"], variables["SANDLOT_API_KEY"]
+        return result
+
+    def down(self, purge=False, force=False):
+        footprint(self.data_dir)  # learns the machines' ids while they are there
+        flags = ["--purge"] * purge + ["--force"] * force
+        result = self.cli("down", "--data-dir", self.data_dir, *flags)
+        left = footprint(self.data_dir)
+        assert not left, f"`sandlot down` left {left}"
+        return result
+
+    def client(self):
+        return Client(self.url, self.api_key)
+
+    def environ_of(self, name):
+        return next(each.environ for each in Runtime(self.data_dir).plan() if each.name == name)
+
+    @property
+    def settings(self):
+        """The scheduler's, whose NATS credentials can publish anything."""
+        return load(ControlSettings, self.environ_of("scheduler"))
+
+    def pid(self, name):
+        roster = Runtime(self.data_dir).roster()
+        return next(
+            each.pid for each in (roster.supervisor, *roster.processes) if each.name == name
+        )
+
+    def kill(self, name):
+        """SIGKILL, then wait until the process is replaced and the stack is ready."""
+        old = self.pid(name)
+        os.kill(old, signal.SIGKILL)
+
+        @eventually
+        def replaced():
+            assert self.pid(name) != old, f"{name} was not restarted"
+
+        replaced()
+        self.wait_until_ready()
+
+    @eventually
+    def wait_until_ready(self):
+        answer = httpx.get(f"{self.url}/readyz", trust_env=False)
+        assert answer.status_code == 200, answer.text
+
+    def log_tails(self):
+        paths = sorted((self.data_dir / "logs").glob("*.log"))
+        return "\n".join(f"--- {path}\n{logs.tail(path, 25)}" for path in paths)
+
+
+def settings_on(servers):
+    return {
+        "database_url": servers.new_database(),
+        "nats_url": servers.nats_url,
+        "nats_account_seed_file": servers.account_seed_file,
+        "region": f"t{uuid.uuid4().hex[:8]}",
+    }
+
+
+@contextmanager
+def running_stack(servers=None, pool=0, **settings):
+    """A started stack: on `servers` in a database and region of its own, else on private ones."""
+    if servers:
+        settings = settings_on(servers) | settings
+    with Stack(**settings) as stack:
+        stack.up(pool=pool)
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def stack(servers):
+    with running_stack(servers, pool=2) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def start_stack(servers):
+    """Starts stacks that last until the module ends, or until their own `down()`."""
+    with ExitStack() as cleanup:
+
+        def start(private_servers=False, pool=0, **settings):
+            shared = None if private_servers else servers
+            return cleanup.enter_context(running_stack(shared, pool, **settings))
+
+        yield start
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        for stack in _live_stacks:
+            report.sections.append((f"logs of {stack.data_dir}", stack.log_tails()))
+    return report

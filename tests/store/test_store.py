@@ -1,0 +1,130 @@
+import asyncio
+
+import asyncpg
+import pytest
+
+from sandlot_shared.events import Spec
+from sandlot_shared.id_kinds import Kind, sibling_id
+from sandlot_shared.ids import new_id
+from sandlot_shared.lifecycle import commands
+from sandlot_shared.settings import SettingsError
+from sandlot_shared.store import history, open_store, projections, sandboxes, streams, workers
+from tests.store.samples import STATUS, projection_rows
+
+
+@pytest.fixture
+def database_url(servers):
+    return servers.new_database()
+
+
+@pytest.fixture
+async def store(database_url):
+    opened = await open_store(database_url, "local")
+    await workers.note_heartbeat(opened, "w1", STATUS, live=True)
+    yield opened
+    await opened.close()
+
+
+async def create(store):
+    sandbox_id, spec = new_id(Kind.SANDBOX, "local"), Spec(template="base", queue_timeout_s=1)
+    command = commands.Create(sandbox_id, "tn", spec, sibling_id(Kind.OPERATION, sandbox_id))
+    await streams.execute(store, sandbox_id, command)
+    return sandbox_id
+
+
+def place_command(sandbox_id):
+    return commands.Place(sibling_id(Kind.OPERATION, sandbox_id), "w1")
+
+
+async def request(store, sandbox_id, kind):
+    command = commands.Request(kind, new_id(Kind.OPERATION, "local"))
+    await streams.execute(store, sandbox_id, command)
+
+
+async def test_racing_writers_all_land_on_one_stream(store):
+    sandbox_id = await create(store)
+    await asyncio.gather(*(request(store, sandbox_id, "pause") for _ in range(20)))
+    assert len((await sandboxes.load(store, sandbox_id)).operations) == 21
+    recorded = await history.next_to_publish(store, 0, 100)
+    assert [each.version for each in recorded] == list(range(1, 23))
+
+
+async def test_racing_placements_never_overfill_a_worker(store):
+    ids = [await create(store) for _ in range(3 * STATUS.slots)]
+    places = (streams.execute(store, each, place_command(each)) for each in ids)
+    results = await asyncio.gather(*places, return_exceptions=True)
+    assert sum(isinstance(each, projections.Overbooked) for each in results) == 2 * STATUS.slots
+    assert len(await sandboxes.waiting(store)) == 2 * STATUS.slots
+    assert (await workers.list_workers(store))[0].slots_used == STATUS.slots
+
+
+async def test_an_event_that_commits_late_is_not_skipped(store):
+    async with store.pool.acquire() as slow, slow.transaction():
+        await slow.execute(
+            """
+            INSERT INTO events (stream_id, version, tenant_id, type, schema_version, at, data)
+            VALUES ('slow', 1, 'tn', 'sandbox.paused', 1, now(), $1)
+            """,
+            {"type": "sandbox.paused"},
+        )
+        quick = await create(store)
+        first = await history.next_to_publish(store, 0, 100)
+    second = await history.next_to_publish(store, first[-1].position, 100)
+    numbered = [(each.position, each.stream_id) for each in first + second]
+    assert numbered == [(1, quick), (2, quick), (3, "slow")]
+
+
+async def test_a_restarted_relay_goes_on_from_what_was_published(store):
+    await create(store)
+    await history.next_to_publish(store, 0, 100)
+    await history.next_to_publish(store, 1, 100)
+    assert [each.position for each in await history.next_to_publish(store, 0, 100)] == [2]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "DELETE FROM events",
+        "TRUNCATE events",
+        "UPDATE events SET data = '{}'",
+        "UPDATE events SET position = position + 10",
+    ],
+)
+async def test_events_cannot_be_changed(store, statement):
+    await create(store)
+    await history.next_to_publish(store, 0, 100)
+    with pytest.raises(asyncpg.RaiseError, match="insert-only"):
+        await store.pool.execute(statement)
+
+
+async def test_a_rebuild_beside_writers_loses_none_of_their_rows(store):
+    async def write():
+        for _ in range(3):
+            sandbox_id = await create(store)
+            await streams.execute(store, sandbox_id, place_command(sandbox_id))
+            await request(store, sandbox_id, "delete")
+
+    await asyncio.gather(write(), projections.rebuild(store), write(), projections.rebuild(store))
+    live = await projection_rows(store.pool)
+    assert await projections.rebuild(store) == 6
+    assert await projection_rows(store.pool) == live
+
+
+async def test_services_that_start_together_migrate_once(database_url):
+    stores = await asyncio.gather(*(open_store(database_url, "local") for _ in range(4)))
+    assert len({each.database_id for each in stores}) == 1
+    await asyncio.gather(*(each.close() for each in stores))
+
+
+@pytest.mark.parametrize(
+    ("statement", "complaint"),
+    [
+        ("INSERT INTO migrations VALUES ('9999_later.sql', '')", "newer Sandlot"),
+        ("UPDATE migrations SET sha256 = 'other'", "differs"),
+        ("UPDATE cell SET region = 'far'", "belongs to the region far"),
+    ],
+)
+async def test_a_database_that_is_not_ours_is_refused(store, database_url, statement, complaint):
+    await store.pool.execute(statement)
+    with pytest.raises(SettingsError, match=complaint):
+        await open_store(database_url, "local")

@@ -1,0 +1,75 @@
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from tests.cli.conftest import cli as cli
+from tests.stack_fixtures import eventually, running_stack
+from tests.templates.images import save_image
+
+PASSWORD = "open sesame"
+_BCRYPTED = "$2b$04$yhIsuGM92a.wFXH7ISZB5eknguut6h6Kk2DZS/j9PSavgsMjH7f/S"
+
+
+@contextmanager
+def running_registry(folder, auth=""):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = free.getsockname()
+    (folder / "config.yml").write_text(
+        f"version: 0.1\nstorage: {{filesystem: {{rootdirectory: {folder}}}}}\n"
+        f"http: {{addr: '127.0.0.1:{address[1]}'}}\n{auth}"
+    )
+
+    @eventually
+    def listens():
+        with socket.socket() as probe:
+            assert probe.connect_ex(address) == 0
+
+    command = ["docker-registry", "serve", folder / "config.yml"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            listens()
+            yield f"127.0.0.1:{address[1]}"
+        finally:
+            server.kill()
+
+
+def push(archive, name):
+    options = ("--quiet", "--dest-tls-verify=false", f"--dest-creds=me:{PASSWORD}")
+    places = (f"docker-archive:{archive}", f"docker://{name}")
+    subprocess.run(["skopeo", "--insecure-policy", "copy", *options, *places], check=True)
+    return name
+
+
+@pytest.fixture(scope="package")
+def registry(tmp_path_factory):
+    with running_registry(tmp_path_factory.mktemp("registry")) as address:
+        yield address
+
+
+@pytest.fixture(scope="package")
+def locked_registry(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("locked")
+    (folder / "users").write_text(f"me:{_BCRYPTED}\n")
+    auth = f"auth: {{htpasswd: {{realm: test, path: {folder}/users}}}}\n"
+    with running_registry(folder, auth) as address:
+        yield address
+
+
+@pytest.fixture(scope="package")
+def tiny(registry, tmp_path_factory):
+    archive = save_image(tmp_path_factory.mktemp("tiny") / "image.tar", Env=["FROM_IMAGE=yes"])
+    return push(archive, f"{registry}/tiny:1")
+
+
+@pytest.fixture(scope="package")
+def stack(servers, registry, locked_registry):
+    with running_stack(servers, private_registries=f"{registry},{locked_registry}") as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
+def client(stack):
+    with stack.client() as client:
+        yield client

@@ -1,0 +1,209 @@
+from concurrent.futures import ThreadPoolExecutor
+from tarfile import LNKTYPE, REGTYPE, SYMTYPE
+
+import pytest
+
+from sandlot import InvalidRequestError, OperationFailedError, Sandbox
+from tests.stack_fixtures import eventually
+from tests.templates.conftest import PASSWORD, push
+from tests.templates.images import save_image, tar_of
+
+RANDOM = "od -An -N8 -tx8 /dev/urandom"
+
+
+def output(client, script, template="base", **options):
+    with Sandbox.create(template, client=client, **options) as box:
+        return box.run(script, check=True).stdout
+
+
+def test_a_dockerfile_as_people_save_it_builds_and_is_cached_by_step(cli, client, tiny, tmp_path):
+    (tmp_path / "src").mkdir(0o700)
+    for name, text in {"src/a.txt": "one", "src/b.log": "", ".dockerignore": "**/*.log"}.items():
+        (tmp_path / name).write_text(text)
+    dockerfile = f"""\ufeff# A comment
+        from {tiny}
+        arg WHO=nobody
+        run {RANDOM} > /stamp
+        env GREETING="hello $WHO" \\
+            # Within a continuation
+            PLACE=/srv/app
+        user app
+        workdir $PLACE
+        copy --chown=app src/ ./
+        copy src /tmp/
+        copy --chown=app . /whole
+        run id -u > built-by; mkdir /whole/mine
+    """
+    (tmp_path / "Dockerfile").write_bytes(dockerfile.replace("\n", "\r\n").encode())
+    arguments = ("template", "build", "typed", ".", "--build-arg", "WHO=you")
+    first = cli(*arguments)
+    assert first.returncode == 0, first.stderr
+    with Sandbox.create("typed", client=client) as box:
+        assert box.source == "base_snapshot"
+        seen = box.run("echo $GREETING $FROM_IMAGE $PWD $(id -u) $(cat built-by) $(ls)")
+        assert seen.stdout == "hello you yes /srv/app 1200 1200 a.txt built-by\n"
+        assert (box.files.stat("a.txt").uid, box.files.stat("/tmp").mode) == (1200, 0o1777)
+        stamp = box.files.read_text("/stamp")
+
+    (tmp_path / "src/a.txt").write_text("two")
+    second = cli(*arguments)
+    assert b"/stamp (cached)" in second.stderr and b"mine (cached)" not in second.stderr
+    assert output(client, "cat /stamp a.txt", "typed") == f"{stamp}two"
+    cli.text("template", "tag", first.stdout.decode().strip(), "latest")
+    assert cli.text("run", "--template", "typed", "cat", "a.txt") == "one"
+    assert cli.text("template", "ls").count("typed") == 2
+    cli.text("template", "rm", "typed:latest")
+    assert output(client, "cat a.txt", "typed") == "two"
+
+
+def test_a_failed_build_says_why_and_changes_nothing(client, tiny):
+    client.templates.build("kept", image=tiny)
+    before, log = client.templates.get("kept"), []
+    dockerfile = f"FROM {tiny}\nRUN echo trying; busybox nslookup forbidden.test"
+    with pytest.raises(
+        OperationFailedError, match=r"(?s)line 2: RUN.*denied forbidden.test"
+    ) as error:
+        client.templates.build("kept", dockerfile=dockerfile, on_log=log.append)
+    assert (error.value.code, error.value.fault) == ("build_failed", "caller")
+    assert "\ntrying\n" in "".join(log) and client.templates.get("kept") == before
+    with pytest.raises(InvalidRequestError, match="line 3: the instruction ONBUILD"):
+        client.templates.build("kept", dockerfile="FROM base\n\nonbuild RUN true")
+
+    @eventually
+    def builder_is_gone():
+        assert (
+            Sandbox.get(error.value.operation.sandbox_id, client=client).info().state == "deleted"
+        )
+
+    builder_is_gone()
+    assert client.sandboxes() == client.snapshots() == []
+
+
+def test_six_builds_of_one_name_all_end_usable(client, tiny):
+    def build(number):
+        dockerfile = f"FROM {tiny}\nENV NUMBER={number}"
+        return client.templates.build("raced", dockerfile=dockerfile, memory_mib=128)
+
+    with ThreadPoolExecutor(6) as threads:
+        versions = list(threads.map(build, range(6)))
+    assert [output(client, "echo -n $NUMBER", each) for each in versions] == list("012345")
+    assert [each.tags for each in client.templates.get("raced").versions] == [["latest"], *[[]] * 5]
+    with Sandbox.create("raced", client=client) as box:
+        client.templates.delete("raced")
+        box.suspend()
+        assert box.run("true").ok
+    with pytest.raises(InvalidRequestError, match="none called raced"):
+        Sandbox.create("raced", client=client)
+
+
+def test_a_started_application_runs_in_every_sandbox_and_in_the_pool(client, tiny):
+    fetch = "wget -qO- http://127.0.0.1:8000/stamp"
+    start = f"{RANDOM} > /tmp/stamp; sleep 1; exec httpd -f -p 8000 -h /tmp"
+    client.templates.build("served", image=tiny, start=start, ready=fetch, pool_size=1)
+    stamp = output(client, fetch, "served")
+
+    @eventually
+    def comes_from_the_pool():
+        with Sandbox.create("served", client=client) as box:
+            assert box.source == "warm_pool"
+            assert box.run(f"{fetch}; cat /etc/hostname").stdout == f"{stamp}{box.id}\n"
+            box.suspend()
+            assert box.run(fetch).stdout == stamp
+
+    comes_from_the_pool()
+    assert client.templates.set_pool("served", 0).pool_size == 0
+    with Sandbox.create("served", client=client, memory_mib=256, disk_mib=5000) as box:
+        again = box.run(f"until {fetch}; do sleep 1; done", timeout_s=60, check=True).stdout
+        assert box.source == "boot" and again != stamp
+        box.suspend()
+        assert box.run(fetch).stdout == again
+    with pytest.raises(OperationFailedError, match="start command exited with 3"):
+        client.templates.build("served", image=tiny, start="exit 3", ready="false")
+
+
+def test_a_live_sandbox_and_the_base_template_become_templates(client, stack):
+    version = client.templates.build(
+        "on-base", dockerfile="FROM base\nRUN echo built > /etc/mark\nWORKDIR /app"
+    )
+    with Sandbox.create(version, client=client) as box:
+        box.run("echo held > /dev/shm/mark")
+        client.templates.build("captured", sandbox_id=box.id, tags=["v1"])
+    seen = output(
+        client, "cat /etc/mark /dev/shm/mark > seen; cat /app/seen; whoami", "captured:v1"
+    )
+    assert seen == "built\nheld\nuser\n"
+
+    stack.cli("admin", "tenant", "create", "stranger")
+    key = stack.cli("admin", "key", "create", "stranger").stdout.strip()
+    with type(client)(stack.url, key) as stranger, pytest.raises(InvalidRequestError):
+        Sandbox.create(version, client=stranger)
+
+
+def test_a_hostile_layer_writes_only_within_its_image(client, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (secret := outside / "secret").write_text("the host's")
+    lower = tar_of(
+        ("gone", REGTYPE, b""),
+        (f"{outside}/secret"[1:], REGTYPE, b"the image's\n"),
+        ("door", SYMTYPE, str(outside)),
+    )
+    upper = tar_of(
+        (".wh.gone", REGTYPE, b""),
+        ("door/through-a-link", REGTYPE, b""),
+        (f"{'../' * 20}{outside}/through-dots", REGTYPE, b""),
+        ("stolen", LNKTYPE, str(secret)),
+    )
+    client.templates.build("hostile", archive=save_image(tmp_path / "image.tar", lower, upper))
+    assert list(outside.iterdir()) == [secret]
+    seen = output(client, "cat /stolen; ls /door/; [ ! -e /gone ]", "hostile")
+    assert seen == "the image's\nsecret\nthrough-a-link\nthrough-dots\n"
+
+
+def test_a_registry_needs_its_login_and_the_operators_leave(client, locked_registry, tmp_path):
+    name = push(save_image(tmp_path / "image.tar", User="4321:8765"), f"{locked_registry}/own")
+    client.secrets.put("registry", PASSWORD)
+    client.templates.build("own", image=name, registry_user="me", registry_secret="registry")
+    assert output(client, "id -u; id -g", "own") == "4321\n8765\n"
+    assert PASSWORD not in str(list(client.events()))
+    with pytest.raises(OperationFailedError, match=r"(?i)unauthorized|authentication"):
+        client.templates.build("own", image=name)
+    with pytest.raises(OperationFailedError, match="SANDLOT_PRIVATE_REGISTRIES"):
+        client.templates.build("own", image=name.replace("127.0.0.1", "localhost"))
+
+
+def test_create_takes_an_image_and_fetches_each_digest_once(client, registry, tmp_path):
+    logs = []
+    for edition in ("1", "1", "2"):
+        archive = save_image(tmp_path / "image.tar", Env=[f"EDITION={edition}"], WorkingDir="/job")
+        with Sandbox.create(image=push(archive, f"{registry}/moving"), client=client) as box:
+            box.suspend()
+            assert box.run("echo $EDITION $PWD").stdout == f"{edition} /job\n"
+            logs.append(str(list(box.events(type="build.output"))))
+    assert ["(cached)" in each for each in logs] == [False, True, False]
+
+
+def test_a_build_outlasts_its_workers_death(client, stack, tiny, tmp_path):
+    (tmp_path / "Dockerfile").write_text(f"FROM {tiny}\nRUN echo begun; sleep 3\nCOPY Dockerfile /")
+    kills = []
+
+    def kill_once(text):
+        if "begun\n" in text and not kills:
+            kills.append(stack.kill("worker"))
+
+    client.templates.build("survivor", tmp_path, on_log=kill_once)
+    assert kills and "begun" in output(client, "cat /Dockerfile", "survivor")
+
+
+def test_a_template_that_the_worker_has_evicted_is_fetched_again(start_stack, tmp_path):
+    stack = start_stack(snapshot_cache_gib=0.001, build_cache_gib=0)
+    volume = stack.data_dir / "worker/volume"
+
+    @eventually
+    def holds_none_of_it():
+        assert not [*volume.glob("shelf/*/memory"), *volume.glob("steps/*")]
+
+    with stack.client() as client:
+        client.templates.build("evicted", archive=save_image(tmp_path / "image.tar"))
+        holds_none_of_it()
+        with Sandbox.create("evicted", client=client) as box:
+            assert box.run("true").ok and list(box.events(type="sandbox.fetched"))

@@ -1,0 +1,75 @@
+"""The jail, as the host's /proc shows it."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def status_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+
+
+async def test_a_vmm_has_a_uid_of_its_own_and_no_privileges(restore):
+    first, second = await restore(), await restore()
+    status = status_of(first.pid)
+    (uid,) = set(status["Uid"] + status["Gid"])
+    assert int(uid) > 65535
+    assert uid not in status_of(second.pid)["Uid"]
+    assert status["Groups"] == []
+    for capabilities in ("CapInh", "CapPrm", "CapEff", "CapAmb"):
+        assert int(status[capabilities][0], 16) == 0
+    # Firecracker's jailer leaves the bounding set, from which no_new_privs lets nothing be taken.
+    assert first.platform.vmm == "firecracker" or int(status["CapBnd"][0], 16) == 0
+    assert status["NoNewPrivs"] == ["1"]
+    for thread in os.listdir(f"/proc/{first.pid}/task"):
+        assert status_of(thread)["Seccomp"] == ["2"]
+    assert Path(f"/proc/{first.pid}/environ").read_bytes() == b""
+    assert os.getsid(first.pid) == first.pid
+
+
+async def test_a_vmm_sees_only_its_own_files_and_processes(restore, host_settings):
+    machine = await restore()
+    for kind in ("mnt", "net", "pid", "ipc", "uts"):
+        assert os.readlink(f"/proc/{machine.pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    root = Path(f"/proc/{machine.pid}/root")
+    assert not (root / host_settings.data_dir.lstrip("/")).exists()
+    assert not (root / "etc").exists()
+    assert [name for name in os.listdir(root / "proc") if name.isdigit()] == ["1"]
+    mounts = [
+        line.split() for line in Path(f"/proc/{machine.pid}/mountinfo").read_text().splitlines()
+    ]
+    # Whatever else it can write is a single file, or the jail's small folder in memory.
+    writable = {mount[4]: mount[-3] for mount in mounts if mount[5].startswith("rw")}
+    folders = {kind for name, kind in writable.items() if (root / name.lstrip("/")).is_dir()}
+    assert "/disk" in writable and folders <= {"proc", "tmpfs"}
+    assert shutil.disk_usage(root).total < 64 * 2**20
+    held = [os.readlink(link) for link in Path(f"/proc/{machine.pid}/fd").iterdir()]
+    assert not [target for target in held if target.startswith(("net:", "pid:"))]
+
+
+async def test_a_clone_cannot_write_the_memory_that_it_shares(restore):
+    machine = await restore()
+    links = Path(f"/proc/{machine.pid}/fd").iterdir()
+    shared = [link for link in links if "base-memory" in os.readlink(link)]
+    assert shared
+    for link in shared:
+        with open(link, "r+b", buffering=0) as memory, pytest.raises(PermissionError):
+            memory.write(b"x")
+
+
+async def test_a_vmm_runs_under_limits(restore):
+    machine = await restore()
+    cgroup = machine.parts.record.cgroup
+    assert cgroup.members() == {machine.pid}
+    for folder in cgroup.folders:
+        assert str(machine.pid) in (folder / "cgroup.procs").read_text().split()
+    memory, cpu = {
+        1: ("memory.limit_in_bytes", "cpu.cfs_quota_us"),
+        2: ("memory.max", "cpu.max"),
+    }[cgroup.version]
+    assert 512 < int(Path(cgroup.memory, memory).read_text()) / 2**20 < 1536
+    assert Path(cgroup.cpu, cpu).read_text().split()[0] == "150000"
+    assert int(Path(cgroup.pids, "pids.max").read_text()) < 256
