@@ -31,6 +31,8 @@ down: venv
 test: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools
+	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients
+	@$(AS_ROOT) $(BIN)/python -m sandlot_worker.guest_image.science >/dev/null
 	$(AS_ROOT) $(PYTEST) $(ARGS)
 
 test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
@@ -49,6 +51,7 @@ soak: dev-venv
 
 bench: dev-venv
 	@$(PREPARE_HOST) runsc curl ip=iproute2
+	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients baseline newest
 	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 
 lint: dev-venv

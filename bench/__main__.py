@@ -10,7 +10,7 @@ import cyclopts
 import structlog
 from msgspec.structs import replace
 
-from bench import create, egress, inside, suspend
+from bench import create, e2b, egress, inside, suspend
 from bench.bare import bare_host
 from bench.runsc import Runsc
 from bench.samples import Samples
@@ -21,7 +21,7 @@ from tests.egress.internet import small_internet
 
 
 def main(
-    rounds: int = 36, only: Literal["create", "suspend", "egress", "inside"] | None = None
+    rounds: int = 36, only: Literal["create", "suspend", "egress", "inside", "e2b"] | None = None
 ) -> None:
     """Let nothing else run meanwhile."""
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
@@ -45,6 +45,8 @@ def main(
                 egress.measure(samples, stack, internet, rounds)
             if only in (None, "inside"):
                 inside.measure(samples, stack, bare, rounds)
+            if only in (None, "e2b"):
+                e2b.measure(samples, stack, rounds)
     vmm = f"{worker['vmm']} {worker['vmm_version']} ({worker['accelerator']})"
     print(f"\n{os.cpu_count()} cores, {os.uname().machine}, {vmm}\n")
     sys.exit(0 if samples.report() else 1)

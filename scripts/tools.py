@@ -12,16 +12,16 @@ from pathlib import Path
 from sandlot_shared.settings import HostSettings, load
 
 # Each program, and its package.
-_PACKAGES = {"weed": "seaweedfs >=4.18,<5", "node": "nodejs >=22,<23"}
+_PACKAGES = {"weed": "seaweedfs >=4.18,<5", "node": "nodejs >=22.19,<23"}
 
 
-def _prefix(program: str) -> Path:
+def prefix_of(program: str) -> Path:
     return Path(load(HostSettings).cache_dir).absolute() / "test-tools" / program
 
 
 def ensure_tool(program: str) -> Path:
     """The installer runs apart, as it leaves threads behind."""
-    path = _prefix(program) / "bin" / program
+    path = prefix_of(program) / "bin" / program
     if not path.exists():
         checkout = Path(__file__).parent.parent
         subprocess.run([sys.executable, "-m", "scripts.tools"], cwd=checkout, check=True)
@@ -41,11 +41,11 @@ async def _install(package: str, prefix: Path, downloads: Path) -> None:
 
 
 def main() -> None:
-    folder = _prefix("any").parent
+    folder = prefix_of("any").parent
     folder.mkdir(parents=True, exist_ok=True)
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     for program, package in _PACKAGES.items():
-        prefix = _prefix(program)
+        prefix = prefix_of(program)
         if not (prefix / "bin" / program).exists():
             print(f"Installing {package} into {prefix}", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)

@@ -28,6 +28,13 @@ class Account:
         self.start = self.home
         self.variables: list[bytes] = []
 
+    def absolute(self, path: bytes, flags: int) -> bytes:
+        if not flags & protocol.FROM_HOME:
+            return os.path.join(self.start, path)
+        if path.partition(b"/")[0] == b"~":
+            return self.home + path[1:]
+        return os.path.join(self.home, path)
+
     def __enter__(self) -> None:
         os.setgroups(self.groups)
         os.setresgid(self.gid, self.gid, 0)
@@ -42,6 +49,7 @@ class Accounts:
     def __init__(self) -> None:
         self._versions: object = None
         self._known: dict[bytes, Account] = {}
+        self._group_names: dict[bytes, bytes] = {}
         self._user = self._folder = self._start_command = b""
         self._variables: list[bytes] = []
 
@@ -55,6 +63,12 @@ class Accounts:
         account.start, account.variables = self._folder or account.home, self._variables
         return account
 
+    def names_of(self, uid: int, gid: int) -> tuple[bytes, bytes]:
+        """As of the last `find`. One that has no name keeps its number."""
+        user, group = b"%d" % uid, b"%d" % gid
+        owner = self._known.get(user)
+        return owner.name if owner else user, self._group_names.get(group, group)
+
     def start_command(self) -> bytes:
         self._refresh()
         return self._start_command
@@ -63,6 +77,7 @@ class Accounts:
         versions = (_version(_PASSWD), _version(_GROUP), _version(protocol.DEFAULTS_FILE))
         if versions != self._versions:
             self._known = _read_accounts()
+            self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}
             self._user, self._folder, self._start_command, *self._variables = _read_defaults()
             self._versions = versions
 

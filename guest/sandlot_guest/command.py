@@ -31,11 +31,11 @@ class Command:
         label: list[bytes],
         tell_exit: Callable[[bytes], None],
     ) -> None:
-        """`label` is its id, its user and its arguments."""
+        """`label` is its id, its user, its note and its arguments."""
         self.fingerprint = fingerprint
         self.pid = 0
         self.input: Input | None = None
-        self._label = protocol.pack_fields(label)[:_LABEL_BYTES]
+        self._label = protocol.pack_fields(label)[: _LABEL_BYTES + len(label[2])]
         self._started_ns = time.time_ns()
         self._ending = (0, 0)
         self._tell_exit = tell_exit
@@ -48,10 +48,15 @@ class Command:
         self._loop = loop
         self._cgroups = cgroups
         self._killed_as: int | None = None
+        self.until_output_ends = False
+        self.on_end: Callable[[], None] = lambda: None
+        # How its main process ended, while its output is still open.
+        self._held_ending: tuple[int, int] | None = None
 
     def describe(self) -> bytes:
         is_terminal = bool(self.input and self.input.is_terminal)
-        facts = (self.pid, self._started_ns, is_terminal, bool(self.exit_frame), *self._ending)
+        sizes, has_ended = (stream.end for stream in self.streams), bool(self.exit_frame)
+        facts = (self.pid, self._started_ns, is_terminal, *sizes, has_ended, *self._ending)
         return frame(protocol.COMMAND, protocol.COMMAND_HEAD.pack(*facts) + self._label)
 
     def account_for_exit(self, *, seen: bool = False) -> None:
@@ -68,10 +73,15 @@ class Command:
             self._cgroups.signal(self.tree, number)
 
     def time_out(self) -> None:
-        self._killed_as = protocol.TIMED_OUT
-        self.signal(signal.SIGKILL)
+        if self._held_ending:
+            self.end(protocol.TIMED_OUT, _KILLED)  # As after any exit, its children live on.
+        else:
+            self._killed_as = protocol.TIMED_OUT
+            self.signal(signal.SIGKILL)
 
     def on_output(self) -> None:
+        if self._held_ending and not any(stream.is_open for stream in self.streams):
+            self.end(*self._held_ending)
         for reader in self.readers[:]:
             reader.pump()
 
@@ -85,9 +95,15 @@ class Command:
                 outcome = self._killed_as
             elif self.tree and self.tree.had_oom_kill():
                 outcome = protocol.OUT_OF_MEMORY
-        self.end(outcome, exit_code)
+        if self.until_output_ends and self._killed_as is None:
+            self._held_ending = outcome, exit_code
+            for stream in self.streams:
+                stream.expect_end()
+        else:
+            self.end(outcome, exit_code)
 
     def end(self, outcome: int, exit_code: int) -> None:
+        self._held_ending = None
         self._loop.cancel(self.time_out)
         for stream in self.streams:
             stream.finish()
@@ -97,6 +113,7 @@ class Command:
         self.exit_frame = frame(protocol.EXIT, protocol.EXIT_BODY.pack(outcome, exit_code))
         self.on_output()
         self.account_for_exit()
+        self.on_end()
 
 
 class Reader(Exchange):

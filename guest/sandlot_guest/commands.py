@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 from sandlot_guest import errors, protocol
 from sandlot_guest.accounts import Accounts
@@ -35,7 +36,7 @@ class Commands:
         self._cgroups = Cgroups()
         self._budget = Budget()
         self._known: dict[bytes, Command] = {}
-        self._running: dict[int, tuple[bytes, Command]] = {}
+        self._running: dict[int, Command] = {}
         self._ended: deque[bytes] = deque()
 
     def start(self, connection: Connection, fields: list[bytes]) -> None:
@@ -54,7 +55,7 @@ class Commands:
         if not self._has_booted and (script := self._accounts.start_command()):
             flags = b"%d" % protocol.SHELL
             with suppress(Refusal):
-                self._launch([b"template", b"", flags, b"", b"", b"", b"", b"1", script, b""])
+                self._launch([b"template", b"", flags, *[b""] * 5, b"1", script, b""])
         self._has_booted = True
 
     def attach(self, connection: Connection, fields: list[bytes]) -> None:
@@ -89,8 +90,13 @@ class Commands:
         target.resize(fields[1])
         connection.send(DONE_FRAME)
 
-    def describe_all(self, connection: Connection, _fields: list[bytes]) -> None:
-        described = b"".join(command.describe() for command in self._known.values())
+    def describe_all(self, connection: Connection, fields: list[bytes]) -> None:
+        only, found = fields[0], list(self._known.values())
+        if only.isdigit():
+            found = [command for command in found if command.pid == int(only)][-1:]
+        elif only:
+            found = [self._known[only]] if only in self._known else []
+        described = b"".join(command.describe() for command in found)
         connection.send(DONE_FRAME + described + DONE_FRAME)
 
     def reap(self) -> None:
@@ -103,10 +109,9 @@ class Commands:
             if pid == 0:
                 break
             if pid in self._running:
-                command_id, command = self._running.pop(pid)
+                command = self._running.pop(pid)
                 command.on_exit(status)
                 self._wakefulness.let_go(pid)
-                self._remember(command_id)
                 if command.tree:
                     self._cgroups.retire(command.tree)
         self._cgroups.remove_empty()
@@ -117,7 +122,8 @@ class Commands:
         return self._known[command_id]
 
     def _launch(self, fields: list[bytes]) -> Command:
-        command_id, fingerprint, flags, user, cwd, timeout_s, size, count, *rest, stdin = fields
+        command_id, fingerprint, flags, user, cwd, timeout_s, size, note = fields[:8]
+        count, *rest, stdin = fields[8:]
         if len(self._running) >= MAX_RUNNING:
             raise Refusal(errors.TOO_MANY, f"a sandbox runs at most {MAX_RUNNING} commands at once")
         account, argv = self._accounts.find(user), rest[: int(count)]
@@ -129,9 +135,12 @@ class Commands:
             self._budget,
             self._cgroups,
             fingerprint,
-            [command_id, account.name, *argv],
+            [command_id, account.name, note, *argv],
             self.exits.tell,
         )
+        command.until_output_ends = bool(int(flags) & protocol.UNTIL_OUTPUT_ENDS)
+        command.on_end = partial(self._remember, command_id)
+        cwd = cwd and account.absolute(cwd, int(flags))
         self._cgroups.make_room()
         try:
             given = None if int(flags) & protocol.OPEN_INPUT else stdin
@@ -140,10 +149,9 @@ class Commands:
             stream = command.streams[protocol.STDOUT if size else protocol.STDERR]
             stream.append(f"{failure.message}\n".encode())
             command.end(protocol.EXITED, failure.exit_code)
-            self._remember(command_id)
         else:
             command.tree = self._cgroups.claim()
-            self._running[pid] = command_id, command
+            self._running[pid] = command
             command.pid = pid
             for stream, ends in zip(command.streams, outputs, strict=False):
                 stream.connect(ends, command.on_output)

@@ -6,9 +6,10 @@ import stat
 from contextlib import suppress
 
 from sandlot_guest import errors, protocol
-from sandlot_guest.accounts import Account, Accounts
+from sandlot_guest.accounts import Accounts
 from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
 from sandlot_guest.errors import Refusal, refusal_for, shown
+from sandlot_guest.places import Place
 
 _CHUNK_BYTES = 128 * 1024
 _NEW_FILE_MODE = 0o644
@@ -19,9 +20,10 @@ class Files:
         self._accounts = accounts
 
     def read(self, connection: Connection, fields: list[bytes]) -> None:
-        account, path = self._resolve(fields)
+        place = Place(self._accounts, fields)
+        path = place.path
         try:
-            with account:
+            with place.acting:
                 # Checked before opening, which would disturb a FIFO's writer or a device.
                 _require_regular(os.stat(path), path)
                 fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -34,29 +36,28 @@ class Files:
         connection.call_when_writable()
 
     def write(self, connection: Connection, fields: list[bytes]) -> None:
-        account, path = self._resolve(fields)
+        place = Place(self._accounts, fields)
+        path = place.path
         if os.path.basename(path) in (b"", b".", b".."):
             raise Refusal(errors.INVALID_REQUEST, f"{shown(path)} names a directory")
         try:
-            with account:
-                mode = int(fields[2]) if fields[2] else None
-                connection.exchange = _Upload(connection, account, path, mode)
+            with place.acting:
+                mode = int(place.rest[0]) if place.rest[0] else None
+                kind = _Upload if place.flags & protocol.IN_PLACE else _Replacement
+                connection.exchange = kind(connection, place, mode)
         except OSError as error:
             raise refusal_for(error, path) from None
         connection.send(DONE_FRAME)
 
     def remove(self, connection: Connection, fields: list[bytes]) -> None:
-        account, path = self._resolve(fields)
+        place = Place(self._accounts, fields)
+        path = place.path
         try:
-            with account:
+            with place.acting:
                 os.unlink(path)
         except OSError as error:
             raise refusal_for(error, path) from None
         connection.send(DONE_FRAME)
-
-    def _resolve(self, fields: list[bytes]) -> tuple[Account, bytes]:
-        account = self._accounts.find(fields[1])
-        return account, os.path.join(account.start, fields[0])
 
 
 class _Download(Exchange):
@@ -87,41 +88,45 @@ class _Download(Exchange):
 
 
 class _Upload(Exchange):
-    """Fills a file beside the target, and renames it only when the host says that it is whole."""
+    """Writes into the file itself, so an upload that is cut off leaves a part."""
 
-    def __init__(
-        self, connection: Connection, account: Account, path: bytes, mode: int | None
-    ) -> None:
+    def __init__(self, connection: Connection, place: Place, mode: int | None) -> None:
         self._connection = connection
-        self._account = account
-        self._path = path
+        self._place = place
         self._size_bytes = 0
-        # As with a plain write, a symlink stays and its target changes.
+        self._mode = mode
+        # A symlink stays, and its target changes.
+        path = place.path
         self._target = os.path.realpath(path) if os.path.islink(path) else path
         self._old = _replaceable(self._target)
-        if mode is None:
-            mode = stat.S_IMODE(self._old.st_mode) if self._old else _NEW_FILE_MODE
-        self._mode = mode
-        folder = os.path.dirname(self._target)
-        os.makedirs(folder, exist_ok=True)
-        self._partial = b"%s/.sandlot-upload-%s" % (folder, os.urandom(8).hex().encode())
-        self._fd = os.open(self._partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        place.make_folders(os.path.dirname(self._target))
+        self._fd = self._open()
 
     def on_frame(self, kind: int, payload: bytes) -> None:
         try:
             if kind == protocol.CHUNK:
                 self._append(payload)
             elif kind == protocol.DONE:
-                self._commit()
+                with self._place.acting:
+                    self._commit()
+                self._connection.finish(_file_end(self._place.path, self._size_bytes))
             else:
                 super().on_frame(kind, payload)
         except OSError as error:
-            raise refusal_for(error, self._path) from None
+            raise refusal_for(error, self._place.path) from None
 
     def release(self) -> None:
         os.close(self._fd)
-        with self._account, suppress(OSError):
-            os.unlink(self._partial)
+
+    def _open(self) -> int:
+        return self._open_as(self._target, os.O_TRUNC | os.O_NONBLOCK, _NEW_FILE_MODE)
+
+    def _open_as(self, path: bytes, flags: int, mode: int) -> int:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode)
+        if not self._old:
+            with suppress(OSError):  # Some filesystems have no owners.
+                self._place.hand_over(fd)
+        return fd
 
     def _append(self, data: bytes) -> None:
         self._size_bytes += len(data)
@@ -129,13 +134,30 @@ class _Upload(Exchange):
             data = data[os.write(self._fd, data) :]
 
     def _commit(self) -> None:
-        with self._account:
-            if self._old:
-                with suppress(PermissionError):  # Only root may give a file away.
-                    os.fchown(self._fd, self._old.st_uid, self._old.st_gid)
+        if self._mode is not None:
             os.fchmod(self._fd, self._mode)
-            os.rename(self._partial, self._target)
-        self._connection.finish(_file_end(self._path, self._size_bytes))
+
+
+class _Replacement(_Upload):
+    """Fills a file beside the target, and renames it only when the host says that it is whole."""
+
+    def release(self) -> None:
+        super().release()
+        with self._place.acting, suppress(OSError):
+            os.unlink(self._partial)
+
+    def _open(self) -> int:
+        folder = os.path.dirname(self._target)
+        self._partial = b"%s/.sandlot-upload-%s" % (folder, os.urandom(8).hex().encode())
+        return self._open_as(self._partial, os.O_EXCL, 0o600)
+
+    def _commit(self) -> None:
+        if self._old:
+            with suppress(PermissionError):  # Only root may give a file away.
+                os.fchown(self._fd, self._old.st_uid, self._old.st_gid)
+        usual = stat.S_IMODE(self._old.st_mode) if self._old else _NEW_FILE_MODE
+        os.fchmod(self._fd, usual if self._mode is None else self._mode)
+        os.rename(self._partial, self._target)
 
 
 def _replaceable(path: bytes) -> os.stat_result | None:

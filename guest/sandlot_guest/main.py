@@ -20,7 +20,7 @@ from sandlot_guest.tunnel import Tunnel
 from sandlot_guest.unpacking import Unpacking
 from sandlot_guest.usage import Sample
 from sandlot_guest.wakefulness import Wakefulness
-from sandlot_guest.watching import Watch
+from sandlot_guest.watching import KeptWatches, Watch
 
 # What BusyBox's halt, poweroff and reboot send to process 1.
 _SHUTDOWN_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -35,6 +35,7 @@ def main() -> None:
     commands = Commands(loop, accounts, wakefulness, trust)
     files = Files(accounts)
     identity = Identity()
+    watches = KeptWatches(loop)
 
     def prepare(connection: Connection, fields: list[bytes]) -> None:
         identity.prepare(connection, fields)
@@ -61,7 +62,9 @@ def main() -> None:
             protocol.MEASURE: partial(Sample, loop),
             protocol.CONNECT: partial(Tunnel.begin, loop),
             protocol.WRITE_TREE: partial(Unpacking.begin, accounts),
-            protocol.WATCH_FOLDER: partial(Watch.begin, loop, accounts),
+            protocol.WATCH_FOLDER: partial(Watch, loop, accounts),
+            protocol.KEEP_WATCH: folders.handler(accounts, watches.keep),
+            protocol.TAKE_CHANGES: watches.take,
             protocol.LOOK_AT: folders.handler(accounts, folders.look_at),
             protocol.LIST_FOLDER: folders.handler(accounts, folders.list_folder),
             protocol.MAKE_FOLDER: folders.handler(accounts, folders.make_folder),

@@ -59,6 +59,16 @@ class Stream:
         os.set_blocking(self._read_end, False)
         self.regulate()
 
+    @property
+    def is_open(self) -> bool:
+        return self._read_end >= 0
+
+    def expect_end(self) -> None:
+        """From now on the pipe closes with its last writer."""
+        if self._write_end >= 0:
+            os.close(self._write_end)
+            self._write_end = -1
+
     def read(self, offset: int, size: int) -> bytearray:
         return self._data[offset - self.start : offset - self.start + size]
 
@@ -99,8 +109,8 @@ class Stream:
         """
         self.ended = True
         self._on_output = None
+        self.expect_end()
         if self._read_end >= 0:
-            os.close(self._write_end)
             # A pipe gives all at once, and a terminal a page at a time.
             left = len(_scratch)
             while left and self._read_end >= 0 and (count := self._read_pipe(_scratch[:left])):
@@ -110,8 +120,9 @@ class Stream:
 
     def _on_readable(self, _events: int) -> None:
         count = self._read_pipe(_scratch[:_READ_BYTES])
-        if count and self._on_output:
-            self.append(_scratch[:count])
+        if self._on_output and (count or not self.is_open):
+            if count:
+                self.append(_scratch[:count])
             self._on_output()
 
     def _read_pipe(self, buffer: memoryview) -> int:

@@ -32,37 +32,41 @@ MAX_DATA_BYTES = 256 * 1024
 MAX_ANSWER_BYTES = MAX_DATA_BYTES + 64
 # The most output of one stream that a reader can find waiting.
 MAX_BUFFERED_BYTES = 4 * 1024 * 1024
+MAX_KEPT_CHANGES = 16384
 
 # Requests. Their payloads are fields; an empty one means "not given".
 PREPARE = 1  # time in ns, hostname, machine id, entropy
 DROP_STALE = 2  # the host's ports whose connections are to stay, separated by spaces
-# id, fingerprint, flags, user, cwd, timeout in s, a terminal's "columns rows", argument count,
-# arguments, NAME=VALUEs, stdin
+# id, fingerprint, flags, user, cwd, timeout in s, a terminal's "columns rows", a note,
+# argument count, arguments, NAME=VALUEs, stdin
 START = 3
 ATTACH = 4  # id, stdout offset, stderr offset, flags
 SIGNAL = 5  # id, signal, a key under which it is sent once (empty for none)
-READ_FILE = 6  # path, user
-WRITE_FILE = 7  # path, user, mode; after DONE the host sends CHUNKs and DONE
-REMOVE_FILE = 8  # path, user
+# A "place" is three fields: path, user, flags.
+READ_FILE = 6  # place
+WRITE_FILE = 7  # place, mode; after DONE the host sends CHUNKs and DONE
+REMOVE_FILE = 8  # place
 AWAIT_REST = 9  # nothing; DONE at once, and DONE again when no KEEP_AWAKE command is running
 TRUST = 10  # a root certificate, as PEM
 INPUT = 11  # id, a key under which it is taken once, anything if it is the last, data
 RESIZE = 12  # id, "columns rows"
-WRITE_TREE = 13  # path, user; after DONE the host sends ENTRYs, each file's CHUNKs, and DONE
+WRITE_TREE = 13  # place; after DONE the host sends ENTRYs, each file's CHUNKs, and DONE
 # port; after DONE each side sends CHUNKs and DONE, and then the agent sends FILE_END
 CONNECT = 14
 # These are answered by DONE, frames of the kind named, and DONE.
-LIST_COMMANDS = 15  # nothing: COMMAND
+LIST_COMMANDS = 15  # the only id or pid that is wanted: COMMAND
 WATCH_EXITS = 16  # nothing: COMMAND, for ever
 MEASURE = 17  # nothing: USAGE
-LOOK_AT = 18  # path, user: ENTRY
-LIST_FOLDER = 19  # path, user, depth, how many to skip, how many to give: ENTRY
-MAKE_FOLDER = 20  # path, user, mode: ENTRY
-CHANGE_MODE = 21  # path, user, mode: ENTRY
-MOVE = 22  # path, user, new path: ENTRY
-REMOVE_TREE = 23  # path, user: none
-READ_TREE = 24  # path, user: ENTRY and CHUNK
-WATCH_FOLDER = 25  # path, user, anything if recursive: CHANGE, until the folder is gone
+LOOK_AT = 18  # place: ENTRY
+LIST_FOLDER = 19  # place, depth, how many to skip, how many to give: ENTRY
+MAKE_FOLDER = 20  # place, mode: ENTRY
+CHANGE_MODE = 21  # place, mode: ENTRY
+MOVE = 22  # place, new path: ENTRY
+REMOVE_TREE = 23  # place: none
+READ_TREE = 24  # place: ENTRY and CHUNK
+WATCH_FOLDER = 25  # place, anything if recursive: CHANGE, until the folder is gone
+KEEP_WATCH = 27  # place, anything if recursive, an id for it: none
+TAKE_CHANGES = 28  # a kept watch's id, anything if it is to end: CHANGE
 SYNC = 26  # nothing; answered by DONE alone
 
 # Flags of START and ATTACH.
@@ -70,6 +74,13 @@ FOLLOW = 1
 SHELL = 2
 KEEP_AWAKE = 4
 OPEN_INPUT = 8
+UNTIL_OUTPUT_ENDS = 16
+# Of START, for its cwd, and of a place.
+FROM_HOME = 32
+# Of a place.
+AS_ROOT = 64
+IN_PLACE = 128
+DETAILED = 256
 
 # Answers.
 DONE = 64
@@ -79,8 +90,8 @@ GAP = 67  # GAP_BODY
 EXIT = 68  # EXIT_BODY
 CHUNK = 69  # data
 FILE_END = 70  # FILE_END_HEAD, the absolute path
-COMMAND = 71  # COMMAND_HEAD, then the fields id, user, arguments
-ENTRY = 72  # as `pack_entry` has it
+COMMAND = 71  # COMMAND_HEAD, then the fields id, user, note, arguments
+ENTRY = 72  # as `pack_entry` has it; if DETAILED, `pack_details` follows
 CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
 
@@ -88,9 +99,11 @@ OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset
 GAP_BODY = struct.Struct("!BQQ")  # stream, offset, size
 EXIT_BODY = struct.Struct("!BB")  # outcome, exit code
 FILE_END_HEAD = struct.Struct("!Q")  # size
-COMMAND_HEAD = struct.Struct("!IQ??BB")  # pid, start in ns, terminal, ended, outcome, exit code
-# The share of CPU in use, CPU seconds, then bytes used and in all, of memory and of the disk.
-USAGE_BODY = struct.Struct("!ddQQQQ")
+# pid, start in ns, terminal, the sizes of stdout and stderr so far, ended, outcome, exit code
+COMMAND_HEAD = struct.Struct("!IQ?QQ?BB")
+# The share of CPU in use, CPU seconds, then bytes: of memory used, cached and in all, and of the
+# disk used and in all.
+USAGE_BODY = struct.Struct("!ddQQQQQ")
 
 STDOUT, STDERR = range(2)
 EXITED, SIGNALED, TIMED_OUT, OUT_OF_MEMORY = range(4)
@@ -125,6 +138,10 @@ def pack_entry(
     return (
         _ENTRY_HEAD.pack(mode, size, *divmod(modified_ns, 10**9), uid, gid) + name + b"\0" + target
     )
+
+
+def pack_details(owner: bytes, group: bytes, real_path: bytes, real_mode: int) -> bytes:
+    return b"\0%b\0%b\0%b\0%d" % (owner, group, real_path, real_mode)
 
 
 def unpack_entry(payload: bytes) -> tuple[int, int, int, int, int, bytes, bytes]:

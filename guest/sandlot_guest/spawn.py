@@ -91,7 +91,7 @@ def spawn(
 
 
 def _enter(account: Account, cwd: bytes) -> bytes:
-    folder = os.path.join(account.start, cwd) if cwd else account.start
+    folder = cwd or account.start
     try:
         os.chdir(folder)
     except OSError as error:

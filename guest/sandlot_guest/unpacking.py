@@ -9,6 +9,7 @@ from sandlot_guest import protocol
 from sandlot_guest.accounts import Account, Accounts
 from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
 from sandlot_guest.errors import refusal_for
+from sandlot_guest.places import Place
 
 
 class Unpacking(Exchange):
@@ -24,8 +25,8 @@ class Unpacking(Exchange):
 
     @classmethod
     def begin(cls, accounts: Accounts, connection: Connection, fields: list[bytes]) -> None:
-        account = accounts.find(fields[1])
-        root = os.path.join(account.start, fields[0])
+        place = Place(accounts, fields)
+        account, root = place.account, place.path
         try:
             with account:
                 os.makedirs(root, exist_ok=True)

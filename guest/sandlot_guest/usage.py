@@ -29,6 +29,7 @@ class Sample(Exchange):
             max(busy - self._busy_before, 0) / max(all_ticks - self._all_before, 1),
             busy / os.sysconf("SC_CLK_TCK"),
             (kib[b"MemTotal:"] - kib[b"MemAvailable:"]) * 1024,
+            kib[b"Cached:"] * 1024,
             kib[b"MemTotal:"] * 1024,
             (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
             disk.f_blocks * disk.f_frsize,

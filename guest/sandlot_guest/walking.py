@@ -4,10 +4,9 @@ import os
 import stat
 from collections.abc import Generator, Iterator
 
-from sandlot_guest import protocol
-from sandlot_guest.accounts import Account
 from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
 from sandlot_guest.errors import refusal_for
+from sandlot_guest.places import Place
 
 Steps = Generator[bytes, None, None]
 
@@ -35,20 +34,14 @@ def walk(
                 raise
 
 
-def entry_frame(name: bytes, path: bytes, status: os.stat_result) -> bytes:
-    numbers = (status.st_mode, status.st_size, status.st_mtime_ns, status.st_uid, status.st_gid)
-    target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else b""
-    return protocol.frame(protocol.ENTRY, protocol.pack_entry(*numbers, name, target))
-
-
 class Stepper(Exchange):
-    """Answers DONE, the frames that `steps` yields as the account, and DONE.
+    """Answers DONE, the frames that `steps` yields in the user's name, and DONE.
 
     The first step comes before all that, so that it can refuse the call.
     """
 
-    def __init__(self, connection: Connection, account: Account, path: bytes, steps: Steps) -> None:
-        self._connection, self._account, self._path, self._steps = connection, account, path, steps
+    def __init__(self, connection: Connection, place: Place, steps: Steps) -> None:
+        self._connection, self._place, self._steps = connection, place, steps
         connection.exchange = self
         self._advance(DONE_FRAME)
 
@@ -60,7 +53,7 @@ class Stepper(Exchange):
 
     def _advance(self, frames: bytes) -> None:
         try:
-            with self._account:
+            with self._place.acting:
                 for _ in range(_STEPS_PER_TURN):
                     frames += next(self._steps)
                     if len(frames) >= _BYTES_PER_TURN:
@@ -68,7 +61,7 @@ class Stepper(Exchange):
         except StopIteration:
             self._connection.finish(frames + DONE_FRAME)
         except OSError as error:
-            subject = error.filename if isinstance(error.filename, bytes) else self._path
+            subject = error.filename if isinstance(error.filename, bytes) else self._place.path
             raise refusal_for(error, subject) from None
         else:
             self._connection.send(frames)

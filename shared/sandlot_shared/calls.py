@@ -10,6 +10,8 @@ from sandlot_shared.wire import Denial, Metrics, Outcome, TerminalSize
 
 OutputStream = Literal["stdout", "stderr"]
 
+MAX_NOTE_BYTES = 2048
+
 
 class Message(Struct, tag=True, frozen=True):
     pass
@@ -35,6 +37,12 @@ class StartCommand(Message, frozen=True):
     keep_awake: bool = False
     open_input: bool = False
     terminal: TerminalSize | None = None
+    until_output_ends: bool = False
+    """Its exit waits for the background children that still hold its output."""
+    from_home: bool = False
+    """As for a `FileCall`, of `cwd`."""
+    note: str = ""
+    """Comes back in its `CommandFacts`. At most `MAX_NOTE_BYTES`."""
 
 
 class AttachCommand(Message, frozen=True):
@@ -74,7 +82,9 @@ class Resize(Message, frozen=True):
 
 
 class ListCommands(Message, frozen=True):
-    """Answered by `Done`, `CommandFacts` and `Done`."""
+    """Answered by `Done`, `CommandFacts` and `Done`. `only` is an id, or the latest with a pid."""
+
+    only: str | int = ""
 
 
 class WatchExits(Message, frozen=True):
@@ -91,9 +101,23 @@ class Connect(Message, frozen=True):
     port: int
 
 
+class Manner(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a file call differs from what a user's own program would do."""
+
+    from_home: bool = False
+    """A relative path and `~` start at the user's home, whatever the template's folder."""
+    as_root: bool = False
+    """No permission is checked, and what is new is given to the user."""
+    in_place: bool = False
+    """A write goes into the file itself, so one that is cut off leaves a part."""
+    detailed: bool = False
+    """Each `Entry` has its `Details`."""
+
+
 class FileCall(Message, frozen=True):
     path: bytes
     user: str | None = None
+    manner: Manner = Manner()
 
 
 class ReadFile(FileCall, frozen=True):
@@ -151,6 +175,20 @@ class WatchFolder(FileCall, frozen=True):
     recursive: bool = False
 
 
+class KeepWatch(FileCall, frozen=True):
+    """Gathers changes in the guest, for `TakeChanges`."""
+
+    recursive: bool = False
+    id: str = ""
+
+
+class TakeChanges(Message, frozen=True):
+    """Finds each `Change` since the last such call."""
+
+    id: str
+    is_last: bool = False
+
+
 class UploadForBuild(Message, frozen=True):
     """As `WriteFile`, but to the worker, while it creates the sandbox."""
 
@@ -182,6 +220,15 @@ class FileEnd(Message, frozen=True):
     size_bytes: int
 
 
+class Details(Struct, frozen=True):
+    """`real_path` and `real_mode` are where a symlink leads, and are empty if that is nowhere."""
+
+    owner: str
+    group: str
+    real_path: bytes
+    real_mode: int
+
+
 class Entry(Message, frozen=True):
     """`mode` has the type's bits. A regular file with a `target` is a hard link."""
 
@@ -192,6 +239,7 @@ class Entry(Message, frozen=True):
     target: bytes = b""
     uid: int = 0
     gid: int = 0
+    details: Details | None = None
 
 
 class Change(Message, frozen=True):
@@ -207,6 +255,9 @@ class CommandFacts(Message, frozen=True):
     pty: bool
     started_ns: int
     end: Exit | None
+    note: str = ""
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
 
 
 class Usage(Message, frozen=True):
@@ -231,9 +282,10 @@ class Refused(Message, frozen=True):
 _CommandCall = (
     StartCommand | AttachCommand | SignalCommand | SendInput | Resize | ListCommands | WatchExits
 )
-_FolderCall = ReadTree | WriteTree | RemoveTree | ListFolder | MakeFolder | WatchFolder
+_FolderCall = ReadTree | WriteTree | RemoveTree | ListFolder | MakeFolder
+_WatchCall = WatchFolder | KeepWatch | TakeChanges
 _FileCall = ReadFile | WriteFile | RemoveFile | LookAt | ChangeMode | Move
-Call = _CommandCall | _FolderCall | _FileCall | Measure | Connect | UploadForBuild
+Call = _CommandCall | _FolderCall | _FileCall | _WatchCall | Measure | Connect | UploadForBuild
 Answer = Output | Gap | Exit | Chunk | FileEnd | Done | Entry | Change | CommandFacts | Usage
 # A call after which the caller goes on sending.
 Uploading = WriteFile | WriteTree | Connect | UploadForBuild

@@ -39,6 +39,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     metadata: dict[str, str] = {}
     network: NetworkPolicy = wire.NO_NETWORK
     public_ports: tuple[int, ...] = ()
+    port_host: str | None = None
     queue_timeout_s: float
     timers: Timers = Timers()
     snapshot_id: str | None = None
@@ -190,6 +191,7 @@ class TemplateChanged(BaseEvent, frozen=True, tag="template.changed"):
     snapshot_id: str
     tag: str | None
     pool_size: int
+    untags: bool = False
 
 
 class OperationEvent(BaseEvent, frozen=True, kw_only=True):

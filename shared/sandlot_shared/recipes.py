@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+BuiltIn = Literal["base", "base-science"]
+
 
 class Step(Struct, frozen=True):
     """An instruction of a Dockerfile. Its variables are expanded on the worker."""
@@ -11,13 +13,19 @@ class Step(Struct, frozen=True):
     line: int
     instruction: str
     text: str
+    user: str = ""
+    """Of a RUN that is not the current user's."""
 
 
 class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     image: str | None = None
-    """Without it or an uploaded image, the build starts from the `base` template."""
+    """Without it, an uploaded image or a layer in its order, the build starts from `built_in`."""
+    built_in: BuiltIn = "base"
     upload: Literal["context", "image"] | None = None
     steps: tuple[Step, ...] = ()
+    steps_user: str = "root"
+    steps_folder: str = "/"
+    """Each holds for the steps until a USER or a WORKDIR is in force."""
     start: str | None = None
     ready: str | None = None
     ready_timeout_s: float = 120

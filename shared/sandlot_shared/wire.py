@@ -15,6 +15,7 @@ DEFAULT_MEMORY_MIB = 512
 DEFAULT_DISK_MIB = 4096
 DEFAULT_IDLE_TIMEOUT_S = 6 * 3600
 DEFAULT_CHECKPOINTS_KEPT = 3
+EVERY_PORT = 0
 MAX_FORKS = 100
 MAX_TAGS = 64
 MIN_MEMORY_MIB = 128
@@ -54,7 +55,15 @@ Metadata = Annotated[
     dict[Annotated[str, Meta(min_length=1, max_length=128)], Annotated[str, Meta(max_length=1024)]],
     Meta(max_length=64),
 ]
-Ports = Annotated[list[Annotated[int, Meta(ge=1, le=65535)]], Meta(max_length=64)]
+Ports = Annotated[list[Annotated[int, Meta(ge=EVERY_PORT, le=65535)]], Meta(max_length=64)]
+HostHeader = Annotated[
+    str,
+    Meta(
+        pattern=r"^([A-Za-z0-9._:-]|\{port\})+$(?!\n)",
+        max_length=255,
+        description="The Host that its servers see, by default `localhost:{port}`.",
+    ),
+]
 Entries = Annotated[tuple[Annotated[str, Meta(max_length=300)], ...], Meta(max_length=256)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
 QueueTimeout = Annotated[float, Meta(ge=0, le=24 * 3600)]
@@ -86,6 +95,7 @@ class NetworkPolicy(Struct, forbid_unknown_fields=True, omit_defaults=True, froz
     deny: Entries = ()
     passthrough: Annotated[Entries, Meta(description="Allowed, with TLS left unopened.")] = ()
     inject: Annotated[tuple[Injection, ...], Meta(max_length=32)] = ()
+    allow_wins: Annotated[bool, Meta(description="An allow entry then beats a deny.")] = False
 
 
 NO_NETWORK = NetworkPolicy("none")
@@ -107,6 +117,7 @@ class HostList(Struct):
 
 class PutSecret(Request):
     value: Annotated[str, Meta(max_length=8192)]
+    metadata: Annotated[Metadata | None, Meta(description="Left out, it stays.")] = None
 
 
 class SecretInfo(Struct, kw_only=True):
@@ -114,13 +125,14 @@ class SecretInfo(Struct, kw_only=True):
     version: int
     created_at: datetime
     updated_at: datetime
+    metadata: dict[str, str] = {}
 
 
 class UpdateSandbox(Request, kw_only=True):
     """A field that is left out stays as it is. Null turns a timer off."""
 
     metadata: Annotated[Metadata | None, Meta(description="Replaces all metadata.")] = None
-    public_ports: Annotated[Ports | None, Meta(description="Open to anyone.")] = None
+    public_ports: Annotated[Ports | None, Meta(description="Open to anyone; 0 means all.")] = None
     idle_timeout_s: Seconds | UnsetType | None = UNSET
     on_idle: TimerAction | UnsetType = UNSET
     timeout_s: Seconds | UnsetType | None = UNSET
@@ -144,6 +156,7 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
     env: Env = {}
     queue_timeout_s: QueueTimeout = 60
     network: NetworkPolicy = NO_NETWORK
+    port_host: HostHeader | None = None
     region: Name | None = None
 
 
@@ -187,6 +200,7 @@ class SandboxInfo(Struct, kw_only=True):
     region: str
     created_at: datetime
     public_ports: list[int] = []
+    port_host: str | None = None
     snapshot_id: str | None = None
     parent_id: str | None = None
     idle_timeout_s: float | None = None
@@ -395,6 +409,7 @@ class Metrics(Struct, kw_only=True):
     cpu_percent: float
     cpu_seconds: float
     memory_used_bytes: int
+    memory_cached_bytes: int
     memory_total_bytes: int
     disk_used_bytes: int
     disk_total_bytes: int

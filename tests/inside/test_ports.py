@@ -57,8 +57,8 @@ def test_a_port_is_private_until_it_is_made_public(site, stack, own_box):
         fetch(link.replace(site.id, own_box.id)),
         fetch(url.replace(site.id, "sbabsent")),
     ):
-        refused(closed, 401, "unauthorized")
-    with pytest.raises(InvalidStatus, match="401"):
+        refused(closed, 403, "permission_denied")
+    with pytest.raises(InvalidStatus, match="403"):
         socket_to(url)
     seen = fetch(url, "/a%20b?c=%2F", headers={"X-Sandlot-Key": stack.api_key}).json()
     assert seen["path"] == "/a%20b?c=%2F" and stack.api_key not in str(seen)
@@ -66,14 +66,14 @@ def test_a_port_is_private_until_it_is_made_public(site, stack, own_box):
     site.update(public_ports=[3000])
     assert site.port(3000).public and fetch(url).status_code == 200
     site.update(public_ports=[])
-    assert fetch(url).status_code == 401 and fetch(link).status_code == 200
+    assert fetch(url).status_code == 403 and fetch(link).status_code == 200
 
 
 def test_a_link_expires_and_takes_its_sockets_with_it(site):
     link = site.link(3000, ttl_s=4).url
     with socket_to(link) as reloads, pytest.raises(ConnectionClosed):
         reloads.recv(60)
-    assert fetch(link).status_code == 401
+    assert fetch(link).status_code == 403
 
 
 def test_the_longest_link_fits_a_label():

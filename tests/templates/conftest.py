@@ -48,12 +48,14 @@ def registry(tmp_path_factory):
         yield address
 
 
+def locked_registry_in(folder):
+    (folder / "users").write_text(f"me:{_BCRYPTED}\n")
+    return running_registry(folder, f"auth: {{htpasswd: {{realm: test, path: {folder}/users}}}}\n")
+
+
 @pytest.fixture(scope="package")
 def locked_registry(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("locked")
-    (folder / "users").write_text(f"me:{_BCRYPTED}\n")
-    auth = f"auth: {{htpasswd: {{realm: test, path: {folder}/users}}}}\n"
-    with running_registry(folder, auth) as address:
+    with locked_registry_in(tmp_path_factory.mktemp("locked")) as address:
         yield address
 
 

@@ -96,7 +96,7 @@ def status(*, data_dir: Path | None = None, json: Flag = False) -> None:
 
 
 def env(*, data_dir: Path | None = None, json: Flag = False) -> None:
-    """Print the settings that reach the local stack, for `eval "$(sandlot env)"`.
+    """Print the settings that point Sandlot's and E2B's SDKs here, for `eval "$(sandlot env)"`.
 
     Parameters
     ----------
@@ -109,6 +109,9 @@ def env(*, data_dir: Path | None = None, json: Flag = False) -> None:
     _running(data_dir)
     stack = discovery.find(data_dir)
     variables = {"SANDLOT_URL": stack.url, "SANDLOT_API_KEY": stack.api_key}
+    variables |= {f"E2B_{name}_URL": stack.url for name in ("API", "SANDBOX", "VOLUME_API")}
+    # No call goes by this domain, but its default is E2B's cloud.
+    variables |= {"E2B_API_KEY": stack.api_key, "E2B_DOMAIN": "localhost"}
     if json:
         _print_json(variables)
         return

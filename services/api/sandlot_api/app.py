@@ -40,7 +40,7 @@ _ROUTES = [
 
 
 def create_app(backend: Backend) -> Litestar:
-    v1 = Router("/v1", route_handlers=_ROUTES, before_request=_admit, middleware=[_traced])
+    v1 = Router("/v1", route_handlers=_ROUTES, before_request=_admit, middleware=[traced])
     return Litestar(
         [v1, *health.OPEN_ROUTES, _openapi_json],
         state=State({"backend": backend}),
@@ -70,11 +70,11 @@ async def _admit(request: HttpRequest) -> None:
     inputs.check_target(request)
 
 
-def _traced(app: ASGIApp) -> ASGIApp:
-    async def traced(scope: Scope, receive: Receive, send: Send) -> None:
+def traced(app: ASGIApp) -> ASGIApp:
+    async def within_span(scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         parent = headers.get(b"traceparent", b"").decode("latin-1")
         with telemetry.span(f"api.{scope['route_handler'].handler_name}", parent):
             await app(scope, receive, send)
 
-    return traced
+    return within_span

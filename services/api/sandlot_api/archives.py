@@ -40,6 +40,8 @@ async def pack(answers: Answers) -> AsyncGenerator[bytes, None]:
 def _header(entry: calls.Entry) -> bytes:
     member = tarfile.TarInfo(_text(entry.name))
     member.type = _TYPES.get(stat.S_IFMT(entry.mode), tarfile.REGTYPE)
+    if member.isreg() and entry.target:
+        member.type = tarfile.LNKTYPE
     member.mode, member.mtime = stat.S_IMODE(entry.mode), int(entry.modified_s)
     member.uid, member.gid, member.linkname = entry.uid, entry.gid, _text(entry.target)
     member.size = entry.size_bytes if member.isreg() else 0

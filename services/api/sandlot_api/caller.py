@@ -59,10 +59,14 @@ def backend_of(request: AnyRequest) -> Backend:
 
 async def authenticate(request: AnyRequest) -> None:
     """Runs before a route's parameters and body are read."""
-    backend = backend_of(request)
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise Refusal(Code.UNAUTHORIZED, "send an API key as Authorization: Bearer KEY")
+    await admit_key(request, key)
+
+
+async def admit_key(request: AnyRequest, key: str) -> None:
+    backend = backend_of(request)
     tenant_id = await tenants.authenticate(backend.store, key.strip())
     if tenant_id is None:
         raise Refusal(Code.UNAUTHORIZED, "this API key is unknown or revoked")
@@ -72,3 +76,9 @@ async def authenticate(request: AnyRequest) -> None:
 def caller_of(request: AnyRequest) -> Caller:
     caller: Caller = request.state.caller
     return caller
+
+
+def ports_domain_for(request: AnyRequest) -> str:
+    """With the port by which the caller has reached the API."""
+    _, colon, port = request.headers.get("host", "").rpartition("]")[2].partition(":")
+    return f"{backend_of(request).ports_domain}{colon}{port}"

@@ -9,8 +9,10 @@ import msgspec
 from sandlot_api.inputs import invalid
 from sandlot_shared import wire
 from sandlot_shared.errors import Refusal
+from sandlot_shared.lifecycle import Sandbox
 
-Listed = TypeVar("Listed", wire.SandboxInfo, wire.SnapshotInfo)
+Listed = TypeVar("Listed", wire.SandboxInfo, wire.SnapshotInfo, Sandbox)
+Named = TypeVar("Named", wire.TemplateInfo, wire.SecretInfo)
 
 _VERSION = 1
 _Position = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -29,6 +31,11 @@ def page_of(region: str, found: list[Listed], limit: int) -> wire.Page[Listed]:
     page = found[:limit]
     more = encode(region, (page[-1].created_at, page[-1].id)) if found[limit:] else None
     return wire.Page(page, more)
+
+
+def page_by_name(region: str, found: list[Named], limit: int) -> wire.Page[Named]:
+    more = encode(region, found[limit - 1].name) if found[limit:] else None
+    return wire.Page(found[:limit], more)
 
 
 def event_position(region: str, cursor: str | None) -> int:

@@ -72,21 +72,24 @@ def check_target(request: HttpRequest) -> None:
             raise invalid(name, "holds a NUL byte")
 
 
+def native(kind: type[R], **fields: object) -> R:
+    """A request that another dialect has led to, with the checks of one that was sent."""
+    return decode(msgspec.json.encode({k: v for k, v in fields.items() if v is not None}), kind)
+
+
 async def read_body(request: HttpRequest, kind: type[R]) -> R:
     """The JSON body, whatever its Content-Type. An empty one counts as `{}`."""
     return decode(await read_bytes(request), kind)
 
 
-async def read_bytes(request: HttpRequest) -> bytes:
-    too_large = Refusal(
-        Code.TOO_LARGE, f"the body is over the limit of {wire.MAX_BODY_BYTES} bytes"
-    )
-    if (request.content_length or 0) > wire.MAX_BODY_BYTES:
+async def read_bytes(request: HttpRequest, most: int = wire.MAX_BODY_BYTES) -> bytes:
+    too_large = Refusal(Code.TOO_LARGE, f"the body is over the limit of {most} bytes")
+    if (request.content_length or 0) > most:
         raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > wire.MAX_BODY_BYTES:
+        if len(body) > most:
             raise too_large
     return bytes(body)
 
@@ -155,6 +158,8 @@ def _misfit(complaint: str) -> Refusal:
 
 
 def _holds_nul(value: Any) -> bool:
+    if isinstance(value, msgspec.Struct):
+        return _holds_nul(list(msgspec.structs.astuple(value)))
     if isinstance(value, dict):
         return _holds_nul([*value, *value.values()])
     if isinstance(value, list):

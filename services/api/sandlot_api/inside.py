@@ -69,6 +69,22 @@ async def one(caller: Caller, reference: str, request: calls.Call, kind: type[T]
     return (await collect(caller, reference, request, kind))[0]
 
 
+async def upload(
+    caller: Caller, reference: str, request: calls.Call, pieces: Upload
+) -> calls.FileEnd:
+    async with aclosing(await call(caller, reference, request, pieces)) as answers:
+        end = await anext(answers)
+    assert isinstance(end, calls.FileEnd)
+    return end
+
+
+async def content(answers: Answers) -> AsyncGenerator[bytes, None]:
+    """Of a file. An error here drops the connection, so that a part never passes for the whole."""
+    async with aclosing(answers):
+        while isinstance(answer := await anext(answers), calls.Chunk):
+            yield answer.data
+
+
 async def _follow(
     caller: Caller, sandbox_id: str, request: calls.Call, answers: Answers
 ) -> Answers:

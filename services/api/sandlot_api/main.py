@@ -10,6 +10,7 @@ import uvicorn
 
 from sandlot_api.app import create_app
 from sandlot_api.caller import Backend
+from sandlot_api.e2b.edge import Edge
 from sandlot_api.notices import Notices
 from sandlot_api.ports.front import Front
 from sandlot_shared import keys, wire
@@ -45,14 +46,15 @@ async def serve(settings: ApiSettings) -> None:
     try:
         backend = Backend(store, bus, notices, key, settings.ports_domain)
         await _serve_http(
-            Front(create_app(backend), backend), listen_on(settings.listen, "SANDLOT_LISTEN")
+            Edge(Front(create_app(backend), backend), backend),
+            listen_on(settings.listen, "SANDLOT_LISTEN"),
         )
     finally:
         await bus.close()
         store.pool.terminate()
 
 
-async def _serve_http(app: Front, listener: socket.socket) -> None:
+async def _serve_http(app: Edge, listener: socket.socket) -> None:
     server = _Server(
         uvicorn.Config(
             app,

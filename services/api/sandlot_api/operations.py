@@ -40,18 +40,27 @@ async def carry_out(
     wait_s: float | None,
     claim: idempotency.Claim | None,
 ) -> Accepted:
-    """With a claim that an earlier request has taken, answers with that request's operation."""
+    operation = await submit_once(caller, plan, wait_s, claim)
+    status = 200 if wait_s is not None and operation.finished_at else 202
+    location = f"/v1/operations/{operation.id}"
+    return Response(operation, status_code=status, headers={"Location": location})
+
+
+async def submit_once(
+    caller: Caller,
+    plan: Callable[[], Awaitable[Intent]],
+    wait_s: float | None,
+    claim: idempotency.Claim | None,
+) -> wire.Operation:
+    """With a claim that an earlier request has taken, gives that request's operation."""
     try:
-        operation = await submit(caller, await plan(), wait_s, claim)
+        return await submit(caller, await plan(), wait_s, claim)
     except (idempotency.KeyTaken, Refusal):
         # The first request may be the very reason why its repeat is refused.
         earlier = await idempotency.earlier_operation_id(caller.store, claim) if claim else None
         if earlier is None:
             raise
-        operation = await get(caller, earlier, wait_s)
-    status = 200 if wait_s is not None and operation.finished_at else 202
-    location = f"/v1/operations/{operation.id}"
-    return Response(operation, status_code=status, headers={"Location": location})
+        return await get(caller, earlier, wait_s)
 
 
 async def submit(

@@ -1,10 +1,12 @@
 """Turns a request to build into a recipe, refusing all that can be refused before it starts."""
 
+from typing import get_args
+
 from sandlot_api.caller import Caller
 from sandlot_api.inputs import invalid
 from sandlot_shared import dockerfile, wire
 from sandlot_shared.images import parse_image
-from sandlot_shared.recipes import Recipe, Step
+from sandlot_shared.recipes import BuiltIn, Recipe, Step
 from sandlot_shared.store import secrets
 
 
@@ -22,16 +24,17 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         raise invalid("upload", "a context goes with a dockerfile")
     if (body.registry_user is None) != (body.registry_secret is None):
         raise invalid("registry_user, registry_secret", "give both or neither")
-    if body.registry_secret:
-        stored = {each.name for each in await secrets.describe(caller.store, caller.tenant_id)}
-        if body.registry_secret not in stored:
-            raise invalid("registry_secret", f"there is no secret {body.registry_secret}")
+    secret = body.registry_secret
+    if secret and not await secrets.existing(caller.store, caller.tenant_id, [secret]):
+        raise invalid("registry_secret", f"there is no secret {secret}")
     field = "image" if body.image else "dockerfile: FROM"
-    image = None if image in (None, wire.DEFAULT_TEMPLATE) else image_name(field, str(image))
-    if body.registry_user and not (image and parse_image(image).registry):
-        raise invalid("registry_user", "goes with an image whose name begins with its registry")
+    built_in = next((each for each in get_args(BuiltIn) if each == image), None)
+    image = None if built_in or image is None else image_name(field, image)
+    if body.registry_user:
+        check_login(image)
     return Recipe(
         image=image,
+        built_in=built_in or "base",
         upload=body.upload,
         steps=steps,
         start=body.start,
@@ -42,6 +45,11 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         use_cache=body.use_cache,
         timeout_s=body.timeout_s,
     )
+
+
+def check_login(image: str | None) -> None:
+    if not (image and parse_image(image).registry):
+        raise invalid("registry_user", "goes with an image whose name begins with its registry")
 
 
 def image_name(field: str, text: str) -> str:

@@ -34,6 +34,7 @@ def for_create(
         metadata=body.metadata or {},
         network=network,
         public_ports=_ports(body) or (),
+        port_host=body.port_host,
         queue_timeout_s=body.queue_timeout_s,
         timers=Timers(**_given_timers(body)),
         snapshot_id=origin[1].id if origin else None,

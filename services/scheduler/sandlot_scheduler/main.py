@@ -32,6 +32,8 @@ from sandlot_shared.store import (
     open_store,
     progress,
     sandboxes,
+    secrets,
+    staging,
     templates,
     workers,
 )
@@ -93,6 +95,8 @@ class Scheduler:
     async def _tidy(self) -> None:
         await idempotency.forget_old(self._store)
         await progress.forget_old(self._store)
+        await staging.forget_old(self._store)
+        await secrets.forget_unnamed(self._store)
         await activity.forget_old(self._store, self._settings.activity_retention_s)
         await self._collector.sweep_public()
 

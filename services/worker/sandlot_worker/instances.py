@@ -78,6 +78,8 @@ class Instances:
             machine.ended.remove_done_callback(self._ended)
 
     async def _new_machine(self, order: Order, start: Start, instance: str) -> Machine:
+        if start.recipe:
+            return await self._workshop.build(order, start.recipe, instance)
         if start.layer_id:
             return await self._host.restore(
                 order.sandbox_id,
@@ -87,8 +89,6 @@ class Instances:
                 new_identity=start.new_identity,
                 boot_size=order.size,
             )
-        if start.recipe:
-            return await self._workshop.build(order, start.recipe, instance)
         if start.disk_of is None:
             return await self._host.launch(order.sandbox_id, order.size, instance)
         if (ended := self.get(start.disk_of)) is None:

@@ -26,7 +26,11 @@ def normal_form(policy: NetworkPolicy, lists: HostLists, place: str = "") -> Net
         return tuple(dict.fromkeys(_entry(t, lists, f"{place}{field}[{n}]") for n, t in written))
 
     normal = NetworkPolicy(
-        mode=mode, allow=entries("allow"), deny=entries("deny"), passthrough=entries("passthrough")
+        allow_wins=policy.allow_wins,
+        mode=mode,
+        allow=entries("allow"),
+        deny=entries("deny"),
+        passthrough=entries("passthrough"),
     )
     rules = Rules(normal, lists)
     inject = tuple(

@@ -17,6 +17,7 @@ class Rules:
 
     def __init__(self, policy: NetworkPolicy, lists: HostLists) -> None:
         self.mode = policy.mode or "none"
+        self._allow_wins = policy.allow_wins
         self._deny = _Entries(policy.deny, lists)
         self._passthrough = _Entries(policy.passthrough, lists)
         self._allow = _Entries((*policy.allow, *policy.passthrough), lists)
@@ -37,6 +38,8 @@ class Rules:
         return Denial(str(host), port, rule, allow=entry)
 
     def explicit_denial(self, host: Host, port: int | None) -> Denial | None:
+        if self._allow_wins and _allows(self._allow, host, port):
+            return None
         if self._missing:
             return Denial(str(host), port, f"the deny list {self._missing[0]} no longer exists")
         for entry, written in self._deny.covering(host):

@@ -41,6 +41,7 @@ class ChangeTemplate(Struct, frozen=True):
     snapshot_id: str
     tag: str | None
     pool_size: int
+    untags: bool = False
 
 
 class Place(Struct, frozen=True):

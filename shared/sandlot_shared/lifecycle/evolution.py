@@ -138,7 +138,9 @@ def _stop_timeout(sandbox: Sandbox, at: datetime) -> Sandbox:
     used_s = sandbox.timeout_used_s + (at - (sandbox.awake_since or at)).total_seconds()
     if sandbox.timeout_at is None or sandbox.timeout_at <= at:
         used_s = 0
-    return replace(sandbox, awake_since=None, timeout_used_s=used_s, timeout_fired_at=None)
+    return replace(
+        sandbox, awake_since=None, stopped_at=at, timeout_used_s=used_s, timeout_fired_at=None
+    )
 
 
 def _updated(sandbox: Sandbox, event: events.SandboxUpdated, at: datetime) -> Sandbox:
@@ -157,6 +159,8 @@ def _changed(
     if version.id != event.snapshot_id:
         return version
     tagged_at = version.tagged_at | ({event.tag: at} if event.tag else {})
+    if event.tag and event.untags:
+        del tagged_at[event.tag]
     return replace(version, tagged_at=tagged_at, pool_size=event.pool_size)
 
 

@@ -88,9 +88,9 @@ def change_template(draft: Draft, command: commands.ChangeTemplate) -> None:
     )
     if version is None:
         raise Refusal(Code.NOT_FOUND, "that version has just been deleted")
-    if command.tag and len({*version.tagged_at, command.tag}) > MAX_TAGS:
+    if command.tag and not command.untags and len({*version.tagged_at, command.tag}) > MAX_TAGS:
         raise Refusal(Code.TOO_MANY, f"a version can be given {MAX_TAGS} tags")
-    draft.emit(events.TemplateChanged(version.id, command.tag, command.pool_size))
+    draft.emit(events.TemplateChanged(version.id, command.tag, command.pool_size, command.untags))
 
 
 def start_next(draft: Draft) -> None:

@@ -64,6 +64,8 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     """What it is suspended in, or else what its next capture rests on."""
     snapshots: tuple[Snapshot, ...] = ()
     awake_since: datetime | None = None
+    stopped_at: datetime | None = None
+    """When it was last suspended, or failed."""
     timeout_used_s: float = 0
     timeout_fired_at: datetime | None = None
     checkpointed_at: datetime | None = None

@@ -28,6 +28,7 @@ def describe(sandbox: Sandbox, region: str) -> wire.SandboxInfo:
         metadata=spec.metadata,
         network=msgspec.to_builtins(spec.network),
         public_ports=list(spec.public_ports),
+        port_host=spec.port_host,
         region=region,
         created_at=sandbox.created_at,
         snapshot_id=spec.snapshot_id,

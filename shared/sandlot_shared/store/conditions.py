@@ -17,11 +17,14 @@ class Conditions:
             self._clauses.append(clause.format(*places))
             self.values.extend(values)
 
-    def newest_first(self, before: tuple[datetime, str] | None, limit: int) -> str:
-        """The clause for a page. `before` is the creation time and id of the last page's last."""
-        if before:
-            self.add("(created_at, id) < ({}, {})", *before)
-        return f"{self} ORDER BY created_at DESC, id DESC LIMIT {limit:d}"
+    def page(
+        self, last: tuple[datetime, str] | None, limit: int, oldest_first: bool = False
+    ) -> str:
+        """The clause for a page. `last` is the creation time and id of the last page's last."""
+        beyond, order = (">", "ASC") if oldest_first else ("<", "DESC")
+        if last:
+            self.add(f"(created_at, id) {beyond} ({{}}, {{}})", *last)
+        return f"{self} ORDER BY created_at {order}, id {order} LIMIT {limit:d}"
 
     def __str__(self) -> str:
         return " AND ".join(self._clauses)

@@ -24,6 +24,7 @@ async def read(
     *,
     after: int,
     limit: int,
+    skipped: int = 0,
     stream_id: str | None = None,
     operation_id: str | None = None,
     type: str | None = None,
@@ -35,7 +36,8 @@ async def read(
     where.add("operation_id = {}", operation_id)
     where.add("type = {}", type)
     rows = await store.pool.fetch(
-        f"SELECT * FROM history WHERE {where} ORDER BY position LIMIT {limit:d}", *where.values
+        f"SELECT * FROM history WHERE {where} ORDER BY position LIMIT {limit:d} OFFSET {skipped:d}",
+        *where.values,
     )
     return [_recorded(row) for row in rows]
 

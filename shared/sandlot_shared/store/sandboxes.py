@@ -52,17 +52,22 @@ async def search(
     name: str | None = None,
     metadata: dict[str, str] | None = None,
     include_deleted: bool = False,
+    template: str | None = None,
+    created_since: datetime | None = None,
+    oldest_first: bool = False,
 ) -> list[Sandbox]:
-    """Newest first."""
+    """Newest first, by default. `before` is the last of the page before."""
     where = Conditions()
     where.add("tenant_id = {}", tenant_id)
     where.add("document->'spec'->>'is_builder' IS DISTINCT FROM 'true'")
     where.add("state = ANY({})", list(states) or None)
     where.add("name = {}", name)
+    where.add("{} IN (document->'spec'->>'template', document->'spec'->>'snapshot_id')", template)
+    where.add("created_at >= {}", created_since)
     where.add("metadata @> {}", metadata or None)
     if not include_deleted and "deleted" not in states:
         where.add("state <> 'deleted'")
-    return await _select(store, where.newest_first(before, limit), *where.values)
+    return await _select(store, where.page(before, limit, oldest_first), *where.values)
 
 
 async def waiting(store: Store) -> list[Sandbox]:
@@ -87,6 +92,24 @@ async def due(store: Store, moment: datetime) -> list[Sandbox]:
 async def live(store: Store) -> list[Sandbox]:
     """Of every tenant, those that hold a worker or wait for one."""
     return await _select(store, "reserved_on IS NOT NULL OR waiting_since IS NOT NULL")
+
+
+async def callable_ids(store: Store) -> list[str]:
+    """Of every tenant, those that run or that a call would wake."""
+    rows = await store.pool.fetch(
+        """
+        SELECT id FROM sandboxes WHERE state = 'running'
+            OR state = 'suspended' AND document->'spec'->'timers'->'auto_wake' = 'true'
+        ORDER BY state, created_at DESC
+        """
+    )
+    return [row[0] for row in rows]
+
+
+async def builders(store: Store, tenant_id: str, template: str, limit: int) -> list[Sandbox]:
+    """The sandboxes that have built this template or are at it, newest first."""
+    where = "tenant_id = $1 AND document->'spec' @> $2 ORDER BY created_at DESC LIMIT $3"
+    return await _select(store, where, tenant_id, {"is_builder": True, "template": template}, limit)
 
 
 async def concerning(store: Store, worker_id: str, held_ids: Sequence[str]) -> list[Sandbox]:

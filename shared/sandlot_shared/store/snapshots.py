@@ -63,14 +63,22 @@ async def search(
     before: tuple[datetime, str] | None,
     sandbox_id: str | None,
     name: str | None,
+    with_versions: bool = False,
 ) -> list[wire.SnapshotInfo]:
-    """Newest first."""
+    """Newest first. `with_versions` adds the templates' versions that were taken of a sandbox."""
     where = Conditions()
     where.add("tenant_id = {} AND created_at IS NOT NULL", tenant_id)
-    where.add("document->>'kind' <> 'template'")
+    if with_versions:
+        where.add(
+            "NOT EXISTS (SELECT FROM sandboxes WHERE sandboxes.id = sandbox_id"
+            " AND sandboxes.document->'spec'->'is_builder' = 'true')"
+        )
+    else:
+        where.add("document->>'kind' <> 'template'")
     where.add("sandbox_id = {}", sandbox_id)
-    where.add("name = {}", name)
-    return await _select(store, where.newest_first(before, limit), *where.values)
+    own_name = "CASE document->>'kind' WHEN 'template' THEN document->>'template' ELSE name END"
+    where.add(f"{own_name} = {{}}", name)
+    return await _select(store, where.page(before, limit), *where.values)
 
 
 def _rows(sandbox: Sandbox | None) -> dict[str, tuple[str | None, Snapshot | None]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,8 +13,13 @@ from sandlot_api.ports import http, names, websocket
 from sandlot_api.ports.headers import KEY_HEADER, Translation
 from sandlot_api.ports.names import PortName
 from sandlot_api.ports.tunnel import tunnel_to
+from sandlot_shared import wire
 from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.store import sandboxes, tenants
+
+# A status, a media type, and what to send as JSON.
+Explanation = tuple[int, str, object]
 
 
 class Front:
@@ -22,12 +28,26 @@ class Front:
         self._backend = backend
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        headers = dict(scope["headers"])
-        host = headers.get(b"host", b"")
-        if (name := names.parse(host.decode("latin-1"), self._backend.ports_domain)) is None:
+        if (name := self.name_of(scope)) is None:
             await self._api(scope, receive, send)
-            return
-        has_begun = False
+        else:
+            await self.serve(scope, receive, send, name)
+
+    def name_of(self, scope: Any) -> PortName | None:
+        host = dict(scope["headers"]).get(b"host", b"")
+        return names.parse(host.decode("latin-1"), self._backend.ports_domain)
+
+    async def serve(
+        self,
+        scope: Any,
+        receive: Any,
+        send: Any,
+        name: PortName,
+        *,
+        is_admitted: bool = False,
+        explain: Callable[[Exception], Explanation] | None = None,
+    ) -> None:
+        headers, has_begun = dict(scope["headers"]), False
 
         async def send_and_note(message: dict[str, Any]) -> None:
             nonlocal has_begun
@@ -35,38 +55,52 @@ class Front:
             await send(message)
 
         scheme = b"https" if scope["scheme"] in ("https", "wss") else b"http"
-        translation = Translation(scheme + b"://" + host, name.port)
+        origin = scheme + b"://" + headers.get(b"host", b"")
         relay = http.relay if scope["type"] == "http" else websocket.relay
         try:
-            caller, allowance_s = await self._admit(name, headers.get(KEY_HEADER, b""))
+            sandbox, allowance_s = await self._load(name), None
+            if not is_admitted:
+                allowance_s = await self._admit(sandbox, name, headers.get(KEY_HEADER, b""))
+            caller = Caller(self._backend, sandbox.tenant_id)
+            translation = Translation(origin, name.port, sandbox.spec.port_host)
             async with asyncio.timeout(allowance_s), tunnel_to(caller, name) as tunnel:
                 await relay(scope, receive, send_and_note, tunnel, translation)
         except* Exception as errors:
             # Once the answer has begun, returning drops the connection.
             if not has_begun:
-                await _refuse(scope, send, _first(errors))
+                await refuse(scope, send, (explain or _as_problem)(_first(errors)))
 
-    async def _admit(self, name: PortName, api_key: bytes) -> tuple[Caller, float | None]:
-        """Also returns how long a link has left."""
-        backend = self._backend
+    async def _load(self, name: PortName) -> Sandbox:
         try:
-            sandbox = await sandboxes.load(backend.store, name.sandbox_id)
+            return await sandboxes.load(self._backend.store, name.sandbox_id)
         except Refusal:
             raise _private() from None
-        caller = Caller(backend, sandbox.tenant_id)
-        if name.port in sandbox.spec.public_ports:
-            return caller, None
+
+    async def _admit(self, sandbox: Sandbox, name: PortName, api_key: bytes) -> float | None:
+        """Returns how long a link has left."""
+        backend = self._backend
+        if {name.port, wire.EVERY_PORT} & set(sandbox.spec.public_ports):
+            return None
         if (left_s := (names.expiry_of(backend.encryption_key, name) or 0) - time.time()) > 0:
-            return caller, left_s
+            return left_s
         key = api_key.decode("latin-1").strip()
         if key and await tenants.authenticate(backend.store, key) == sandbox.tenant_id:
-            return caller, None
+            return None
         raise _private()
+
+
+async def refuse(scope: Any, send: Any, explanation: Explanation) -> None:
+    status, media_type, content = explanation
+    body = msgspec.json.encode(content)
+    headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))]
+    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
+    await send({"type": f"{kind}.start", "status": status, "headers": headers})
+    await send({"type": f"{kind}.body", "body": body})
 
 
 def _private() -> Refusal:
     remedy = "use a link that has not expired, or send the header X-Sandlot-Key"
-    return Refusal(Code.UNAUTHORIZED, f"there is no such public port; {remedy}")
+    return Refusal(Code.PERMISSION_DENIED, f"there is no such public port; {remedy}")
 
 
 def _first(error: Exception) -> Exception:
@@ -75,13 +109,9 @@ def _first(error: Exception) -> Exception:
     return _private() if isinstance(error, TimeoutError) else error
 
 
-async def _refuse(scope: Any, send: Any, error: Exception) -> None:
+def _as_problem(error: Exception) -> Explanation:
+    """To a visitor, a sandbox that does not run is a server that does not answer."""
+    if isinstance(error, Refusal) and error.code == Code.WRONG_STATE:
+        error = Refusal(Code.PORT_UNREACHABLE, error.message)
     problem = problems.problem_of(error)
-    body = msgspec.json.encode(problem)
-    headers = [
-        (b"content-type", problems.MEDIA_TYPE.encode()),
-        (b"content-length", b"%d" % len(body)),
-    ]
-    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
-    await send({"type": f"{kind}.start", "status": problem.status, "headers": headers})
-    await send({"type": f"{kind}.body", "body": body})
+    return problem.status, problems.MEDIA_TYPE, problem

@@ -15,13 +15,14 @@ _COOKIE_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
 
 
 class Translation:
-    def __init__(self, outside_origin: bytes, port: int) -> None:
+    def __init__(self, outside_origin: bytes, port: int, host: str | None = None) -> None:
         self._outside = outside_origin
         self._port = port
-        self._inside = b"http://localhost:%d" % port
+        self._host = (host or "localhost:{port}").replace("{port}", str(port)).encode()
+        self._inside = b"http://" + self._host
 
     def for_server(self, headers: Iterable[tuple[bytes, bytes]]) -> Headers:
-        passed = [(b"host", b"localhost:%d" % self._port)]
+        passed = [(b"host", self._host)]
         for name, value in headers:
             # Any other origin stays, so that the server can still refuse another site's request.
             if name in (b"origin", b"referer"):

@@ -24,7 +24,9 @@ TAR = "application/x-tar"
 @get("/sandboxes/{sandbox:str}/files", media_type=BYTES)
 async def read_file(request: HttpRequest, sandbox: str, path: Path, user: User = None) -> Stream:
     read = calls.ReadFile(paths.from_query(request), user)
-    return Stream(_content(await inside.call(caller_of(request), sandbox, read)), media_type=BYTES)
+    return Stream(
+        inside.content(await inside.call(caller_of(request), sandbox, read)), media_type=BYTES
+    )
 
 
 @put("/sandboxes/{sandbox:str}/files", operation_class=takes(bytes))
@@ -32,7 +34,7 @@ async def write_file(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, mode: OptionalMode = None
 ) -> wire.FileWritten:
     """Creates missing folders, and replaces an existing file only once all has arrived."""
-    write = calls.WriteFile(paths.from_query(request), user, int(mode, 8) if mode else None)
+    write = calls.WriteFile(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
     return await _upload(request, sandbox, write, request.stream())
 
 
@@ -69,7 +71,9 @@ async def list_folder(
     """Depth first, by name."""
     caller = caller_of(request)
     skipped = cursors.event_position(caller.store.region, cursor)
-    listing = calls.ListFolder(paths.from_query(request), user, depth, skipped, limit + 1)
+    listing = calls.ListFolder(
+        paths.from_query(request), user, depth=depth, skipped=skipped, most=limit + 1
+    )
     found = await inside.collect(caller, sandbox, listing, calls.Entry)
     more = cursors.encode(caller.store.region, skipped + limit) if found[limit:] else None
     return wire.Page([paths.describe(entry) for entry in found[:limit]], more)
@@ -80,7 +84,7 @@ async def make_folder(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, mode: OptionalMode = None
 ) -> wire.FileInfo:
     """With its parents. A folder that is there already is no error."""
-    make = calls.MakeFolder(paths.from_query(request), user, int(mode, 8) if mode else None)
+    make = calls.MakeFolder(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
     return await _one(request, sandbox, make)
 
 
@@ -89,7 +93,7 @@ async def move_file(
     request: HttpRequest, sandbox: str, path: Path, to: Path, user: User = None
 ) -> wire.FileInfo:
     """Renames within one filesystem, in place of a file that has the new name."""
-    move = calls.Move(paths.from_query(request), user, paths.from_query(request, "to"))
+    move = calls.Move(paths.from_query(request), user, to=paths.from_query(request, "to"))
     return await _one(request, sandbox, move)
 
 
@@ -97,7 +101,7 @@ async def move_file(
 async def change_mode(
     request: HttpRequest, sandbox: str, path: Path, mode: Mode, user: User = None
 ) -> wire.FileInfo:
-    change = calls.ChangeMode(paths.from_query(request), user, int(mode, 8))
+    change = calls.ChangeMode(paths.from_query(request), user, mode=int(mode, 8))
     return await _one(request, sandbox, change)
 
 
@@ -106,7 +110,7 @@ async def watch_folder(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, recursive: bool = False
 ) -> Response[str]:
     """The events `started`, then `change`, and `ended` once the folder or the VM is gone."""
-    watch = calls.WatchFolder(paths.from_query(request), user, recursive)
+    watch = calls.WatchFolder(paths.from_query(request), user, recursive=recursive)
     return sse.respond(_changes(await inside.call(caller_of(request), sandbox, watch)))
 
 
@@ -130,21 +134,12 @@ async def write_archive(
 async def _upload(
     request: HttpRequest, sandbox: str, call: calls.Call, body: AsyncIterator[archives.Piece]
 ) -> wire.FileWritten:
-    async with aclosing(await inside.call(caller_of(request), sandbox, call, body)) as answers:
-        end = await anext(answers)
-    assert isinstance(end, calls.FileEnd)
+    end = await inside.upload(caller_of(request), sandbox, call, body)
     return wire.FileWritten(end.path, end.size_bytes)
 
 
 async def _one(request: HttpRequest, sandbox: str, call: calls.Call) -> wire.FileInfo:
     return paths.describe(await inside.one(caller_of(request), sandbox, call, calls.Entry))
-
-
-async def _content(answers: inside.Answers) -> AsyncGenerator[bytes, None]:
-    """An error here drops the connection, so that a part never passes for the whole."""
-    async with aclosing(answers):
-        while isinstance(answer := await anext(answers), calls.Chunk):
-            yield answer.data
 
 
 async def _changes(answers: inside.Answers) -> AsyncGenerator[bytes, None]:

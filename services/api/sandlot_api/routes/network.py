@@ -33,12 +33,7 @@ async def replace_network(
 async def put_secret(request: HttpRequest, name: str) -> wire.SecretInfo:
     """Stores or rotates it. No route gives a value back."""
     caller = caller_of(request)
-    inputs.check_name("name", name)
-    value = (await inputs.read_body(request, wire.PutSecret)).value.strip()
-    if not value or not value.isprintable():
-        raise inputs.invalid("value", "must be one line of printable text, to go in a header")
-    key = caller.backend.encryption_key
-    return await secrets.put(caller.store, key, caller.tenant_id, name, value)
+    return await policies.put_secret(caller, name, await inputs.read_body(request, wire.PutSecret))
 
 
 @get("/secrets")

@@ -5,15 +5,14 @@ from functools import partial
 
 from litestar import Response, delete, get, post
 
-from sandlot_api import inputs, operations, policies, specs
+from sandlot_api import inputs, operations, plans
 from sandlot_api.caller import HttpRequest, caller_of
 from sandlot_api.inputs import IdempotencyKey, MetadataFilter, Wait
 from sandlot_api.openapi import takes
 from sandlot_api.operations import Accepted, Intent, carry_out
 from sandlot_shared import wire
 from sandlot_shared.events import Options
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.store import layers, sandboxes, snapshots, variables
+from sandlot_shared.store import layers, sandboxes, snapshots
 
 _DELETE_BATCH = 500
 
@@ -67,19 +66,7 @@ async def fork_sandbox(
     """Ends once every child runs or has failed."""
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.ForkSandbox)
-
-    async def plan() -> Intent:
-        parent, key = await caller.sandbox(sandbox), caller.backend.encryption_key
-        env = await variables.load_env(caller.store, key, parent.id) | body.env
-        inputs.check_env(env)
-        children = tuple(new_id(Kind.SANDBOX, caller.store.region) for _ in range(body.count))
-        network = await policies.checked(caller, body.network) if body.network else None
-        spec = specs.for_children(body, parent, env, network)
-        options = Options(children=children, child_spec=spec)
-        command = operations.command(caller, "fork", options)
-        save_env = partial(variables.save_env, key=key, holder=command.operation_id, env=env)
-        return Intent(parent.id, command, [save_env] if env else [])
-
+    plan = partial(plans.fork, caller, sandbox, body)
     return await carry_out(caller, plan, wait, caller.claim(idempotency_key, "fork", sandbox, body))
 
 
@@ -147,11 +134,7 @@ async def _request(
     idempotency_key: str | None,
 ) -> Accepted:
     caller = caller_of(request)
-
-    async def plan() -> Intent:
-        found = await caller.sandbox(reference)
-        return Intent(found.id, operations.command(caller, kind, options))
-
+    plan = partial(plans.request, caller, reference, kind, options)
     claim = caller.claim(idempotency_key, kind, reference, options)
     return await carry_out(caller, plan, wait_s, claim)
 

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from litestar import get, post
 
 from sandlot_api import inputs
-from sandlot_api.caller import HttpRequest, caller_of
+from sandlot_api.caller import HttpRequest, caller_of, ports_domain_for
 from sandlot_api.inputs import Port
 from sandlot_api.openapi import takes
 from sandlot_api.ports.names import PortName, signed
@@ -32,10 +32,7 @@ async def make_link(request: HttpRequest, sandbox: str, port: Port) -> wire.Port
 
 
 def _url(request: HttpRequest, name: PortName) -> str:
-    """With the scheme and the port by which the caller has reached the API."""
-    _, colon, port = request.headers.get("host", "").rpartition("]")[2].partition(":")
-    host = name.host(caller_of(request).backend.ports_domain)
-    return f"{request.scope['scheme']}://{host}{colon}{port}"
+    return f"{request.scope['scheme']}://{name.host(ports_domain_for(request))}"
 
 
 ROUTES = [get_port, make_link]

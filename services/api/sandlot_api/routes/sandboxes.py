@@ -6,16 +6,14 @@ from typing import Annotated
 from litestar import get, patch, post
 from litestar.params import Parameter
 
-from sandlot_api import cursors, inputs, inside, origins, policies, specs
-from sandlot_api.caller import Caller, HttpRequest, caller_of
+from sandlot_api import cursors, inputs, inside, plans, specs
+from sandlot_api.caller import HttpRequest, caller_of
 from sandlot_api.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
 from sandlot_api.openapi import takes
-from sandlot_api.operations import Accepted, Intent, carry_out
-from sandlot_shared import calls, telemetry, wire
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.lifecycle import commands
+from sandlot_api.operations import Accepted, carry_out
+from sandlot_shared import calls, wire
 from sandlot_shared.lifecycle.views import describe
-from sandlot_shared.store import layers, sandboxes, streams, variables
+from sandlot_shared.store import sandboxes, streams
 
 States = Annotated[list[wire.SandboxState] | None, Parameter(query="state")]
 
@@ -27,7 +25,7 @@ async def create_sandbox(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.CreateSandbox)
     claim = caller.claim(idempotency_key, "create", body)
-    return await carry_out(caller, partial(_plan_create, caller, body), wait, claim)
+    return await carry_out(caller, partial(plans.create, caller, body), wait, claim)
 
 
 @get("/sandboxes")
@@ -77,27 +75,6 @@ async def update_sandbox(request: HttpRequest, sandbox: str) -> wire.SandboxInfo
 async def get_metrics(request: HttpRequest, sandbox: str) -> wire.Metrics:
     """Reading them neither wakes a sandbox nor keeps it awake."""
     return (await inside.one(caller_of(request), sandbox, calls.Measure(), calls.Usage)).metrics
-
-
-async def _plan_create(caller: Caller, body: wire.CreateSandbox) -> Intent:
-    region = caller.store.region
-    inputs.check_env(body.env)
-    if body.region not in (None, region):
-        raise inputs.invalid("region", f"there is none called {body.region}; there is {region}")
-    sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
-    companions: list[streams.Companion] = []
-    origin = await origins.choose(caller, body, await policies.checked(caller, body.network))
-    spec, options = origin.spec, origin.options
-    if options.origin:
-        companions.append(
-            partial(layers.borrow, lender_id=origin.lender_id, layer_id=options.origin.id)
-        )
-    if body.env:
-        key = caller.backend.encryption_key
-        companions.append(partial(variables.save_env, key=key, holder=sandbox_id, env=body.env))
-    trace = telemetry.traceparent()
-    command = commands.Create(sandbox_id, caller.tenant_id, spec, operation_id, trace, options)
-    return Intent(sandbox_id, command, companions)
 
 
 ROUTES = [create_sandbox, list_sandboxes, get_sandbox, update_sandbox, get_metrics]

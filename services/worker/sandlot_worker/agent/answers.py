@@ -26,7 +26,7 @@ _CODES = {
 }
 _MAX_MESSAGE_BYTES = 1024
 _MAX_PATH_BYTES = 4096
-_MAX_RECORD_BYTES = 2 * _MAX_PATH_BYTES + 64
+_MAX_RECORD_BYTES = 4 * _MAX_PATH_BYTES
 _CHANGES = {
     protocol.CREATED: "created",
     protocol.WRITTEN: "written",
@@ -63,12 +63,7 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
                 path = _text(payload[protocol.FILE_END_HEAD.size :], _MAX_PATH_BYTES)
                 return calls.FileEnd(path, size_bytes)
             case protocol.ENTRY if len(payload) <= _MAX_RECORD_BYTES:
-                mode, size_bytes, modified_ns, uid, gid, name, target = protocol.unpack_entry(
-                    payload
-                )
-                return calls.Entry(
-                    name, mode & 0xFFFF, size_bytes, modified_ns / 1e9, target, uid, gid
-                )
+                return _entry(payload)
             case protocol.CHANGE if 0 < len(payload) <= _MAX_RECORD_BYTES:
                 return calls.Change(_CHANGES[payload[0]], payload[1:])
             case protocol.COMMAND if len(payload) <= _MAX_RECORD_BYTES:
@@ -83,12 +78,23 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
     raise garbage(f"a malformed frame of kind {kind}")
 
 
+def _entry(payload: bytes) -> calls.Entry:
+    mode, size_bytes, modified_ns, uid, gid, name, rest = protocol.unpack_entry(payload)
+    (target, *more), details = rest.split(b"\0"), None
+    if more:
+        owner, group, real_path, real_mode = more
+        names = _text(owner, _MAX_PATH_BYTES), _text(group, _MAX_PATH_BYTES)
+        details = calls.Details(*names, real_path, int(real_mode) & 0xFFFF)
+    modified_s = modified_ns / 1e9
+    return calls.Entry(name, mode & 0xFFFF, size_bytes, modified_s, target, uid, gid, details)
+
+
 def _command(payload: bytes) -> calls.CommandFacts:
-    pid, started_ns, pty, ended, outcome, exit_code = protocol.COMMAND_HEAD.unpack_from(payload)
+    pid, started_ns, pty, *sizes, ended, outcome, code = protocol.COMMAND_HEAD.unpack_from(payload)
     fields = protocol.unpack_fields(payload[protocol.COMMAND_HEAD.size :])
-    command_id, user, *argv = (_text(field, _MAX_RECORD_BYTES) for field in fields)
-    end = calls.Exit(_OUTCOMES[outcome], exit_code) if ended else None
-    return calls.CommandFacts(command_id, pid, user, argv, pty, started_ns, end)
+    command_id, user, note, *argv = (_text(field, _MAX_RECORD_BYTES) for field in fields)
+    end = calls.Exit(_OUTCOMES[outcome], code) if ended else None
+    return calls.CommandFacts(command_id, pid, user, argv, pty, started_ns, end, note, *sizes)
 
 
 def _usage(payload: bytes) -> calls.Usage:

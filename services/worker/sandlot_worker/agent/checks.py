@@ -35,7 +35,7 @@ def check_for(call: calls.Call) -> Check | None:
             return ListCheck(calls.Entry, 0, call.most)
         case calls.LookAt() | calls.MakeFolder() | calls.ChangeMode() | calls.Move():
             return ListCheck(calls.Entry, 1, 1)
-        case calls.RemoveTree():
+        case calls.RemoveTree() | calls.KeepWatch():
             return ListCheck(calls.Entry, 0, 0)
         case calls.Measure():
             return ListCheck(calls.Usage, 1, 1)
@@ -43,6 +43,8 @@ def check_for(call: calls.Call) -> Check | None:
             return ListCheck(calls.CommandFacts, 0, _MAX_COMMANDS)
         case calls.WatchExits():
             return ListCheck(calls.CommandFacts, 0, None)
+        case calls.TakeChanges():
+            return ListCheck(calls.Change, 0, protocol.MAX_KEPT_CHANGES)
         case calls.WatchFolder():
             return ListCheck(calls.Change, 0, None)
     return None
@@ -75,6 +77,8 @@ class TreeCheck:
             if {b"", b".", b".."} & set(answer.name.split(b"/")):
                 raise garbage("a name that leads out of the folder")
             is_file = not (stat.S_ISDIR(answer.mode) or stat.S_ISLNK(answer.mode))
+            if is_file and answer.target:
+                raise garbage("a hard link")
             self._left = answer.size_bytes * is_file
         elif self._left or not isinstance(answer, calls.Done):
             raise unexpected(answer)

@@ -136,7 +136,7 @@ class AgentClient:
                 return None  # A command may rightly be silent for ever.
             case calls.Connect() | calls.WatchFolder() | calls.WatchExits():
                 return None
-            case calls.RemoveTree() | calls.ListFolder():
+            case calls.RemoveTree() | calls.ListFolder() | calls.KeepWatch():
                 return 20 * self._answer_timeout_s
             case calls.StartCommand(timeout_s=timeout_s) if timeout_s is not None:
                 return timeout_s + self._answer_timeout_s

@@ -13,7 +13,6 @@ from sandlot_shared.wire import TerminalSize
 _ENTROPY_BYTES = 32
 _MAX_MODE = 0o7777
 _KINDS: dict[type, int] = {
-    calls.ListCommands: protocol.LIST_COMMANDS,
     calls.WatchExits: protocol.WATCH_EXITS,
     calls.Measure: protocol.MEASURE,
     calls.ReadFile: protocol.READ_FILE,
@@ -28,6 +27,7 @@ _KINDS: dict[type, int] = {
     calls.ChangeMode: protocol.CHANGE_MODE,
     calls.Move: protocol.MOVE,
     calls.WatchFolder: protocol.WATCH_FOLDER,
+    calls.KeepWatch: protocol.KEEP_WATCH,
 }
 
 
@@ -72,6 +72,10 @@ def for_call(call: calls.Call) -> bytes:
             return _request(protocol.RESIZE, [_text("id", call.id), _size(call.size)])
         case calls.Connect():
             return _request(protocol.CONNECT, [b"%d" % call.port])
+        case calls.ListCommands():
+            return _request(protocol.LIST_COMMANDS, [_text("only", str(call.only))])
+        case calls.TakeChanges():
+            return _request(protocol.TAKE_CHANGES, [_text("id", call.id), b"1" * call.is_last])
         case calls.FileCall():
             return _request(_KINDS[type(call)], _file_fields(call))
     return _request(_KINDS[type(call)], [b""])
@@ -104,7 +108,8 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
     for name in call.env:
         if not name or "=" in name:
             raise Refusal(Code.INVALID_REQUEST, f"env: {name!r} cannot name a variable")
-    flags |= protocol.OPEN_INPUT * call.open_input
+    flags |= protocol.OPEN_INPUT * call.open_input | protocol.FROM_HOME * call.from_home
+    flags |= protocol.UNTIL_OUTPUT_ENDS * call.until_output_ends
     return [
         _text("id", call.id),
         _text("fingerprint", call.fingerprint),
@@ -113,6 +118,7 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
         _text("cwd", call.cwd),
         b"" if call.timeout_s is None else b"%f" % call.timeout_s,
         _size(call.terminal),
+        _text("note", call.note)[: calls.MAX_NOTE_BYTES],
         b"%d" % len(argv),
         *argv,
         *(_text("env", f"{name}={value}") for name, value in call.env.items()),
@@ -121,7 +127,10 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
 
 
 def _file_fields(call: calls.FileCall) -> list[bytes]:
-    fields = [_path("path", call.path), _text("user", call.user)]
+    manner = call.manner
+    flags = protocol.FROM_HOME * manner.from_home | protocol.AS_ROOT * manner.as_root
+    flags |= protocol.IN_PLACE * manner.in_place | protocol.DETAILED * manner.detailed
+    fields = [_path("path", call.path), _text("user", call.user), b"%d" % flags]
     match call:
         case calls.WriteFile() | calls.MakeFolder() | calls.ChangeMode():
             if call.mode is not None and not 0 <= call.mode <= _MAX_MODE:
@@ -133,6 +142,8 @@ def _file_fields(call: calls.FileCall) -> list[bytes]:
             fields.append(_path("to", call.to))
         case calls.WatchFolder():
             fields.append(b"1" * call.recursive)
+        case calls.KeepWatch():
+            fields += [b"1" * call.recursive, _text("id", call.id)]
     return fields
 
 

@@ -25,7 +25,9 @@ from sandlot_worker.builds.log import BuildLog
 from sandlot_worker.builds.pulling import Puller
 from sandlot_worker.builds.uploads import Uploads
 from sandlot_worker.egress.warden import Warden
+from sandlot_worker.guest_image import science
 from sandlot_worker.host.blocking import in_thread
+from sandlot_worker.host.files import copy_sparse
 from sandlot_worker.host.programs import HostError
 from sandlot_worker.journal import Journal
 from sandlot_worker.machines import Host, Machine
@@ -102,27 +104,35 @@ class _Build:
         if upload and recipe.upload == "context":
             context = await in_thread(Context, upload)
             held.callback(context.close)
-        key, disk, defaults = await self._origin(held, upload)
+        if layer_id := order.start and order.start.layer_id:
+            # Its defaults are on its disk, so it boots before its steps are known: no cache.
+            self._machine = await shop.host.boot_layer_for_build(order.size, layer_id)
+            await self._machine.agent.prepare(order.sandbox_id)
+            key, disk = "", None
+            defaults = await Hands(self._machine.agent, self._log, None).take_over()
+        else:
+            key, disk, defaults = await self._origin(held, upload)
         is_of_base = disk is None
         sealed = order.sealed_env
         arguments = keys.open_env(shop.worker_key, order.sandbox_id, sealed) if sealed else {}
 
         steps, cached = [], 0
-        for step, action in plan.actions(recipe.steps, defaults, arguments):
-            if action:
+        for step, action in plan.actions(recipe, defaults, arguments):
+            if action and not layer_id:
                 self._place = _label(step)
                 content = None
                 if context and isinstance(action, plan.Copy):
                     content = await in_thread(context.digest, action)
                 key = key_of(key, action, content)
             steps.append((step, action, key))
-            if action and recipe.use_cache and (found := shop.cache.disk(key)):
+            if action and key and recipe.use_cache and (found := shop.cache.disk(key)):
                 disk, cached = found, len(steps)
                 held.enter_context(shop.cache.pinned(key))
 
         self._place = ""
-        machine = self._machine = await shop.host.boot_for_build(order.size, disk, is_of_base)
-        await machine.agent.prepare(order.sandbox_id)
+        if (machine := self._machine) is None:
+            machine = self._machine = await shop.host.boot_for_build(order.size, disk, is_of_base)
+            await machine.agent.prepare(order.sandbox_id)
         await shop.warden.enforce(order.sandbox_id, machine.parts.cell.network, order.network)
         hands = Hands(machine.agent, self._log, context)
         for number, (step, action, key) in enumerate(steps):
@@ -130,7 +140,8 @@ class _Build:
             self._begin(_label(step), " (cached)" if action and number < cached else note)
             if action and number >= cached:
                 await hands.do(action)
-                await self._keep(machine, key)
+                if key:
+                    await self._keep(machine, key)
         self._place = ""
         await hands.set_defaults(defaults, recipe.start)
         if recipe.start or recipe.ready:
@@ -148,11 +159,16 @@ class _Build:
         puller = Puller(
             self._scratch, shop.host.image.architecture.debian_name, shop.private_registries
         )
+        make_disk: Callable[[Path, int], Awaitable[plan.Defaults]] = puller.make_disk
         if recipe.image:
             self._log.say(f"FROM {recipe.image}")
             digest = await puller.find(parse_image(recipe.image), await self._login())
         elif upload and recipe.upload == "image":
             digest = await puller.find_in_archive(upload)
+        elif recipe.built_in == "base-science":
+            self._log.say("FROM base-science (built from Debian's archive at its first use)")
+            digest = (rootfs := await science.ensure_apart()).parent.name
+            make_disk = partial(_copy_disk, rootfs)
         else:
             return key_of(own, shop.host.image.digest), None, plan.Defaults()
         held.enter_context(shop.cache.pinned(key := key_of(own, digest)))
@@ -161,7 +177,7 @@ class _Build:
             self._log.say(f"{digest} ({'cached' if is_cached else 'fetching'})")
             if not is_cached:
                 disk, draft = self._scratch / "disk", self._scratch / "kept"
-                defaults = await puller.make_disk(disk, self._order.size.disk_mib)
+                defaults = await make_disk(disk, self._order.size.disk_mib)
                 await in_thread(shop.cache.keep, key, disk, draft, defaults)
         return key, shop.cache.disk(key), shop.cache.defaults(key)
 
@@ -203,6 +219,13 @@ class _Build:
         ]
         cause = error.cause if isinstance(error, Failed) else Cause.BUILD_FAILED
         return Failed(cause, "\n".join(filter(None, lines)))
+
+
+async def _copy_disk(source: Path, disk: Path, size_mib: int) -> plan.Defaults:
+    if size_mib < science.DISK_MIB:
+        raise Failed(Cause.BUILD_FAILED, f"it needs a disk_mib of {science.DISK_MIB} or more")
+    await in_thread(copy_sparse, source, disk)
+    return plan.Defaults()
 
 
 def _label(step: Step) -> str:

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from typing import Any
 
-from sandlot_guest.protocol import DEFAULTS_FILE, pack_defaults
+from sandlot_guest.protocol import DEFAULTS_FILE, DEFAULTS_FORMAT, pack_defaults
 from sandlot_shared import calls
 from sandlot_shared.errors import Cause, Code, Failed, Refusal
 from sandlot_shared.ids import Kind, new_id
@@ -55,6 +55,15 @@ class Hands:
                 if not exists and any(path.startswith(f"{folder}/") for path, _ in chosen):
                     pieces = itertools.chain([_new_folder(folder, owner)], pieces)
                 await self._write_tree(pieces)
+
+    async def take_over(self) -> plan.Defaults:
+        """Of a disk that is a template's. Ends the start command that its boot has begun."""
+        with suppress(Refusal):
+            await self._ask(calls.SignalCommand("template", _SIGKILL))
+        content = (await self._read(DEFAULTS_FILE)).removeprefix(DEFAULTS_FORMAT)
+        user, workdir, _, *variables = [*content.decode(errors="replace").split("\0"), "", ""]
+        pairs = (each.partition("=") for each in variables if each)
+        return plan.Defaults(user, workdir, {name: value for name, _, value in pairs})
 
     async def set_defaults(self, defaults: plan.Defaults, start: str | None) -> None:
         variables = [f"{name}={value}" for name, value in defaults.env.items()]
@@ -128,18 +137,21 @@ class Hands:
     async def _numbers_in(self, table: str, name: str) -> list[int]:
         if name == "root" or (name.isdecimal() and int(name) < 2**32):
             return [0 if name == "root" else int(name)]
-        text = b""
-        with suppress(Refusal):
-            async with aclosing(
-                self._agent.call(calls.ReadFile(f"/etc/{table}".encode(), "root"))
-            ) as answers:
-                async for answer in answers:
-                    if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
-                        break
+        text = await self._read(f"/etc/{table}".encode())
         for row in (line.split(b":") for line in text.splitlines()):
             if row[0] == name.encode() and row[2:] and row[2].isdigit():
                 return [int(field[:10]) % 2**32 for field in row[2:4] if field.isdigit()]
         raise Failed(Cause.BUILD_FAILED, f"/etc/{table} has no {name}")
+
+    async def _read(self, path: bytes) -> bytes:
+        """Empty if it cannot be read."""
+        text = b""
+        with suppress(Refusal):
+            async with aclosing(self._agent.call(calls.ReadFile(path, "root"))) as answers:
+                async for answer in answers:
+                    if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
+                        break
+        return text
 
 
 def _new_folder(path: str, owner: tuple[int, int]) -> calls.Entry:

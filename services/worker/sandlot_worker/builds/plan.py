@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 
 from sandlot_shared import dockerfile
 from sandlot_shared.dockerfile import DockerfileError
-from sandlot_shared.recipes import Step
+from sandlot_shared.recipes import Recipe, Step
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _USER_OF_BASE = "user"
@@ -45,14 +45,15 @@ Action = Run | Copy | MakeFolder
 
 
 def actions(
-    steps: Sequence[Step], defaults: Defaults, given: Mapping[str, str]
+    recipe: Recipe, defaults: Defaults, given: Mapping[str, str]
 ) -> Iterator[tuple[Step, Action | None]]:
     """Changes `defaults` on its way. Raises `DockerfileError`."""
     arguments: dict[str, str] = {}
     shell = ["/bin/sh", "-c"]
-    for step in steps:
+    for step in recipe.steps:
         known = {"PATH": _USUAL_PATH} | arguments | defaults.env
-        user, cwd = defaults.user or "root", defaults.workdir or "/"
+        user = step.user or defaults.user or recipe.steps_user
+        cwd = defaults.workdir or recipe.steps_folder
         action: Action | None = None
         match step.instruction:
             case "ARG":

@@ -25,14 +25,18 @@ class GuestImage(Struct, frozen=True):
     architecture: Architecture
 
 
+def cache_for(settings: HostSettings) -> Cache:
+    name = f"guest-v{_FORMAT}-{SUITE}-{guest_architecture(settings).debian_name}"
+    return Cache(Path(settings.cache_dir).absolute() / name)
+
+
 def ensure_guest_image(
     settings: HostSettings, progress: Progress = lambda step: None
 ) -> GuestImage:
     """Build the parts that the cache lacks, which needs root. Raises `ImageBuildError`."""
     architecture = guest_architecture(settings)
     mirror = settings.debian_mirror
-    folder = Path(settings.cache_dir).absolute()
-    cache = Cache(folder / f"guest-v{_FORMAT}-{SUITE}-{architecture.debian_name}")
+    cache = cache_for(settings)
 
     def build_emulator(target: Path) -> None:
         foreign.build_emulator(target, architecture, mirror, lambda s: progress(f"Emulator: {s}"))

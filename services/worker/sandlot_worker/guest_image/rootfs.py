@@ -50,12 +50,14 @@ def build_rootfs(
     mirror: str | None,
     progress: Progress,
     launcher: Sequence[str] = (),
+    more_packages: Sequence[str] = (),
+    size_mib: int = wire.MIN_DISK_MIB,
 ) -> None:
     tree = target / "tree"
     bootstrap(
         tree,
         variant="minbase",
-        packages=_PACKAGES,
+        packages=(*_PACKAGES, *more_packages),
         architecture=architecture,
         mirror=mirror,
         progress=progress,
@@ -69,7 +71,7 @@ def build_rootfs(
     run([*launcher, "chroot", tree, *add_user])
     _configure(tree)
     progress("writing the disk")
-    run(filesystem_command(tree, target / ROOTFS, wire.MIN_DISK_MIB))
+    run(filesystem_command(tree, target / ROOTFS, size_mib))
     shutil.rmtree(tree)
 
 

@@ -141,7 +141,9 @@ class Host:
         """Boot a copy of an ended machine's disk. `dead` stays as it is."""
         return await self._restorer.boot_disk_of(dead, instance)
 
-    async def boot_for_build(self, size: Size, disk: Path | None, is_of_base: bool) -> Machine:
+    async def boot_for_build(
+        self, size: Size, disk: Path | None, is_of_base: bool, inherited: Inheritance | None = None
+    ) -> Machine:
         """A running machine that is nobody's yet. Without `disk` it is the base template's."""
 
         async def attempt(timeout_s: float) -> Machine:
@@ -151,11 +153,15 @@ class Host:
                     await self._starter.boot(machine, disk)
                 else:
                     orphan = Inheritance(Ancestry(kernel=self.platform.kernel), [])
-                    await self._starter.boot_disk(machine, disk, orphan)
+                    await self._starter.boot_disk(machine, disk, inherited or orphan)
             return machine
 
         async with self._starter.boot_turns:
             return await again_if_stalled(attempt)
+
+    async def boot_layer_for_build(self, size: Size, layer_id: str) -> Machine:
+        with self._restorer.disk_of(layer_id) as (disk, inherited):
+            return await self.boot_for_build(size, disk, False, inherited)
 
     def layers(self) -> list[str]:
         """Tenants' layers on the shelf."""

@@ -3,8 +3,8 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -77,6 +77,14 @@ class Restorer:
                         _claim(machine, sandbox_id, instance)
                 self._memory.keep_for(layer_id, machine)
                 return machine
+
+    @contextmanager
+    def disk_of(self, layer_id: str) -> Iterator[tuple[Path, Inheritance]]:
+        """Kept on the shelf meanwhile."""
+        with self._keeper.pinned(layer_id):
+            _, ancestry = self._examine(layer_id, memory=False)
+            folder = self._shelf.folder(layer_id)
+            yield folder / layers.DISK_FILE, Inheritance(ancestry, [folder])
 
     async def boot_disk_of(self, dead: Machine, instance: str) -> Machine:
         if not dead.ended.done():

@@ -1,0 +1,1 @@
+"""E2B's dialect, translated at the edge into the native operations and calls."""

@@ -1,0 +1,91 @@
+"""Puts E2B's routes together."""
+
+from typing import Any
+
+from litestar import Litestar, Response, Router
+from litestar.datastructures import State
+from litestar.exceptions import MethodNotAllowedException, NotFoundException
+
+from sandlot_api import inputs
+from sandlot_api.app import traced
+from sandlot_api.caller import Backend, HttpRequest, admit_key
+from sandlot_api.e2b import (
+    builds,
+    creating,
+    errors,
+    filesystem,
+    processes,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    tokens,
+    transfers,
+)
+
+# The first parts of all their paths.
+ROOTS = frozenset(
+    (
+        *("sandboxes", "snapshots", "secrets", "templates", "v2", "v3", "volumes", "volumecontent"),
+        *("health", "files", "process.Process", "filesystem.Filesystem"),
+    )
+)
+
+
+def create_app(backend: Backend) -> Litestar:
+    control = Router(
+        "/",
+        route_handlers=[
+            *creating.ROUTES,
+            *sandboxes.ROUTES,
+            *snapshots.ROUTES,
+            *secrets.ROUTES,
+            *templates.ROUTES,
+            *builds.ROUTES,
+        ],
+        before_request=_admit_by_key,
+    )
+    inside = Router(
+        "/",
+        route_handlers=[*processes.ROUTES, *filesystem.ROUTES, *transfers.ROUTES],
+        before_request=_admit_by_token,
+        exception_handlers={Exception: errors.answer_inside},
+    )
+    return Litestar(
+        [control, inside, *builds.OPEN_ROUTES],
+        state=State({"backend": backend}),
+        middleware=[traced],
+        exception_handlers={
+            Exception: errors.answer,
+            NotFoundException: _no_such_route,
+            MethodNotAllowedException: _no_such_route,
+        },
+        request_max_body_size=2**63,
+        openapi_config=None,
+        logging_config=None,
+    )
+
+
+async def _admit_by_key(request: HttpRequest) -> None:
+    if not (key := request.headers.get("x-api-key", "")):
+        raise errors.E2bError(401, "send an API key as X-API-Key")
+    await admit_key(request, key)
+    _check_no_nul(request)
+
+
+async def _admit_by_token(request: HttpRequest) -> None:
+    _check_no_nul(request)
+    await tokens.admit(request)
+
+
+def _check_no_nul(request: HttpRequest) -> None:
+    inputs.check_no_nul(request)
+    if b"%00" in request.scope["query_string"]:
+        raise inputs.invalid("the URL's query", "holds a NUL byte")
+
+
+def _no_such_route(request: HttpRequest, _: Exception) -> Response[Any]:
+    """Never 404, which a client would take for a thing that does not exist."""
+    path = request.scope["path"]
+    what = "volumes" if path.startswith("/volume") else f"{request.method} {path}"
+    return errors.respond(errors.unsupported(what))

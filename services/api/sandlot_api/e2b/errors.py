@@ -1,0 +1,72 @@
+"""Errors as E2B's clients read them."""
+
+from typing import Any
+
+from litestar import Response
+
+from sandlot_api.caller import HttpRequest
+from sandlot_api.problems import problem_of
+from sandlot_shared.errors import Code, Refusal
+
+_STATUSES = {Code.UNSATISFIABLE: 400, Code.IDEMPOTENCY_MISMATCH: 409}
+
+
+class E2bError(Exception):
+    def __init__(self, status: int, message: str, *, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.retry_after_s = status, message, retry_after_s
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"code": self.status, "message": self.message}
+
+
+class NotRunning(E2bError):
+    """Clients match on this status and on these words."""
+
+    def __init__(self) -> None:
+        super().__init__(502, "The sandbox was not found")
+
+
+def unsupported(what: str) -> E2bError:
+    return E2bError(501, f"Sandlot does not support {what}")
+
+
+def translated(error: Exception) -> E2bError:
+    if isinstance(error, E2bError):
+        return error
+    problem = problem_of(error)
+    status = _STATUSES.get(Code(problem.code), problem.status)
+    return E2bError(status, problem.detail, retry_after_s=1 if status == 503 else None)
+
+
+def translated_inside(error: Exception) -> E2bError:
+    """Of a call into a sandbox, where 502 says that the sandbox is gone."""
+    if isinstance(error, Refusal):
+        if error.code == Code.WRONG_STATE:
+            return NotRunning()
+        if error.code == Code.PORT_UNREACHABLE:
+            return E2bError(502, f"The sandbox is running but port is not open: {error.message}")
+        if error.code == Code.GUEST_ERROR:
+            return E2bError(500, error.message)
+        if error.code == Code.INVALID_REQUEST and error.message.startswith("user: "):
+            return E2bError(401, error.message)
+        if error.code == Code.INPUT_CLOSED:
+            return E2bError(400, error.message)
+    return translated(error)
+
+
+def respond(error: E2bError) -> Response[Any]:
+    # Without being told, a client would repeat a create on 429 and on most of 5xx.
+    headers = {"Should-Retry": "false"}
+    if error.retry_after_s:
+        headers = {"Retry-After": str(error.retry_after_s)}
+    return Response(error.body, status_code=error.status, headers=headers)
+
+
+def answer(_: HttpRequest, error: Exception) -> Response[Any]:
+    return respond(translated(error))
+
+
+def answer_inside(_: HttpRequest, error: Exception) -> Response[Any]:
+    return respond(translated_inside(error))

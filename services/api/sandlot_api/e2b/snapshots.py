@@ -1,0 +1,68 @@
+"""Snapshots. One with a name is a version of the template of that name, as in E2B."""
+
+from functools import partial
+from typing import Annotated
+
+from litestar import Response, get, post
+from litestar.params import Parameter
+
+from sandlot_api import cursors, inputs, templating
+from sandlot_api.caller import HttpRequest, caller_of
+from sandlot_api.e2b import bodies, names, outcomes, views
+from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
+from sandlot_api.e2b.errors import unsupported
+from sandlot_shared import wire
+from sandlot_shared.store import snapshots
+
+
+class Take(Body):
+    name: str | None = None
+    memory: bool = True
+
+
+@post("/sandboxes/{sandbox_id:str}/snapshots")
+async def take(request: HttpRequest, sandbox_id: str) -> Json:
+    caller, body = caller_of(request), await bodies.read(request, Take)
+    if not body.memory:
+        raise unsupported("a snapshot without memory")
+    sandbox = await views.find(caller, sandbox_id)
+    if not body.name:
+        result = (await outcomes.request(caller, sandbox.id, "snapshot")).result or {}
+        return {"snapshotID": result["snapshot_id"], "names": []}
+    name, _, tag = names.reference(body.name, caller.store.region).partition(":")
+    templating.check_name(name)
+    tag = tag or wire.DEFAULT_TAG
+    build = inputs.native(wire.BuildTemplate, sandbox_id=sandbox.id, tags=[tag])
+    plan = partial(templating.plan_build, caller, name, build)
+    result = (await outcomes.carry_out(caller, plan)).result or {}
+    return {"snapshotID": result["version"], "names": [f"{name}:{names.other_tag(tag)}"]}
+
+
+@get("/snapshots")
+async def list_snapshots(
+    request: HttpRequest,
+    sandbox_id: Annotated[str | None, Parameter(query="sandboxID")] = None,
+    name: str | None = None,
+    limit: Limit = 100,
+    next_token: NextToken = None,
+) -> Response[list[Json]]:
+    caller = caller_of(request)
+    region = caller.store.region
+    found = await snapshots.search(
+        caller.store,
+        caller.tenant_id,
+        limit=limit + 1,
+        before=cursors.list_place(region, next_token),
+        sandbox_id=sandbox_id,
+        name=name and names.reference(name, region).partition(":")[0],
+        with_versions=True,
+    )
+    page = cursors.page_of(region, found, limit)
+    shown: list[Json] = [
+        {"snapshotID": each.id, "names": [each.template] * (each.kind == "template")}
+        for each in page.items
+    ]
+    return bodies.page(shown, page.next_cursor)
+
+
+ROUTES = [take, list_snapshots]

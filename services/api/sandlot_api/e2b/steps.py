@@ -1,0 +1,103 @@
+"""The steps of E2B's builder as a recipe of ours. Nothing here does I/O."""
+
+import json
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from sandlot_api import inputs
+from sandlot_api.e2b.bodies import Body
+from sandlot_api.e2b.errors import unsupported
+from sandlot_shared.dockerfile import MAX_STEPS
+from sandlot_shared.recipes import Step
+
+USER, HOME = "user", "/home/user"
+
+_LOGIN_SHELL = 'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; fi; exec /bin/sh -l -c "$0"'
+# With the shell alone, since an image need have no useradd.
+_ACCOUNT = f"""
+mkdir -p /etc/sudoers.d {HOME} && echo '{USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{USER}
+grep -qs ^{USER}: /etc/passwd && exit
+n=1000; while grep -qs ":$n:" /etc/passwd /etc/group; do n=$((n + 1)); done
+shell=/bin/sh; [ -x /bin/bash ] && shell=/bin/bash
+[ -f /etc/shadow ] && echo '{USER}:*:::::::' >> /etc/shadow
+echo {USER}:x:$n:$n::{HOME}:$shell >> /etc/passwd && echo {USER}:x:$n: >> /etc/group
+chown $n:$n {HOME}
+"""
+_ARGUMENT_COUNTS = {"RUN": (1, 2), "COPY": (2, 4), "WORKDIR": (1, 1), "USER": (1, 1)}
+
+
+class TheirStep(Body):
+    type: str
+    args: list[str] = []
+    force: bool | None = None
+    force_upload: bool | None = None
+    files_hash: str | None = None
+
+
+@dataclass
+class Translation:
+    """A step's line is its number, and 0 for those that come before theirs."""
+
+    steps: list[Step] = field(default_factory=list)
+    values: dict[str, str] = field(default_factory=dict)
+    """Of variables. They go as the build's arguments, which stay out of the log."""
+    uploads: dict[int, str] = field(default_factory=dict)
+    """The hash of each COPY's files, which the context has in a folder of that number."""
+
+
+def translate(theirs: list[TheirStep], *, needs_account: bool) -> Translation:
+    if len(theirs) > MAX_STEPS:
+        raise inputs.invalid("steps", f"there are more than {MAX_STEPS}")
+    done, user = Translation(), USER
+    if needs_account:
+        done.steps += [Step(0, "RUN", _ACCOUNT, user="root"), Step(0, "USER", USER)]
+    done.steps.append(Step(0, "SHELL", json.dumps(["/bin/sh", "-c", _LOGIN_SHELL])))
+    for number, step in enumerate(theirs, 1):
+        kind, args = step.type.upper(), step.args
+        if kind == "ENV":
+            done.steps += _variables(number, args, done.values)
+            continue
+        if kind not in _ARGUMENT_COUNTS:
+            raise unsupported(f"the build step {step.type}")
+        least, most = _ARGUMENT_COUNTS[kind]
+        if not (least <= len(args) <= most and all(args[:least])):
+            raise inputs.invalid(f"steps[{number - 1}].args", f"do not fit a {kind}")
+        if kind == "RUN":
+            done.steps.append(Step(number, kind, args[0], user="".join(args[1:])))
+        elif kind == "COPY":
+            done.uploads[number] = step.files_hash or ""
+            done.steps.append(Step(number, kind, _copy(number, user, *args)))
+        else:
+            done.steps.append(Step(number, kind, shlex.quote(args[0])))
+            user = args[0] if kind == "USER" else user
+    return done
+
+
+def _variables(number: int, args: list[str], values: dict[str, str]) -> list[Step]:
+    if len(args) % 2:
+        raise inputs.invalid(f"steps[{number - 1}].args", "must be names and values in turn")
+    steps = []
+    for name, value in zip(args[::2], args[1::2], strict=True):
+        if "$" in value:
+            written = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+        else:
+            values[argument := f"SANDLOT_VALUE_{len(values)}"] = value
+            steps.append(Step(number, "ARG", argument))
+            written = f'"${argument}"'
+        steps.append(Step(number, "ENV", f"{shlex.quote(name)}={written}"))
+    return steps
+
+
+def _copy(
+    number: int, user: str, source: str, destination: str, owner: str = "", mode: str = ""
+) -> str:
+    """The upload holds only what a pattern matched, so all below its fixed part is copied."""
+    parts = [str(number), *source.split("/")]
+    if patterns := [at for at, part in enumerate(parts) if re.search(r"[*?\[{]", part)]:
+        parts, destination = parts[: patterns[0]], destination + "/"
+    flags = {"chown": owner or user, "chmod": mode}
+    if not all(re.fullmatch(r"[\w.:-]*", value) for value in flags.values()):
+        raise inputs.invalid(f"steps[{number - 1}].args", "has no valid owner and mode")
+    written = [f"--{name}={value}" for name, value in flags.items() if value]
+    return " ".join([*written, shlex.quote("/".join(parts)), shlex.quote(destination)])

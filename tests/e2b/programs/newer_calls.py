@@ -1,0 +1,162 @@
+"""Calls that only newer SDKs have, and those that take long. Its argument is a scenario."""
+
+import asyncio
+import os
+import sys
+
+import e2b
+from e2b import Sandbox, Secret, Template
+from support import fetch, raises, until
+
+EVERYTHING = ["0.0.0.0/0"]
+SERVER = """
+import http.server
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200); self.end_headers(); self.wfile.write(bytes(self.headers))
+http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
+"""
+
+
+def output(box, command, **options):
+    return box.commands.run(command, **options).stdout.strip()
+
+
+async def forks_and_streams():
+    box = Sandbox.create(envs={"KEPT": "yes"})
+    watch = box.files.watch_dir("/tmp", include_entry=True)
+    children = box.fork(count=2)
+    assert [output(each, "echo $KEPT $E2B_SANDBOX_ID") for each in children] == [
+        f"yes {each.sandbox_id}" for each in children
+    ]
+    assert len({each._envd_access_token for each in (box, *children)}) == 3
+    oldest = Sandbox.list(
+        order="asc", query=e2b.SandboxQuery(started_after=box.get_info().started_at)
+    )
+    assert oldest.next_items()[0].sandbox_id == box.sandbox_id
+    assert all(each.kill() for each in children)
+
+    assert box.pause() and not box.pause()
+    box.connect()
+    box.files.make_dir("/tmp/made")
+    assert watch.get_new_events()[0].entry.type == e2b.FileType.DIR
+
+    counter = box.commands.run("wc -c", background=True, stdin=True)
+    box.commands.stream_input(counter.pid, (b"x" * 100_000 for _ in range(30)))
+    counter.close_stdin()
+    assert counter.wait().stdout == "3000000\n"
+
+    named = box.create_snapshot(name="saved")
+    assert named.names == ["saved:default"] and Template.get_info("saved").build_count == 1
+    assert [e.snapshot_id for e in Sandbox.list_snapshots(name="saved").next_items()] == [
+        named.snapshot_id
+    ]
+    copy = Sandbox.create("saved")
+    assert copy.files.exists("/tmp/made") and copy.kill() and Template.delete("saved")
+
+    box.pause()
+    box.connect(on_resume="reboot")
+    assert box.files.exists("/tmp/made") and not box.commands.list()
+    box.kill()
+
+
+async def ports_and_deadlines():
+    def serving(**options):
+        box = Sandbox.create(**options)
+        box.files.write("server.py", SERVER)
+        box.commands.run("python3 server.py", background=True, timeout=0).disconnect()
+        output(box, "until ss -Htln sport = :8000 | grep -q .; do sleep 0.2; done")
+        return box, f"http://{box.get_host(8000)}"
+
+    box, url = serving(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    assert fetch(url)[0] == 200 and fetch(f"http://{box.get_host(8001)}")[0] == 502
+    assert fetch(f"http://{box.get_host(49999)}/contexts")[0] == 403
+    assert fetch(f"http://{box.get_host(49983)}/files?path=server.py")[0] == 401
+    box.set_timeout(5)
+    await until(lambda: box.get_info().state == e2b.SandboxState.PAUSED)
+    assert fetch(url)[0] == 200
+    box.kill()
+
+    network = {"allow_public_traffic": False, "mask_request_host": "inside:${PORT}"}
+    box, url = serving(network=network)
+    assert fetch(url)[0] == fetch(url, E2B_Traffic_Access_Token="wrong")[0] == 403
+    status, seen = fetch(url, E2B_Traffic_Access_Token=box.traffic_access_token)
+    assert status == 200 and b"inside:8000" in seen and b"token" not in seen.lower()
+    box.pause()
+    assert fetch(url, E2B_Traffic_Access_Token=box.traffic_access_token)[0] == 502
+    box.connect().set_timeout(1)
+    await until(lambda: not box.is_running())
+    with raises(e2b.NotFoundException):
+        box.get_info()
+
+
+async def network():
+    def reaches(host, scheme="http"):
+        return output(box, f"curl -sf -o /dev/null {scheme}://{host}; echo $?") == "0"
+
+    box = Sandbox.create()
+    assert reaches("allowed.test") and reaches("other.test")
+    box.update_network({"deny_out": ["198.51.100.0/24"], "allow_out": ["198.51.100.19"]})
+    assert reaches("other.test") and not reaches("allowed.test")
+    box.update_network({"allow_internet_access": False})
+    assert not reaches("other.test") and box.get_info().allow_internet_access is False
+    with raises(e2b.SandboxException, "denyOut"):
+        box.update_network({"allow_out": ["allowed.test"]})
+
+    secret = Secret.create("Token", "first", metadata={"of": "test"})
+    with raises(e2b.SecretException, "already"):
+        Secret.create("token", "again")
+    updated = Secret.update(secret.secret_id, "rotated-value")
+    assert (updated.name, updated.version, updated.metadata) == ("token", 2, {"of": "test"})
+    headers = {"Authorization": f"Bearer {Secret.fill('token')}", "X-Plain": "written-value"}
+    rules = {"allowed.test": [{"transform": {"headers": headers}}]}
+    box.update_network({"allow_out": ["allowed.test"], "deny_out": EVERYTHING, "rules": rules})
+    assert reaches("allowed.test", "https") and not reaches("other.test")
+    assert box.get_info().network["allow_out"] == ["allowed.test"]
+    assert [each.name for each in Secret.list().next_items()] == ["token"]
+    assert Secret.destroy("token") and not Secret.exists("token")
+    box.kill()
+
+
+async def derived_templates():
+    size = {"cpu_count": 1, "memory_mb": 256}
+    first = (
+        Template()
+        .from_image(os.environ["IMAGE"], username="me", password=os.environ["IMAGE_PASSWORD"])
+        .set_envs({"FROM": "first"})
+        .run_cmd("id -un > first")
+        .set_start_cmd("exec sleep 1111", "true")
+    )
+    Template.build(first, "first", **size)
+    second = Template().from_template("first").run_cmd("echo $FROM > second")
+    built = Template.build(second.set_start_cmd("exec sleep 2222", "true"), "second:v1", **size)
+    assert [each.build_id for each in Template.list_builds("second").next_items()] == [
+        built.build_id
+    ]
+    assert Template.delete("first")
+    assert "second" in [each.template_id for each in Template.list().next_items()]
+    box = Sandbox.create(f"second:{built.build_id}")
+    seen = output(box, "cat first second; ps | grep -o 'sleep [12]...'", shell=["/bin/sh", "-c"])
+    assert seen == "user\nfirst\nsleep 2222", seen
+    box.kill()
+
+
+async def refusals():
+    box = Sandbox.create()
+    for name, call in {
+        "volumes": lambda: e2b.Volume.create("data"),
+        "volumeMounts": lambda: Sandbox.create(volume_mounts={"/data": "data"}),
+        "mcp": lambda: Sandbox.create(mcp={"github/example/server": {"run_cmd": "true"}}),
+        "egressProxy": lambda: box.update_network({"egress_proxy": {"address": "proxy.test:1"}}),
+        "paused-retention": lambda: box.set_paused_retention(86400),
+        "without memory": lambda: box.pause(keep_memory=False),
+        "metadata": lambda: box.files.write("a", "", metadata={"a": "b"}),
+    }.items():
+        with raises(Exception, name):
+            call()
+    with raises(e2b.SandboxException, "404"):
+        Sandbox.create("no-such-template")
+    box.kill()
+
+
+asyncio.run(globals()[sys.argv[1]]())
