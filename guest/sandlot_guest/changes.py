@@ -99,7 +99,7 @@ class Changes:
         if not name or number not in self._folders:
             return []
         name = self._folders[number] + name
-        changes = [(_CHANGES[mask & _WANTED], name)]
+        changes = [(change, name) for bit, change in _CHANGES.items() if mask & bit]
         if mask & _IS_FOLDER and mask & _MOVED_FROM:
             inside = name + b"/"
             self._folders = {n: f for n, f in self._folders.items() if not f.startswith(inside)}

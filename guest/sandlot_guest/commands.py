@@ -124,7 +124,7 @@ class Commands:
     def _launch(self, fields: list[bytes]) -> Command:
         command_id, fingerprint, flags, user, cwd, timeout_s, size, note = fields[:8]
         count, *rest, stdin = fields[8:]
-        if len(self._running) >= MAX_RUNNING:
+        if len(self._known) - len(self._ended) >= MAX_RUNNING:
             raise Refusal(errors.TOO_MANY, f"a sandbox runs at most {MAX_RUNNING} commands at once")
         account, argv = self._accounts.find(user), rest[: int(count)]
         variables = self._trust.variables + account.variables + rest[int(count) :]

@@ -1,7 +1,7 @@
 """E2B's clients default to its cloud, so they run only in a namespace with no route out."""
 
 import json
-import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -50,7 +50,7 @@ def run(stack, internet, registry, tmp_path_factory):
     }
 
     def run_program(*argv, **more):
-        assert os.readlink("/proc/thread-self/ns/net") != os.readlink("/proc/1/ns/net")
+        assert {name for _, name in socket.if_nameindex()} >= {"lo", "near"}, "not our namespace"
         result = subprocess.run(
             argv, env=variables | more, cwd=home, capture_output=True, text=True, timeout=580
         )

@@ -64,6 +64,7 @@ def test_nothing_opens_without_its_own_credential(http, box, stack):
         refused(http.get("/files?path=/etc/hosts", headers=routed | {"X-Access-Token": wrong}), 401)
     assert http.get("/files?path=/etc/hosts", headers={"X-Access-Token": token}).is_success
     refused(http.get("/", headers=routed | {"E2b-Sandbox-Port": "8000"}), 403)
+    refused(http.get("/v2/sandboxes?aNewFilter=1"), 501, "aNewFilter")
     refused(http.get("/health", headers={"E2b-Sandbox-Id": "unknown"}), 502, "was not found")
     refused(http.put("/templates/uploads/a.b.9999999999.c", content=b""), 401)
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import TypeVar
 
+import msgspec
 import tenacity
 
 from sandlot_api import waking
@@ -26,6 +27,7 @@ _CONNECT_TIMEOUT_S = 3
 # Suspends count too, so a call is given up only after so many moves in quick succession.
 _QUICK_MOVES = 8
 _QUICK_S = 0.25
+_MAX_LIST_BYTES = 32 * 1024 * 1024
 
 
 class VmStopped(Refusal):
@@ -59,9 +61,12 @@ async def do(caller: Caller, reference: str, request: calls.Call) -> None:
 async def collect(caller: Caller, reference: str, request: calls.Call, kind: type[T]) -> list[T]:
     """For a call that lists things. The worker has bounded how many."""
     found: list[T] = []
+    size_bytes = 0
     async with aclosing(await call(caller, reference, request)) as answers:
         while isinstance(answer := await anext(answers), kind):
             found.append(answer)
+            if (size_bytes := size_bytes + len(msgspec.msgpack.encode(answer))) > _MAX_LIST_BYTES:
+                raise Refusal(Code.TOO_LARGE, f"the list is over {_MAX_LIST_BYTES} bytes")
     return found
 
 

@@ -30,6 +30,10 @@ ROOTS = frozenset(
         *("health", "files", "process.Process", "filesystem.Filesystem"),
     )
 )
+_QUERY_NAMES = {
+    *("limit", "nextToken", "metadata", "state", "order", "startedAfter", "template", "start"),
+    *("end", "sandboxID", "name", "statuses", "tags", "logsOffset"),
+}
 
 
 def create_app(backend: Backend) -> Litestar:
@@ -71,6 +75,9 @@ async def _admit_by_key(request: HttpRequest) -> None:
         raise errors.E2bError(401, "send an API key as X-API-Key")
     await admit_key(request, key)
     _check_no_nul(request)
+    # A filter that was ignored would match everything.
+    if unknown := request.query_params.keys() - _QUERY_NAMES:
+        raise errors.unsupported(f"the query parameter {min(unknown)}")
 
 
 async def _admit_by_token(request: HttpRequest) -> None:

@@ -4,14 +4,14 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from litestar import Response
-from litestar.params import Parameter
+from litestar.params import Parameter, QueryParameter
 
 from sandlot_api import inputs
 from sandlot_api.caller import HttpRequest
 from sandlot_api.e2b.errors import unsupported
 
 Limit = Annotated[int, Parameter(ge=1, le=100)]
-NextToken = Annotated[str | None, Parameter(query="nextToken")]
+NextToken = Annotated[str | None, QueryParameter(name="nextToken")]
 Json = dict[str, Any]
 
 
@@ -37,13 +37,13 @@ def page(items: list[Json], next_token: str | None) -> Response[list[Json]]:
 
 
 def _refuse_unknown(sent: Any, read: object, place: str) -> None:
-    """An unknown field that is empty asks for nothing, and a newer SDK may always send it."""
+    """An unknown field that is empty or false asks for nothing, and a newer SDK may always send it."""
     if isinstance(read, msgspec.Struct):
         known = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
         for key, value in sent.items():
             if key in known:
                 _refuse_unknown(value, getattr(read, known[key]), f"{place}{key}.")
-            elif value:
+            elif value or type(value) in (int, float):
                 raise unsupported(f"the option {place}{key}")
     elif isinstance(read, list):
         for each_sent, each_read in zip(sent, read, strict=True):

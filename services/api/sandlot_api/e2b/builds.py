@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 from litestar import get, post, put
-from litestar.params import Parameter
+from litestar.params import QueryParameter
 from msgspec import field
 from msgspec.structs import replace
 
@@ -144,7 +144,7 @@ async def get_status(
     request: HttpRequest,
     template: str,
     build_id: str,
-    offset: Annotated[int, Parameter(query="logsOffset", ge=0, le=2**31)] = 0,
+    offset: Annotated[int, QueryParameter(name="logsOffset", ge=0, le=2**31)] = 0,
     limit: Limit = 100,
 ) -> Json:
     caller = caller_of(request)

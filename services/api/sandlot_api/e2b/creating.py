@@ -59,7 +59,7 @@ async def create(request: HttpRequest, idempotency_key: IdempotencyKey = None) -
     operation = await operations.submit_once(caller, plan, wire.MAX_WAIT_S, claim)
     if operation.error:
         await _discard(caller, operation.sandbox_id)
-    outcomes.succeeded(operation)
+    await outcomes.until_ready(caller, outcomes.succeeded(operation))
     return views.connection(request, operation.sandbox_id, reference.partition(":")[0])
 
 

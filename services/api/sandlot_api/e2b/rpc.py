@@ -85,11 +85,8 @@ async def serve(request: HttpRequest, methods: Mapping[str, Method], name: str) 
                 raise inputs.invalid("Content-Type", f"must be {_STREAM_TYPE}")
             return Response(await answer)
         incoming = (bodies.decode(each, method.kind) async for each in _frames(request))
-        if method.streams_in:
-            argument: object = incoming
-        elif len(received := [each async for each in incoming]) == 1:
-            argument = received[0]
-        else:
+        argument = incoming if method.streams_in else await anext(incoming, None)
+        if not method.streams_in and (argument is None or await anext(incoming, None)):
             raise inputs.invalid("the body", "must hold one message")
         if not isinstance(messages := method.handle(call, argument), AsyncGenerator):
             messages = _only(messages)

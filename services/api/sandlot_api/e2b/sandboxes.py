@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from urllib.parse import unquote, unquote_plus
 
 from litestar import Response, delete, get, post, put
-from litestar.params import Parameter
+from litestar.params import QueryParameter
 from msgspec import Meta, field
 
 from sandlot_api import cursors, inputs, inside, policies, specs
@@ -60,7 +60,8 @@ async def connect(request: HttpRequest, sandbox_id: str) -> Response[Json]:
     ):
         await _set_timeout(caller, sandbox, body.timeout)
     if wakes:
-        await outcomes.request(caller, sandbox.id, "wake", Options(memory=body.memory))
+        woken = await outcomes.request(caller, sandbox.id, "wake", Options(memory=body.memory))
+        await outcomes.until_ready(caller, woken)
     described = views.connection(request, sandbox.id, views.template_id(sandbox))
     return Response(described, status_code=201 if wakes else 200)
 
@@ -74,9 +75,9 @@ async def get_info(request: HttpRequest, sandbox_id: str) -> Json:
 async def list_sandboxes(
     request: HttpRequest,
     metadata: str = "",
-    states: Annotated[list[str] | None, Parameter(query="state")] = None,
+    states: Annotated[list[str] | None, QueryParameter(name="state")] = None,
     order: Literal["asc", "desc"] = "desc",
-    started_after: Annotated[datetime | None, Parameter(query="startedAfter")] = None,
+    started_after: Annotated[datetime | None, QueryParameter(name="startedAfter")] = None,
     template: str | None = None,
     limit: Limit = 100,
     next_token: NextToken = None,

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Annotated
 
 from litestar import Response, get, post
-from litestar.params import Parameter
+from litestar.params import QueryParameter
 
 from sandlot_api import cursors, inputs, templating
 from sandlot_api.caller import HttpRequest, caller_of
@@ -41,7 +41,7 @@ async def take(request: HttpRequest, sandbox_id: str) -> Json:
 @get("/snapshots")
 async def list_snapshots(
     request: HttpRequest,
-    sandbox_id: Annotated[str | None, Parameter(query="sandboxID")] = None,
+    sandbox_id: Annotated[str | None, QueryParameter(name="sandboxID")] = None,
     name: str | None = None,
     limit: Limit = 100,
     next_token: NextToken = None,

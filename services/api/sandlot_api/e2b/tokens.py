@@ -16,8 +16,9 @@ from sandlot_shared.store import sandboxes
 
 Purpose = Literal["access", "traffic", "upload"]
 
-# Anyone can ask for a search, so all of them together get one thread.
+# Anyone can ask for a search, so all of them together get one thread, and a short queue.
 _searching = asyncio.Lock()
+_queue = asyncio.Semaphore(256)
 
 
 def issue(backend: Backend, purpose: Purpose, subject: str) -> str:
@@ -65,15 +66,19 @@ async def _signer(request: HttpRequest) -> str:
     if expiry and int(expiry) < time.time():
         raise E2bError(401, "signature is already expired")
     operation = "read" if request.method == "GET" else "write"
-    head = f"{query.get('path', '')}:{operation}:{query.get('username', '')}:"
+    head = hashlib.sha256(
+        f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode()
+    )
     tail, signature = f":{expiry}" if expiry else "", query["signature"].encode()
 
     def has_signed(sandbox_id: str) -> bool:
-        digest = hashlib.sha256(f"{head}{issue(backend, 'access', sandbox_id)}{tail}".encode())
+        (digest := head.copy()).update(f"{issue(backend, 'access', sandbox_id)}{tail}".encode())
         genuine = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
         return hmac.compare_digest(genuine, signature)
 
-    async with _searching:
+    if _queue.locked():
+        raise E2bError(429, "too many signed URLs are being checked", retry_after_s=1)
+    async with _queue, _searching:
         candidates = await sandboxes.callable_ids(backend.store)
         found = await asyncio.to_thread(next, filter(has_signed, candidates), None)
     if found is None:

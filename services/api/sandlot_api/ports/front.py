@@ -45,8 +45,10 @@ class Front:
         name: PortName,
         *,
         is_admitted: bool = False,
+        needs_listing: bool = False,
         explain: Callable[[Exception], Explanation] | None = None,
     ) -> None:
+        """With `needs_listing`, the port is public only by its own number."""
         headers, has_begun = dict(scope["headers"]), False
 
         async def send_and_note(message: dict[str, Any]) -> None:
@@ -59,7 +61,8 @@ class Front:
         relay = http.relay if scope["type"] == "http" else websocket.relay
         try:
             sandbox, allowance_s = await self._load(name), None
-            if not is_admitted:
+            numbers = {name.port} if needs_listing else {name.port, wire.EVERY_PORT}
+            if not (is_admitted or numbers & set(sandbox.spec.public_ports)):
                 allowance_s = await self._admit(sandbox, name, headers.get(KEY_HEADER, b""))
             caller = Caller(self._backend, sandbox.tenant_id)
             translation = Translation(origin, name.port, sandbox.spec.port_host)
@@ -79,8 +82,6 @@ class Front:
     async def _admit(self, sandbox: Sandbox, name: PortName, api_key: bytes) -> float | None:
         """Returns how long a link has left."""
         backend = self._backend
-        if {name.port, wire.EVERY_PORT} & set(sandbox.spec.public_ports):
-            return None
         if (left_s := (names.expiry_of(backend.encryption_key, name) or 0) - time.time()) > 0:
             return left_s
         key = api_key.decode("latin-1").strip()
