@@ -37,7 +37,7 @@ def page(items: list[Json], next_token: str | None) -> Response[list[Json]]:
 
 
 def _refuse_unknown(sent: Any, read: object, place: str) -> None:
-    """An unknown field that is empty or false asks for nothing, and a newer SDK may always send it."""
+    """An unknown field that is empty or false asks for nothing, and a newer SDK may send it."""
     if isinstance(read, msgspec.Struct):
         known = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
         for key, value in sent.items():

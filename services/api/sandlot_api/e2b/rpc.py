@@ -86,7 +86,7 @@ async def serve(request: HttpRequest, methods: Mapping[str, Method], name: str) 
             return Response(await answer)
         incoming = (bodies.decode(each, method.kind) async for each in _frames(request))
         argument = incoming if method.streams_in else await anext(incoming, None)
-        if not method.streams_in and (argument is None or await anext(incoming, None)):
+        if not method.streams_in and (argument is None or await anext(incoming, None) is not None):
             raise inputs.invalid("the body", "must hold one message")
         if not isinstance(messages := method.handle(call, argument), AsyncGenerator):
             messages = _only(messages)
