@@ -10,7 +10,7 @@ ifdef SUDO_UID
 export PYTHONDONTWRITEBYTECODE := 1
 endif
 
-.PHONY: run down test test-kvm test-other-architecture lint bench soak venv dev-venv
+.PHONY: run down test chaos test-kvm test-other-architecture lint bench soak venv dev-venv
 .NOTPARALLEL:
 
 # The example must reach this stack, whichever other the shell points at.
@@ -44,6 +44,11 @@ test-other-architecture: dev-venv
 test-kvm: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2
 	$(AS_ROOT) $(BIN)/python -m lab $(ARGS)
+
+chaos: dev-venv
+	@$(PREPARE_HOST) ip=iproute2
+	@$(AS_ROOT) $(BIN)/python -m scripts.tools
+	$(AS_ROOT) $(BIN)/python -m chaos $(ARGS)
 
 soak: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2

@@ -10,7 +10,7 @@ import cyclopts
 import structlog
 from msgspec.structs import replace
 
-from bench import create, e2b, egress, inside, suspend
+from bench import create, e2b, egress, inside, scale, suspend
 from bench.bare import bare_host
 from bench.runsc import Runsc
 from bench.samples import Samples
@@ -19,13 +19,23 @@ from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.guest_image import ensure_guest_image
 from tests.egress.internet import small_internet
 
+Section = Literal["create", "suspend", "egress", "inside", "e2b", "scale"]
 
-def main(
-    rounds: int = 36, only: Literal["create", "suspend", "egress", "inside", "e2b"] | None = None
-) -> None:
+
+def main(rounds: int = 36, only: Section | None = None) -> None:
     """Let nothing else run meanwhile."""
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
-    samples, settings = Samples(), load(HostSettings)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
+    samples = Samples()
+    vmm = "no VM" if only == "scale" else _measure_with_vms(samples, rounds, only)
+    if only in (None, "scale"):
+        scale.measure(samples, rounds)
+    print(f"\n{os.cpu_count()} cores, {os.uname().machine}, {vmm}\n")
+    sys.exit(0 if samples.report() else 1)
+
+
+def _measure_with_vms(samples: Samples, rounds: int, only: Section | None) -> str:
+    """Returns which VMM it was."""
+    settings = load(HostSettings)
     # Not /tmp, which can be a tmpfs: that would make every fsync free.
     with tempfile.TemporaryDirectory(prefix="sandlot-bench-", dir="/var/tmp") as scratch:
         folder = Path(scratch)
@@ -47,9 +57,7 @@ def main(
                 inside.measure(samples, stack, bare, rounds)
             if only in (None, "e2b"):
                 e2b.measure(samples, stack, rounds)
-    vmm = f"{worker['vmm']} {worker['vmm_version']} ({worker['accelerator']})"
-    print(f"\n{os.cpu_count()} cores, {os.uname().machine}, {vmm}\n")
-    sys.exit(0 if samples.report() else 1)
+    return f"{worker['vmm']} {worker['vmm_version']} ({worker['accelerator']})"
 
 
 cyclopts.run(main)

@@ -15,14 +15,14 @@ from tenacity import retry, stop_after_delay, wait_fixed
 from sandlot_cli.stack.ports import free_port
 from scripts.tools import ensure_tool
 
-_HOST = "127.0.0.1"
 _until_serving = retry(stop=stop_after_delay(90), wait=wait_fixed(0.05), reraise=True)
 
 
 class S3Server:
     """The S3 gateway is a process of its own, so it stops and starts without losing a byte."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, host="127.0.0.1"):
+        self._host = host
         self._weed = ensure_tool("weed")
         self._folder = folder
         self._children = {}
@@ -33,15 +33,15 @@ class S3Server:
             ports.add(free_port())
         parts = ("master", "volume", "filer", "s3")
         self._ports = {part: (ports.pop(), ports.pop()) for part in parts}
-        self._filer = f"http://{_HOST}:{self._ports['filer'][0]}"
-        self.endpoint = f"http://{_HOST}:{self._ports['s3'][0]}"
+        self._filer = f"http://{self._host}:{self._ports['filer'][0]}"
+        self.endpoint = f"http://{self._host}:{self._ports['s3'][0]}"
 
     def new_bucket(self):
         """The variables that point a stack at a new, empty bucket."""
         name = f"bucket-{next(self._buckets)}"
         httpx.post(f"{self._filer}/buckets/{name}/", trust_env=False).raise_for_status()
         # Left to itself, a new master keeps the first write waiting 14 s for a volume.
-        grow = f"http://{_HOST}:{self._ports['master'][0]}/vol/grow?collection={name}&count=1"
+        grow = f"http://{self._host}:{self._ports['master'][0]}/vol/grow?collection={name}&count=1"
         _until_serving(lambda: httpx.get(grow, trust_env=False).raise_for_status())()
         return {
             "SANDLOT_STORE_URL": f"s3://{name}/snapshots",
@@ -63,7 +63,7 @@ class S3Server:
         self._spawn(
             "s3",
             "-config=s3.json",
-            "-filer={}:{}.{}".format(_HOST, *self._ports["filer"]),
+            "-filer={}:{}.{}".format(self._host, *self._ports["filer"]),
             "-port={}".format(self._ports["s3"][0]),
             "-port.grpc={}".format(self._ports["s3"][1]),
             "-port.iceberg=0",
@@ -87,7 +87,7 @@ class S3Server:
         self._spawn(
             "server",
             *ports,
-            f"-ip={_HOST}",
+            f"-ip={self._host}",
             f"-dir={self._folder}",
             "-master.telemetry=false",
             "-master.peers=none",
@@ -109,7 +109,13 @@ class S3Server:
         environ = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self._folder / f"{command}.log", "ab") as log:
             self._children[command] = subprocess.Popen(
-                [self._weed, f"-logdir={self._folder}", command, f"-ip.bind={_HOST}", *options],
+                [
+                    self._weed,
+                    f"-logdir={self._folder}",
+                    command,
+                    f"-ip.bind={self._host}",
+                    *options,
+                ],
                 cwd=self._folder,
                 env=environ,
                 stdout=log,

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Group, UnknownCommandError
@@ -45,6 +46,7 @@ SANDBOX_COMMANDS = {
 }
 STACK_COMMANDS = {
     "up": "Start Sandlot on this machine.",
+    "join": "Run a worker on this machine, for a Sandlot elsewhere.",
     "down": "Suspend every sandbox, and stop the local stack.",
     "status": "Show the local stack's processes.",
     "env": "Print the settings that reach the local stack.",
@@ -79,7 +81,7 @@ def build_app() -> App:
     for order, (name, summary) in enumerate(STACK_COMMANDS.items()):
         path = f"sandlot_cli.stack.commands:{name}"
         app.command(path, name=name, help=summary, group=stack, sort_key=order)
-    summary = "Manage tenants, keys, lists of hosts and projections."
+    summary = "Manage tenants, keys, workers, lists of hosts and projections."
     app.command("sandlot_cli.admin:app", name="admin", help=summary, group=stack)
     return app
 
@@ -89,6 +91,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     name = tokens[0] if tokens else ""
     # httpx's own command line, which it treats as optional, is a third of our start-up time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    warnings.showwarning = lambda message, *_, **__: warn(str(message))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

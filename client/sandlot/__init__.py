@@ -17,6 +17,7 @@ from sandlot.errors import (
     OperationFailedError,
     PermissionDeniedError,
     ProtocolError,
+    RegionUnreachableWarning,
     SandlotError,
     UnavailableError,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "PortInfo",
     "PortLink",
     "ProtocolError",
+    "RegionUnreachableWarning",
     "Sandbox",
     "SandboxInfo",
     "SandlotError",

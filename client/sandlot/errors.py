@@ -144,3 +144,11 @@ def invalid_request(message: str) -> ApiError:
 
 def _blank(kind: type[SandlotError], message: str) -> SandlotError:
     return kind.__new__(kind, message)
+
+
+class RegionUnreachableWarning(UserWarning):
+    """A list or a subscription over several regions lacks this one's part, for now."""
+
+    def __init__(self, region: str) -> None:
+        super().__init__(f"the region {region} is not answering, so its part is missing")
+        self.region = region

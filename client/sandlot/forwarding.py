@@ -56,7 +56,7 @@ class Forwarding(socketserver.ThreadingTCPServer):
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         try:
             with connect(
-                "ws" + self._session.url.rstrip("/").removeprefix("http") + self._path,
+                "ws" + self._session.home_of(self._path).removeprefix("http") + self._path,
                 additional_headers={"Authorization": self._session.authorization},
                 proxy=proxy_for(self._session.base),
                 compression=None,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from sandlot_shared.wire import (
+    LossAction,
     NetworkPolicy,
     SandboxState,
     TerminalSize,
@@ -54,6 +55,8 @@ class CreateOptions(TimerOptions, total=False):
     network: Network | None
     public_ports: Sequence[int] | None
     region: str | None
+    on_worker_lost: LossAction | None
+    port_host: str | None
 
 
 class BuildOptions(TypedDict, total=False):
@@ -95,6 +98,7 @@ class SandboxFilter(TypedDict, total=False):
     name: str | None
     metadata: dict[str, str] | None
     include_deleted: bool
+    regions: str | None
 
 
 class SandboxEventFilter(TypedDict, total=False):
@@ -107,3 +111,4 @@ class SandboxEventFilter(TypedDict, total=False):
 
 class EventFilter(SandboxEventFilter, total=False):
     sandbox_id: str | None
+    regions: str | None

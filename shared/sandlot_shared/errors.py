@@ -23,6 +23,7 @@ class Code(StrEnum):
     IDEMPOTENCY_MISMATCH = "idempotency_mismatch"
     UNSATISFIABLE = "unsatisfiable"
     TOO_MANY = "too_many"
+    RATE_LIMITED = "rate_limited"
     INTERNAL = "internal"
     GUEST_ERROR = "guest_error"
     PORT_UNREACHABLE = "port_unreachable"
@@ -44,6 +45,7 @@ STATUS = {
     Code.IDEMPOTENCY_MISMATCH: HTTPStatus.UNPROCESSABLE_ENTITY,
     Code.UNSATISFIABLE: HTTPStatus.UNPROCESSABLE_ENTITY,
     Code.TOO_MANY: HTTPStatus.TOO_MANY_REQUESTS,
+    Code.RATE_LIMITED: HTTPStatus.TOO_MANY_REQUESTS,
     Code.INTERNAL: HTTPStatus.INTERNAL_SERVER_ERROR,
     Code.GUEST_ERROR: HTTPStatus.BAD_GATEWAY,
     Code.PORT_UNREACHABLE: HTTPStatus.BAD_GATEWAY,
@@ -65,9 +67,11 @@ class Cause(StrEnum):
     """Why an operation or a sandbox failed."""
 
     NO_CAPACITY = "no_capacity"
+    QUOTA_EXCEEDED = "quota_exceeded"
     TIMED_OUT = "timed_out"
     START_FAILED = "start_failed"
     WORKER_ERROR = "worker_error"
+    WORKER_LOST = "worker_lost"
     VM_LOST = "vm_lost"
     HOST_OUT_OF_MEMORY = "host_out_of_memory"
     VMM_EXITED = "vmm_exited"
@@ -87,7 +91,9 @@ class Cause(StrEnum):
 
 FAULT: dict[Cause, Fault] = {
     Cause.NO_CAPACITY: "platform",
+    Cause.QUOTA_EXCEEDED: "caller",
     Cause.TIMED_OUT: "platform",
+    Cause.WORKER_LOST: "platform",
     Cause.START_FAILED: "platform",
     Cause.WORKER_ERROR: "platform",
     Cause.VM_LOST: "platform",

@@ -40,6 +40,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     network: NetworkPolicy = wire.NO_NETWORK
     public_ports: tuple[int, ...] = ()
     port_host: str | None = None
+    on_worker_lost: wire.LossAction = "fail"
     queue_timeout_s: float
     timers: Timers = Timers()
     snapshot_id: str | None = None
@@ -47,7 +48,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     template_version: str | None = None
     recipe: Recipe | None = None
     is_builder: bool = False
-    """It is there to become a template, and is deleted after its last operation."""
+    """It is there to make a template or copy a snapshot, and goes after its last operation."""
 
 
 class Capture(Struct, frozen=True, kw_only=True):
@@ -71,6 +72,12 @@ class Layer(Struct, frozen=True, kw_only=True):
     capture: Capture
     stored_bytes: int
     public_layers: tuple[str, ...]
+    stored_at: datetime | None = None
+
+
+class ForeignLayer(Struct, frozen=True):
+    region: str
+    layer: Layer
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -90,8 +97,12 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Of an operation. Each kind reads those that it has."""
 
-    reason: Literal["caller", "call_inside", "idle", "timeout", "checkpoint", "build"] = "caller"
+    reason: Literal[
+        "caller", "call_inside", "idle", "timeout", "checkpoint", "build", "drain", "worker_lost"
+    ] = "caller"
     origin: Layer | None = None
+    foreign: ForeignLayer | None = None
+    """A create with it starts no VM: it copies this layer here, and ends suspended in the copy."""
     memory: bool = True
     snapshot_id: str | None = None
     name: str | None = None
@@ -120,6 +131,12 @@ class SandboxRequested(BaseEvent, frozen=True, tag="sandbox.requested"):
 
 class SandboxPlaced(BaseEvent, frozen=True, tag="sandbox.placed"):
     worker_id: str
+    epoch: int
+
+
+class SandboxUnplaced(BaseEvent, frozen=True, tag="sandbox.unplaced"):
+    """Its worker was lost before it had a VM there, so it waits for another."""
+
     epoch: int
 
 
@@ -173,6 +190,18 @@ class SandboxWoken(BaseEvent, frozen=True, tag="sandbox.woken"):
 
 class SandboxFailed(BaseEvent, frozen=True, tag="sandbox.failed"):
     failure: Failure
+    newest_snapshot_id: str | None = None
+
+
+class SandboxRestored(BaseEvent, frozen=True, tag="sandbox.restored"):
+    """After the loss of its worker. All that it did since the snapshot is gone."""
+
+    snapshot_id: str | None
+    age_s: float | None
+
+
+class SandboxRecovered(BaseEvent, frozen=True, tag="sandbox.recovered"):
+    """Its worker is back with the VM, so nothing is gone."""
 
 
 class SandboxDeleted(BaseEvent, frozen=True, tag="sandbox.deleted"):
@@ -225,6 +254,7 @@ OperationEnded = OperationSucceeded | OperationFailed | OperationCanceled
 Event = (
     SandboxRequested
     | SandboxPlaced
+    | SandboxUnplaced
     | SandboxCreated
     | SandboxUpdated
     | SandboxNetworkChanged
@@ -237,6 +267,8 @@ Event = (
     | SandboxWoken
     | SandboxRolledBack
     | SandboxFailed
+    | SandboxRestored
+    | SandboxRecovered
     | SandboxDeleted
     | SnapshotCreated
     | SnapshotDeleted

@@ -27,5 +27,11 @@ def is_id(text: str, kind: Kind) -> bool:
     return match is not None and match["kind"] == kind
 
 
+def region_of(text: str, *kinds: Kind) -> str | None:
+    """None unless it is an id of one of these kinds."""
+    match = _ID.fullmatch(text)
+    return match["region"] if match and match["kind"] in kinds else None
+
+
 def _format(kind: Kind, unique: bytes, region: str) -> str:
     return f"{kind}{base64.b32encode(unique).decode().lower()}{region}"

@@ -69,3 +69,7 @@ class Link:
 
     def close(self) -> None:
         self._writer.close()
+
+    def abort(self) -> None:
+        """Without waiting for a peer that may never read again."""
+        self._writer.transport.abort()

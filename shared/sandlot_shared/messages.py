@@ -60,6 +60,9 @@ class Order(Struct, frozen=True, kw_only=True):
     last_stored: tuple[str, str] | None = None
     """An instance and its newest stored layer, on which its next capture may rest."""
     network: NetworkPolicy = NO_NETWORK
+    needs_lease: bool = False
+    """It starts elsewhere if the worker is lost, so here it runs only under the lease."""
+    sent_at: datetime | None = None
     sealed_env: bytes | None = None
     operation_id: str | None = None
     database_id: str = ""
@@ -132,6 +135,11 @@ class Welcome(Struct, frozen=True):
     host_lists: dict[str, list[str]] = {}
     template_pools: dict[str, int] = {}
     """How many clones of which layers to keep ready."""
+    lease_s: float = 0
+    """From the sending of the heartbeat. The worker is not taken for lost before that is over."""
+    answered_at: datetime | None = None
+    disowned: dict[str, int] = {}
+    """Holdings, each with its epoch, that the record does not have live on this worker."""
 
 
 class Noted(Struct, frozen=True):

@@ -1,7 +1,8 @@
 """Which worker a sandbox goes to. Pure: the store checks the choice again as it commits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import datetime
 
 from msgspec import Struct
 
@@ -19,10 +20,25 @@ class Worker(Struct, frozen=True):
     live: bool
     slots_used: int
     memory_used_mib: int
+    draining: bool = False
 
     @property
     def memory_free_mib(self) -> int:
         return self.status.memory_mib - self.memory_used_mib
+
+
+class Quota(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Of one tenant in one region. Suspended sandboxes count for nothing."""
+
+    sandboxes: int | None = None
+    memory_mib: int | None = None
+    requests_per_s: float | None = None
+
+
+class Account(Struct, frozen=True):
+    quota: Quota = Quota()
+    slots_used: int = 0
+    memory_used_mib: int = 0
 
 
 class NoRoom(Struct, frozen=True):
@@ -30,9 +46,31 @@ class NoRoom(Struct, frozen=True):
     hopeless: bool = False
 
 
-def place(sandbox: Sandbox, workers: Sequence[Worker]) -> Worker | NoRoom:
+def turn_of(sandbox: Sandbox, account: Account) -> tuple[bool, int, datetime]:
+    """The lowest goes first: rescues, then the tenant that holds least, so none starves another."""
+    waiting = sandbox.operations[0]
+    return not waiting.is_rescue, account.slots_used, waiting.requested_at
+
+
+def over_quota(sandbox: Sandbox, account: Account) -> NoRoom | None:
+    quota, memory_mib = account.quota, sandbox.spec.size.memory_mib
+    for limit, used, asked, unit in (
+        (quota.sandboxes, account.slots_used, 1, "live sandboxes"),
+        (quota.memory_mib, account.memory_used_mib, memory_mib, "MiB of memory"),
+    ):
+        if limit is not None and used + asked > limit and not sandbox.operations[0].is_rescue:
+            message = f"the tenant's quota is {limit} {unit}; it has {used}, and this needs {asked}"
+            return NoRoom(Failure(Cause.QUOTA_EXCEEDED, message), hopeless=asked > limit)
+    return None
+
+
+def place(
+    sandbox: Sandbox, workers: Sequence[Worker], holders: Collection[str] = ()
+) -> Worker | NoRoom:
     """For the operation that waits: of the workers with room, the one that has the snapshot's
     bytes, else one with a warm clone, else the one with most free memory.
+
+    `holders` have said that they have the bytes. Without any, they may be too new to be told of.
     """
     pending = sandbox.operations[0]
     origin = sandbox.origin_of(pending)
@@ -42,7 +80,7 @@ def place(sandbox: Sandbox, workers: Sequence[Worker]) -> Worker | NoRoom:
 
     def merit(worker: Worker) -> tuple[bool, int]:
         if origin:
-            return worker.id == origin.worker_id, worker.memory_free_mib
+            return worker.id in (holders or [origin.worker_id]), worker.memory_free_mib
         return sandbox.spec.size == Size() and worker.status.pool_ready > 0, worker.memory_free_mib
 
     obstacles = {
@@ -107,10 +145,13 @@ def _incompatible(capture: Capture, workers: Sequence[Worker]) -> Failure:
 
 def _obstacle(sandbox: Sandbox, worker: Worker) -> str | None:
     spec = sandbox.spec
-    if sandbox.instance and worker.id != sandbox.worker_id:
+    gives_disk_up = sandbox.is_lost and sandbox.operations[0].kind == "rollback"
+    if sandbox.instance and worker.id != sandbox.worker_id and not gives_disk_up:
         return "without the failed sandbox's disk"
     if not worker.live:
         return "not answering"
+    if worker.draining:
+        return "being drained"
     if not _suits(spec, worker):
         return "unfit for this template or size"
     if worker.slots_used >= worker.status.slots:

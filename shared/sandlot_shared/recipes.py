@@ -14,7 +14,8 @@ class Step(Struct, frozen=True):
     instruction: str
     text: str
     user: str = ""
-    """Of a RUN that is not the current user's."""
+    folder: str = ""
+    """Each, if given, holds for this step in place of the current one."""
 
 
 class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):

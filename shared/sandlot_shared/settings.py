@@ -1,6 +1,7 @@
 """Settings. Each field is read from the variable of its name: `region` from `SANDLOT_REGION`."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar
 
@@ -26,6 +27,7 @@ class ServiceSettings(Struct, kw_only=True, frozen=True):
     region: Annotated[str, Meta(pattern=f"^{REGION_PATTERN}$")] = "local"
     nats_url: str
     nats_credentials_file: str | None = None
+    nats_ca_file: str | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     otlp_endpoint: str | None = None
 
@@ -38,6 +40,9 @@ class ControlSettings(ServiceSettings, kw_only=True, frozen=True):
 class ApiSettings(ControlSettings, kw_only=True, frozen=True):
     listen: Address = DEFAULT_LISTEN
     ports_domain: Annotated[str, Meta(pattern=r"^[a-z0-9-]+(\.[a-z0-9-]+)*$")] = "localhost"
+    regions: str = ""
+    """`name=URL` of each region's api, this one's too."""
+    peer_key_file: str | None = None
 
 
 class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
@@ -46,6 +51,8 @@ class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
     transfer_timeout_s: Annotated[float, Meta(gt=0)] = 900
     collect_after_s: Annotated[float, Meta(ge=0)] = 3600
     activity_retention_s: Annotated[float, Meta(gt=0)] = 30 * 24 * 3600
+    worker_grace_s: Annotated[float, Meta(ge=10)] = 60
+    stream_replicas: Annotated[int, Meta(ge=1, le=5)] = 1
 
 
 class HostSettings(Struct, kw_only=True, frozen=True):
@@ -73,6 +80,8 @@ class WorkerSettings(ServiceSettings, kw_only=True, frozen=True):
     worker_key_file: str
     worker_listen: Address = "127.0.0.1:0"
     worker_advertise_host: str | None = None
+    worker_tls: bool | None = None
+    """By default on, unless it listens on loopback."""
     worker_slots: Positive = 128
     worker_memory_mib: Positive | None = None
     private_registries: str = ""
@@ -92,6 +101,8 @@ class SnapshotterSettings(ServiceSettings, kw_only=True, frozen=True):
     data_dir: str = DEFAULT_DATA_DIR
     store_url: str | None = None
     """A folder or `s3://bucket/prefix`. By default, `snapshots` in the data folder."""
+    peer_stores: str = ""
+    """`region=URL` of each store from which snapshots may be copied."""
 
 
 S = TypeVar("S", bound=Struct)
@@ -119,3 +130,11 @@ def load(kind: type[S], environ: Mapping[str, str] = os.environ) -> S:
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def by_region(field: str, text: str) -> dict[str, str]:
+    """Of `eu=one,us=other`."""
+    pairs = [each.strip().partition("=") for each in text.split(",") if each.strip()]
+    if not all(re.fullmatch(REGION_PATTERN, region) and value for region, _, value in pairs):
+        raise SettingsError(f"{variable_name(field)} must be region=URL, separated by commas")
+    return {region: value for region, _, value in pairs}

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from sandlot_shared.events import Failure
+from sandlot_shared.events import Failure, ForeignLayer
 
 Direction = Literal["store", "fetch"]
 
@@ -24,6 +24,8 @@ class Transfer(Struct, frozen=True, kw_only=True, tag=True):
     layer_id: str
     memory: bool = True
     """A fetch without it brings the disk alone."""
+    foreign: ForeignLayer | None = None
+    """A store with it takes the bytes from that region's store, and not from the shelf."""
     timeout_s: float = 0
     database_id: str = ""
     traceparent: str | None = None

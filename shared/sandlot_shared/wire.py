@@ -16,6 +16,8 @@ DEFAULT_DISK_MIB = 4096
 DEFAULT_IDLE_TIMEOUT_S = 6 * 3600
 DEFAULT_CHECKPOINTS_KEPT = 3
 EVERY_PORT = 0
+# On an answer that another region gave: that region's name, a space, and its address.
+HOME_HEADER = "Sandlot-Home"
 MAX_FORKS = 100
 MAX_TAGS = 64
 MIN_MEMORY_MIB = 128
@@ -42,6 +44,7 @@ OperationState = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Outcome = Literal["exited", "signaled", "timed_out", "out_of_memory", "sandbox_lost"]
 Source = Literal["warm_pool", "base_snapshot", "snapshot", "boot"]
 TimerAction = Literal["suspend", "delete"]
+LossAction = Literal["fail", "restore"]
 NetworkMode = Literal["none", "allowlist", "public"]
 
 Name = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9][a-zA-Z0-9_.-]*$(?!\n)", max_length=63)]
@@ -157,6 +160,7 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
     queue_timeout_s: QueueTimeout = 60
     network: NetworkPolicy = NO_NETWORK
     port_host: HostHeader | None = None
+    on_worker_lost: LossAction = "fail"
     region: Name | None = None
 
 
@@ -183,6 +187,11 @@ class TakeSnapshot(Request, kw_only=True):
     ttl_s: Seconds | None = None
 
 
+class CopySnapshot(Request):
+    region: Name
+    name: Name | None = None
+
+
 class SandboxInfo(Struct, kw_only=True):
     id: str
     name: str | None
@@ -201,6 +210,8 @@ class SandboxInfo(Struct, kw_only=True):
     created_at: datetime
     public_ports: list[int] = []
     port_host: str | None = None
+    on_worker_lost: str = "fail"
+    newest_snapshot_id: Annotated[str | None, Meta(description="After `worker_lost`.")] = None
     snapshot_id: str | None = None
     parent_id: str | None = None
     idle_timeout_s: float | None = None
@@ -295,9 +306,18 @@ class Operation(Struct, kw_only=True):
     progress: TransferProgress | None = None
 
 
-class Page(Struct, Generic[T]):
+class Page(Struct, Generic[T], omit_defaults=True):
     items: list[T]
     next_cursor: str | None
+    unreachable_regions: Annotated[list[str], Meta(description="Their items are missing.")] = []
+
+
+class RegionInfo(Struct):
+    """Also the server-sent event `region`, when one stops or resumes answering."""
+
+    name: str
+    url: str | None
+    reachable: bool
 
 
 class TerminalSize(Request):

@@ -23,7 +23,9 @@ STATUS = WorkerStatus(
 
 async def projection_rows(connection):
     return {
-        table: [_parsed(row) for row in await connection.fetch(f"SELECT * FROM {table} ORDER BY 1")]
+        table: [
+            _parsed(row) for row in await connection.fetch(f"SELECT * FROM {table} ORDER BY 1, 2")
+        ]
         for table in TABLES
     }
 

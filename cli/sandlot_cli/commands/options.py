@@ -41,6 +41,7 @@ NoMemory = Annotated[bool, flag("Boot from the disk alone: files stay, and proce
 QueueTimeout = Annotated[
     float | None, Parameter(help="How long to wait for capacity.", metavar="SECONDS")
 ]
+Regions = Annotated[str | None, Parameter(help="Span regions: all, or names such as eu,us.")]
 User = Annotated[str | None, Parameter(alias="-u", help="The user inside the sandbox.")]
 Env = Annotated[
     tuple[str, ...],
@@ -75,6 +76,10 @@ class NewSandbox:
         tuple[str, ...], repeated("Label the sandbox.", "KEY=VALUE", short="-m")
     ] = ()
     queue_timeout: QueueTimeout = None
+    region: Annotated[str | None, Parameter(help="By default, that of the API.")] = None
+    on_worker_lost: Annotated[
+        wire.LossAction | None, Parameter(help="With restore, it goes back to its last snapshot.")
+    ] = None
 
     def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
         if self.no_memory and self.snapshot is None:
@@ -92,6 +97,8 @@ class NewSandbox:
                 env=parse_env(self.env),
                 metadata=parse_metadata(self.metadata),
                 queue_timeout_s=self.queue_timeout,
+                region=self.region,
+                on_worker_lost=self.on_worker_lost,
                 network=network,
                 wait=wait,
                 on_progress=on_progress,

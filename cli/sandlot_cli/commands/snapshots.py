@@ -1,4 +1,4 @@
-"""snapshot, with its ls and rm; rollback and fork."""
+"""snapshot, with its ls, copy and rm; rollback and fork."""
 
 from typing import Annotated
 
@@ -73,6 +73,23 @@ def ls(
         print_table([info.id] for info in found)
     else:
         print_table([_COLUMNS, *map(_row, found)])
+
+
+@app.command
+def copy(
+    snapshot: Snapshot,
+    region: str,
+    /,
+    *,
+    name: Annotated[str | None, Parameter(help="The copy's name there.")] = None,
+    json: Json = False,
+) -> None:
+    """Copy a snapshot to another region, and print the copy's id."""
+    copied = Client.default().copy_snapshot(snapshot, region, name=name)
+    if json:
+        print_json(copied)
+    else:
+        print(copied.id)
 
 
 @app.command

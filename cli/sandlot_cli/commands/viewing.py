@@ -12,6 +12,7 @@ from sandlot_cli.commands.options import (
     MetadataFilter,
     Quiet,
     Reference,
+    Regions,
     flag,
     parse_metadata,
     repeated,
@@ -29,6 +30,7 @@ def ls(
     state: Annotated[tuple[SandboxState, ...], repeated("Only this state.", "STATE")] = (),
     name: Annotated[str | None, Parameter(help="Only this name.")] = None,
     metadata: MetadataFilter = (),
+    regions: Regions = None,
     limit: Limit = None,
     json: Json = False,
 ) -> None:
@@ -37,6 +39,7 @@ def ls(
         name=name,
         metadata=parse_metadata(metadata),
         include_deleted=all or "deleted" in state,
+        regions=regions,
         limit=limit,
     )
     if json:
@@ -69,11 +72,17 @@ def events(
     type: Annotated[str | None, Parameter(help="Only this type, such as sandbox.paused.")] = None,
     operation: Annotated[str | None, Parameter(help="Only this operation's events.")] = None,
     cursor: Annotated[str | None, Parameter(help="Start after the event with this cursor.")] = None,
+    regions: Regions = None,
     json: Annotated[bool, flag("Print one CloudEvent a line.")] = False,
 ) -> None:
     sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
     for event in Client.default().events(
-        follow=follow, sandbox_id=sandbox_id, type=type, operation_id=operation, cursor=cursor
+        follow=follow,
+        sandbox_id=sandbox_id,
+        type=type,
+        operation_id=operation,
+        cursor=cursor,
+        regions=regions,
     ):
         if json:
             print_json(event, one_line=True)

@@ -2,6 +2,7 @@
 
 import importlib
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,6 +25,7 @@ def up(
     listen: str | None = None,
     pool: int | None = None,
     vmm: Literal["auto", "firecracker", "qemu"] | None = None,
+    regions: str | None = None,
     install_deps: Flag = False,
 ) -> None:
     """Start Sandlot on this machine. Asks for sudo if it needs to.
@@ -40,15 +42,54 @@ def up(
         How many sandboxes to keep ready; 4 by default.
     vmm
         By default Firecracker, where it is installed and KVM works; otherwise QEMU.
+    regions
+        Start a stack for each of these, as in eu,us, to try several regions on one machine.
     install_deps
         Install the system packages that are missing.
     """
     require_linux()
     configuration = configure(discovery.data_dir_to_start(data_dir), listen, pool, vmm)
+    if regions is not None and not detach:
+        raise CliError("--regions goes with --detach")
     become_root()
     from sandlot_cli.stack.launch import Launch
+    from sandlot_cli.stack.regions import up_in_regions
 
-    Launch(configuration).up(detach, install_deps)
+    if regions is None:
+        Launch(configuration).up(detach, install_deps)
+    else:
+        up_in_regions(configuration, regions, install_deps)
+
+
+def join(
+    invitation: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    /,
+    *,
+    listen: str,
+    data_dir: Path | None = None,
+    install_deps: Flag = False,
+) -> None:
+    """Start a worker and its snapshotter, and return once they take sandboxes.
+
+    Parameters
+    ----------
+    invitation
+        A file with what `sandlot admin invite` printed, or - for standard input.
+    listen
+        HOST:PORT at which the apis reach this worker. Port 0 picks a free one.
+    data_dir
+        Where the worker keeps its VMs; /var/lib/sandlot by default.
+    install_deps
+        Install the system packages that are missing.
+    """
+    become_root()
+    from sandlot_cli.stack.invitation import read_invitation
+    from sandlot_cli.stack.joining import Join
+
+    content = sys.stdin.buffer.read() if str(invitation) == "-" else invitation.read_bytes()
+    Join(read_invitation(content), discovery.data_dir_to_start(data_dir), listen).up(
+        True, install_deps
+    )
 
 
 def down(*, data_dir: Path | None = None, purge: Flag = False, force: Flag = False) -> None:

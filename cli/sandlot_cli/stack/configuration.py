@@ -39,7 +39,17 @@ class Outside(Struct, kw_only=True, frozen=True):
     nats_credentials_file: str | None = None
     nats_account_seed_file: str | None = None
     encryption_key_file: str | None = None
+    peer_key_file: str | None = None
     worker_id: str | None = None
+
+
+class Leaf(Struct, frozen=True):
+    """How a region's private NATS is joined to the others on this machine."""
+
+    domain: str
+    port: int
+    hub_credentials: str | None = None
+    """Without them it is the hub, and listens on the port."""
 
 
 class Configuration(Struct, kw_only=True, frozen=True):
@@ -48,6 +58,9 @@ class Configuration(Struct, kw_only=True, frozen=True):
     listen: tuple[str, int]
     host: HostSettings
     outside: Outside
+    leaf: Leaf | None = None
+    api_key: str | None = None
+    """Of another region, in place of one of its own."""
 
 
 def configure(

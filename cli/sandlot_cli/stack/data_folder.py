@@ -35,6 +35,7 @@ class DataFolder:
         self.nats = path / "nats"
         self.logs = path / "logs"
         self.snapshots = path / "snapshots"
+        self.other_regions = path / "regions"
         self.secrets = path / "secrets"
         self.encryption_key = self.secrets / "encryption.key"
         self.account_seed = self.secrets / "nats-account.seed"

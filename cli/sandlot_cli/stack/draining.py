@@ -49,6 +49,7 @@ class _Drain:
         self._runtime = runtime
         self._host = host
         self._progress = Progress()
+        self._worker_id = ""
         self._operation_ids: dict[str, str] = {}
         self._failures: dict[str, str] = {}
         self._deaths_before = roster.early_deaths if (roster := runtime.roster()) else {}
@@ -57,7 +58,9 @@ class _Drain:
     async def run(self) -> dict[str, str]:
         plan = {program.name: program.environ for program in self._runtime.plan()}
         if "scheduler" not in plan:
-            raise Broken("the stack's processes are gone")
+            joined = "this host has only a worker; first run `sandlot admin drain` for it"
+            raise Broken(joined if plan else "the stack's processes are gone")
+        self._worker_id = plan["worker"]["SANDLOT_WORKER_ID"]
 
         def is_hopeless(_: object) -> bool:
             silent_s = time.monotonic() - self._database_heard_at
@@ -88,7 +91,8 @@ class _Drain:
             self._database_heard_at = time.monotonic()
             # One that has since ended by itself has nothing left to lose.
             self._failures = {key: why for key, why in self._failures.items() if key in live}
-            left = [each for each in live.values() if each.id not in self._failures]
+            ours = (each for each in live.values() if each.reserved_on in (None, self._worker_id))
+            left = [each for each in ours if each.id not in self._failures]
             if placed := [each for each in left if each.reserved_on]:
                 self._check_processes()
                 await self._check_workers(store, placed)

@@ -51,6 +51,8 @@ class Launch:
     def _rejoin(self) -> None:
         roster, summary = self._runtime.roster(), self._runtime.summary()
         assert roster and summary
+        if not any(each.name == "api" for each in roster.processes):
+            raise CliError(f"{self._folder.path} is a worker's, which has joined another stack")
         plan = Plan(self._runtime.plan(), services_run_as_root=False)
         api_key = self._folder.api_key.read_text()
         with _api(summary.url, api_key) as api:
@@ -61,7 +63,7 @@ class Launch:
 
     def _start(self, install_deps: bool) -> Child:
         configuration, folder, runtime = self._configuration, self._folder, self._runtime
-        host.ensure_packages(missing_packages(configuration.outside), install_deps, self._progress)
+        host.ensure_packages(self._missing_packages(), install_deps, self._progress)
         has_orphans = runtime.path.exists()
         if has_orphans:
             self._progress.step("Stopping what an earlier run left behind")
@@ -75,14 +77,11 @@ class Launch:
         try:
             worker_id = configuration.outside.worker_id or marker.worker_id
             listen = ports.join_address(address, port)
-            plan = make_plan(configuration, folder, runtime, listen, worker_id)
-            if configuration.outside.nats_url:
-                check_outside_nats(plan.environ("api"))
+            plan = self._make_plan(listen, worker_id)
             self._progress.step(f"Starting {', '.join(each.name for each in plan.programs)}")
             child = self._start_supervisor(plan)
             supervisor = Process.of("supervisor", child.pid)
-            url = f"http://{ports.join_address(_LOOPBACK_OF_WILDCARD.get(address, address), port)}"
-            self._wait_and_announce(plan, supervisor, url, worker_id)
+            self._wait_and_announce(plan, supervisor, url_of(address, port), worker_id)
         except BaseException:
             if supervisor:
                 supervisor.stop(STOP_GRACE_S)
@@ -93,6 +92,15 @@ class Launch:
                 shutdown.take_down(folder.path)
             raise
         return child
+
+    def _missing_packages(self) -> list[str]:
+        return missing_packages(self._configuration.outside)
+
+    def _make_plan(self, listen: str, worker_id: str) -> Plan:
+        plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
+        if self._configuration.outside.nats_url:
+            check_outside_nats(plan.environ("api"))
+        return plan
 
     def _listen_address(self) -> tuple[str, int]:
         address, port = self._configuration.listen
@@ -117,7 +125,7 @@ class Launch:
     def _wait_and_announce(self, plan: Plan, supervisor: Process, url: str, worker_id: str) -> None:
         readiness = Readiness(self._folder, self._runtime, supervisor)
         outside = self._configuration.outside.database_url is not None
-        api_key = readiness.api_key(plan.environ("api"), outside)
+        api_key = readiness.api_key(plan.environ("api"), outside, self._configuration.api_key)
         self._progress.step("Waiting for the worker and its first guest")
         with _api(url, api_key) as api:
             worker = readiness.worker(api, worker_id)
@@ -158,6 +166,10 @@ class Launch:
                 "the supervisor was killed; `sandlot up` takes over what it left, "
                 "and `sandlot down` stops it"
             )
+
+
+def url_of(address: str, port: int) -> str:
+    return f"http://{ports.join_address(_LOOPBACK_OF_WILDCARD.get(address, address), port)}"
 
 
 def _api(url: str, api_key: str) -> httpx.Client:

@@ -26,6 +26,7 @@ _WITHHELD = {variable_name(field.name) for field in structs.fields(Outside)} | {
     "SANDLOT_URL",
     "SANDLOT_WORKER_KEY_FILE",
 }
+_CREDENTIALS = "SANDLOT_NATS_CREDENTIALS_FILE"
 
 
 class Plan(Struct):
@@ -42,6 +43,56 @@ def python_environ(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in names if name in environ}
 
 
+class Services:
+    def __init__(
+        self,
+        configuration: Configuration,
+        runtime: Runtime,
+        nats_url: str,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        self._runtime, self._given = runtime, configuration.environ
+        self.common = python_environ(self._given) | {
+            name: value
+            for name, value in self._given.items()
+            if is_site_variable(name) or (name.startswith("SANDLOT_") and name not in _WITHHELD)
+        }
+        self.common |= {"SANDLOT_NATS_URL": nats_url, **(variables or {})}
+
+    def program(
+        self,
+        name: str,
+        user: Identity | None,
+        files: Mapping[str, str | None],
+        variables: Mapping[str, str],
+    ) -> Program:
+        """`files` has the content of each secret file, by the variable that is to name it."""
+        home = make_folder(self._runtime.path / name, 0o700, user)
+        environ = {**self.common, **variables, "HOME": str(home)}
+        for variable, content in files.items():
+            if content:
+                environ[variable] = str(write_file(home / variable.lower(), content, owner=user))
+        argv = [sys.executable, "-P", "-m", f"sandlot_{name}"]
+        return Program(name=name, argv=argv, environ=environ, user=user)
+
+    def of_worker(
+        self,
+        worker_id: str,
+        key: bytes,
+        credentials: Mapping[str, str | None],
+        variables: Mapping[str, str] | None = None,
+    ) -> list[Program]:
+        own = {"SANDLOT_WORKER_ID": worker_id}
+        store = {name: text for name, text in self._given.items() if is_store_variable(name)}
+        files = {"SANDLOT_WORKER_KEY_FILE": key.hex(), _CREDENTIALS: credentials["worker"]}
+        return [
+            self.program("worker", None, files, {**own, **(variables or {})}),
+            self.program(
+                "snapshotter", None, {_CREDENTIALS: credentials["snapshotter"]}, store | own
+            ),
+        ]
+
+
 def make_plan(
     configuration: Configuration, folder: DataFolder, runtime: Runtime, listen: str, worker_id: str
 ) -> Plan:
@@ -55,65 +106,34 @@ def make_plan(
     if not (nats_url := outside.nats_url):
         assert account_seed is not None
         port = free_port()
-        programs.append(nats_server.prepare(folder.nats, port, account_seed))
+        programs.append(nats_server.prepare(folder.nats, port, account_seed, configuration.leaf))
         nats_url = nats_server.url(port)
-    common = python_environ(configuration.environ) | {
-        name: value
-        for name, value in configuration.environ.items()
-        if is_site_variable(name) or (name.startswith("SANDLOT_") and name not in _WITHHELD)
+    services = Services(configuration, runtime, nats_url)
+    credentials = {
+        name: _credentials(outside, account_seed, name, permissions)
+        for name, permissions in (
+            ("scheduler", subjects.scheduler_permissions(region)),
+            ("worker", subjects.worker_permissions(region, worker_id)),
+            ("snapshotter", subjects.snapshotter_permissions(region, worker_id)),
+            ("api", subjects.api_permissions(region)),
+        )
     }
-
-    def service(
-        name: str,
-        user: Identity | None,
-        permissions: subjects.Permissions,
-        key: tuple[str, bytes] | None,
-        variables: dict[str, str],
-    ) -> Program:
-        home = make_folder(runtime.path / name, 0o700, user)
-        files = {}
-        if key:
-            key_variable, key_bytes = key
-            files[key_variable] = write_file(home / "key", key_bytes.hex(), owner=user)
-        if credentials := _credentials(outside, account_seed, name, permissions):
-            path = write_file(home / "nats.creds", credentials, owner=user)
-            files["SANDLOT_NATS_CREDENTIALS_FILE"] = path
-        environ = common | variables | {"HOME": str(home), "SANDLOT_NATS_URL": nats_url}
-        environ |= {variable: str(path) for variable, path in files.items()}
-        argv = [sys.executable, "-P", "-m", f"sandlot_{name}"]
-        return Program(name=name, argv=argv, environ=environ, user=user)
-
-    as_root = not _can_import(API_USER, common)
-    control_key = ("SANDLOT_ENCRYPTION_KEY_FILE", encryption_key)
+    as_root = not _can_import(API_USER, services.common)
     control = {"SANDLOT_DATABASE_URL": database_url}
-    store = {name: text for name, text in configuration.environ.items() if is_store_variable(name)}
+    key = {"SANDLOT_ENCRYPTION_KEY_FILE": encryption_key.hex()}
+    peer_key = outside.peer_key_file and keys.read_key(outside.peer_key_file).hex()
     programs += [
-        service(
+        services.program(
             "scheduler",
             None if as_root else SCHEDULER_USER,
-            subjects.scheduler_permissions(region),
-            control_key,
+            {**key, _CREDENTIALS: credentials["scheduler"]},
             control,
         ),
-        service(
-            "worker",
-            None,
-            subjects.worker_permissions(region, worker_id),
-            ("SANDLOT_WORKER_KEY_FILE", keys.worker_key(encryption_key, worker_id)),
-            {"SANDLOT_WORKER_ID": worker_id},
-        ),
-        service(
-            "snapshotter",
-            None,
-            subjects.snapshotter_permissions(region, worker_id),
-            None,
-            store | {"SANDLOT_WORKER_ID": worker_id},
-        ),
-        service(
+        *services.of_worker(worker_id, keys.worker_key(encryption_key, worker_id), credentials),
+        services.program(
             "api",
             None if as_root else API_USER,
-            subjects.api_permissions(region),
-            control_key,
+            {**key, _CREDENTIALS: credentials["api"], "SANDLOT_PEER_KEY_FILE": peer_key},
             control | {"SANDLOT_LISTEN": listen},
         ),
     ]

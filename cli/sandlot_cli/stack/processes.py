@@ -39,16 +39,16 @@ class Program(Struct, frozen=True, kw_only=True):
     def start(self, output: IO[bytes] | int, stdin: int = subprocess.DEVNULL) -> "Child":
         """The folder goes in as an open descriptor: its user may have no right to walk to it."""
         folders = [os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)] if self.folder else []
-        argv = self.argv
-        if folders:
-            argv = [word.replace(FOLDER, f"/proc/self/fd/{folders[0]}") for word in argv]
+        place = f"/proc/self/fd/{folders[0]}" if folders else FOLDER
+        argv = [word.replace(FOLDER, place) for word in self.argv]
+        environ = {name: value.replace(FOLDER, place) for name, value in self.environ.items()}
         identity: dict[str, Any] = {}
         if self.user:
             identity = {"user": self.user.uid, "group": self.user.gid, "extra_groups": []}
         try:
             return subprocess.Popen(
                 argv,
-                env={"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **self.environ},
+                env={"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", **environ},
                 cwd="/",
                 stdin=stdin,
                 stdout=output,

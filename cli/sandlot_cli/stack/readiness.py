@@ -19,6 +19,7 @@ from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.runtime import Runtime
+from sandlot_shared.bus.connection import tls_context
 from sandlot_shared.settings import ControlSettings, ServiceSettings, load
 from sandlot_shared.store import OUTAGES, open_store, tenants
 
@@ -56,7 +57,7 @@ class Readiness:
         self._supervisor = supervisor
         self._deaths_before = self._early_deaths()
 
-    def api_key(self, environ: Mapping[str, str], outside: bool) -> str:
+    def api_key(self, environ: Mapping[str, str], outside: bool, given: str | None) -> str:
         """The key from the last run if it still opens the database's tenant, else a new one."""
         # The store logs each failed attempt, and here failing is expected.
         structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
@@ -65,17 +66,17 @@ class Readiness:
 
         def attempt() -> str:
             try:
-                return asyncio.run(self._api_key(settings))
+                return asyncio.run(self._api_key(settings, given))
             except OUTAGES as error:
                 raise NotYet(f"cannot reach {server}: {error}") from None
             except (asyncpg.PostgresError, ValueError) as error:
                 raise CliError(f"cannot use {server}: {error}") from None
 
-        return self._insist(attempt, _OUTSIDE_PATIENCE_S if outside else _START_PATIENCE_S)
+        return self.insist(attempt, _OUTSIDE_PATIENCE_S if outside else _START_PATIENCE_S)
 
     def worker(self, api: httpx.Client, worker_id: str) -> Worker:
         """This stack's worker, once a create would succeed."""
-        return self._insist(lambda: _ready_worker(api, worker_id), _START_PATIENCE_S)
+        return self.insist(lambda: _ready_worker(api, worker_id), _START_PATIENCE_S)
 
     def full_pool(self, api: httpx.Client, worker: Worker, progress: Progress) -> None:
         def fuller() -> Worker:
@@ -87,20 +88,24 @@ class Readiness:
         while worker.pool_ready < worker.pool_target:
             progress.step(f"Filling the warm pool: {worker.pool_ready} of {worker.pool_target}")
             first = worker.pool_ready == 0
-            worker = self._insist(fuller, _START_PATIENCE_S if first else _PATIENCE_PER_CLONE_S)
+            worker = self.insist(fuller, _START_PATIENCE_S if first else _PATIENCE_PER_CLONE_S)
 
-    async def _api_key(self, settings: ControlSettings) -> str:
+    async def _api_key(self, settings: ControlSettings, given: str | None) -> str:
         store = await open_store(settings.database_url, settings.region, patience_s=0)
         try:
             path = self._folder.api_key
-            if not (path.exists() and await tenants.authenticate(store, path.read_text())):
+            if given and not await tenants.authenticate(store, given):
+                raise NotYet("the first region's key has not reached this one")
+            if given:
+                write_file(path, given)
+            elif not (path.exists() and await tenants.authenticate(store, path.read_text())):
                 issued = await tenants.issue_key(store, await tenants.ensure_tenant(store, TENANT))
                 write_file(path, issued.key)
             return path.read_text()
         finally:
             await store.close()
 
-    def _insist(self, attempt: Callable[[], T], patience_s: float) -> T:
+    def insist(self, attempt: Callable[[], T], patience_s: float = _START_PATIENCE_S) -> T:
         def give_up_if_hopeless(state: RetryCallState) -> None:
             if not self._supervisor.is_alive():
                 raise self._failure("the supervisor has ended", "supervisor")
@@ -153,6 +158,7 @@ def check_outside_nats(environ: Mapping[str, str]) -> None:
         client = await nats.connect(
             settings.nats_url.split(","),
             user_credentials=settings.nats_credentials_file,
+            tls=tls_context(settings),
             max_reconnect_attempts=1,
             error_cb=note,
         )

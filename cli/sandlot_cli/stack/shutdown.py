@@ -17,6 +17,8 @@ from sandlot_worker.machines import HostError, release_host
 
 def down(data_dir: Path, purge: bool, force: bool) -> None:
     folder, runtime = DataFolder(data_dir), Runtime(data_dir)
+    for other in sorted(folder.other_regions.glob("*")) if folder.marker() else ():
+        down(other, purge, force)
     with folder.locked() if data_dir.is_dir() else nullcontext():
         ours, was_up = folder.marker() is not None, runtime.path.exists()
         # The runtime folder alone is enough: someone may have deleted the data under the stack.

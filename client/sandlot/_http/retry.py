@@ -61,5 +61,5 @@ class Outage:
 def _may_pass(error: BaseException) -> bool:
     if isinstance(error, ApiError):
         # A 502 or 504 with none of our codes is a load balancer's word for a restarting API.
-        return error.status == 503 or error.code in ("http_502", "http_504")
+        return error.status == 503 or error.code in ("rate_limited", "http_502", "http_504")
     return isinstance(error, ConnectionFailedError)

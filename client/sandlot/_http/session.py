@@ -1,5 +1,6 @@
 """Sends calls to one API, and turns what goes wrong into the SDK's errors."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from typing import TypeVar
@@ -20,12 +21,14 @@ from sandlot.errors import (
     api_error,
     invalid_request,
 )
-from sandlot_shared.wire import Problem
+from sandlot_shared.wire import HOME_HEADER, Problem
 
 T = TypeVar("T")
 
 # Someone is waiting at a terminal: the address has never answered, or they pressed Ctrl-C.
 BRIEF_RETRY_S = 5.0
+_REDIRECTED = 307
+_REGION_OF_PATH = re.compile(r"/v1/\w+/[a-z]{2}[a-z2-7]{16}([a-z0-9]+)")
 _CONNECT_TIMEOUT_S = 10.0
 # Four of a stream's keep-alives.
 _SILENCE_TIMEOUT_S = 60.0
@@ -41,10 +44,15 @@ class Session:
             self.transport = transport(self.base)
         except (httpx.InvalidURL, ValueError, ImportError, OSError) as error:
             raise ConfigurationError(f"cannot connect to {self.url}: {error}") from error
-        self._prefix = self.base.raw_path.decode().rstrip("/")
         self.authorization = f"Bearer {connection.api_key}"
         self._retry_s = retry_s
         self._has_answered = False
+        self._homes: dict[str, str] = {}
+
+    def home_of(self, path: str) -> str:
+        """The address of the region of the id in this path, as far as answers have told."""
+        found = _REGION_OF_PATH.match(path)
+        return self._homes.get(found[1] if found else "", self.url).rstrip("/")
 
     def outage(self, *, brief: bool = False) -> Outage:
         def limit_s() -> float:
@@ -67,9 +75,15 @@ class Session:
 
     async def open(self, call: Call) -> httpx.Response:
         """One attempt. The caller must release the response, which is a successful one."""
-        request = self._request(call)
-        with self.connection_errors():
-            response = await self.transport.send(request)
+        # A body that streams can be sent only once, so it does not wait to be redirected.
+        request, response = await self._send_to(
+            self.home_of(call.path) if callable(call.body) else None, call
+        )
+        if (home := self._learn_home(response)) and response.status_code == _REDIRECTED:
+            await self._read(response)
+            if callable(call.body):
+                raise ConnectionFailedError(f"it must be sent again, to its region at {home}")
+            request, response = await self._send_to(home, call)
         # Any wake is over. httpcore looks the timeout up again as it begins to read the body.
         request.extensions["timeout"]["read"] = _SILENCE_TIMEOUT_S + call.wait_s
         self._has_answered = True
@@ -111,11 +125,25 @@ class Session:
         await self.drain(response, keep)
         return b"".join(parts)
 
-    def _request(self, call: Call) -> httpx.Request:
+    async def _send_to(self, home: str | None, call: Call) -> tuple[httpx.Request, httpx.Response]:
+        request = self._request(httpx.URL(home) if home else self.base, call)
+        with self.connection_errors():
+            return request, await self.transport.send(request)
+
+    def _learn_home(self, response: httpx.Response) -> str | None:
+        region, _, url = str(response.headers.get(HOME_HEADER, "")).partition(" ")
+        # The key goes there too, so never in clear if it did not come here in clear.
+        if not url.startswith(f"{self.base.scheme}://"):
+            return None
+        self._homes[region] = url
+        return url
+
+    def _request(self, base: httpx.URL, call: Call) -> httpx.Request:
         query = without_none({**call.query, "wait": call.wait_s or None})
         try:
-            target = self._prefix + call.path + (f"?{urlencode(query, True)}" if query else "")
-            url = self.base.copy_with(raw_path=target.encode())
+            prefix = base.raw_path.decode().rstrip("/")
+            target = prefix + call.path + (f"?{urlencode(query, True)}" if query else "")
+            url = base.copy_with(raw_path=target.encode())
         except (UnicodeEncodeError, httpx.InvalidURL) as error:
             raise invalid_request(f"a path or a filter cannot be sent: {error}") from None
         silence_s = _WAKE_TIMEOUT_S if call.may_wake else _SILENCE_TIMEOUT_S

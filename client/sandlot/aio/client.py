@@ -2,22 +2,23 @@
 
 import inspect
 import time
+import warnings
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
 from typing import ClassVar, Self, TypeVar, Unpack
 
-from sandlot._http.call import SANDBOXES, SNAPSHOTS, Call, check_options, path_of
+from sandlot._http.call import SANDBOXES, SNAPSHOTS, Call, check_options, path_of, post
 from sandlot._http.event_stream import EventStream
 from sandlot._http.session import Session, decode
 from sandlot._http.transport import AsyncioTransport, Transport
 from sandlot.aio.secrets import AsyncSecrets
 from sandlot.aio.templates import AsyncTemplates
 from sandlot.connection import Connection, find_connection
-from sandlot.errors import OperationFailedError, invalid_request
+from sandlot.errors import OperationFailedError, RegionUnreachableWarning, invalid_request
 from sandlot.options import EventFilter, OnProgress, SandboxFilter
-from sandlot_shared.wire import CloudEvent, Operation, Page, SandboxInfo, SnapshotInfo
+from sandlot_shared.wire import CloudEvent, Operation, Page, RegionInfo, SandboxInfo, SnapshotInfo
 
 T = TypeVar("T")
 
@@ -97,6 +98,17 @@ class AsyncClient:
         """Sandboxes that were made from it are not affected."""
         return await self._operate(Call("DELETE", path_of(SNAPSHOTS, reference_of(snapshot))), wait)
 
+    async def copy_snapshot(
+        self, snapshot: SnapshotInfo | str, region: str, *, name: str | None = None
+    ) -> SnapshotInfo:
+        """The copy is that region's, and so are the sandboxes that are made from it."""
+        path = f"{path_of(SNAPSHOTS, reference_of(snapshot))}/copy"
+        operation = await self._operate(post(path, {"region": region, "name": name}), wait=True)
+        return await self.snapshot((operation.result or {})["snapshot_id"])
+
+    async def regions(self) -> list[RegionInfo]:
+        return (await self._session.fetch(Call("GET", "/v1/regions"), Page[RegionInfo])).items
+
     async def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
         path = path_of("/v1/operations", operation_id)
@@ -170,6 +182,8 @@ class AsyncClient:
     async def _items(self, call: Call, page_type: type[Page[T]]) -> AsyncGenerator[T, None]:
         while True:
             page = await self._session.fetch(call, page_type)
+            for region in page.unreachable_regions:
+                warnings.warn(RegionUnreachableWarning(region), stacklevel=1)
             for item in page.items:
                 yield item
             if page.next_cursor is None:
@@ -180,7 +194,11 @@ class AsyncClient:
         stream = EventStream(self._session, call)
         try:
             while True:
-                event = decode((await stream.next()).data, CloudEvent)
+                if (sent := await stream.next()).event == "region":
+                    if not (region := decode(sent.data, RegionInfo)).reachable:
+                        warnings.warn(RegionUnreachableWarning(region.name), stacklevel=1)
+                    continue
+                event = decode(sent.data, CloudEvent)
                 # From here on, Last-Event-ID alone says where to resume.
                 stream.call = replace(call, query={**call.query, "cursor": None})
                 yield event

@@ -11,7 +11,7 @@ from sandlot.options import EventFilter, OnProgress, SandboxFilter
 from sandlot.sync.driving import drive, drive_each
 from sandlot.sync.secrets import Secrets
 from sandlot.sync.templates import Templates
-from sandlot_shared.wire import CloudEvent, Operation, Page, SandboxInfo, SnapshotInfo
+from sandlot_shared.wire import CloudEvent, Operation, Page, RegionInfo, SandboxInfo, SnapshotInfo
 
 
 class _BlockingTwin(AsyncClient):
@@ -69,6 +69,15 @@ class Client:
     def delete_snapshot(self, snapshot: SnapshotInfo | str, *, wait: bool = True) -> Operation:
         """Sandboxes that were made from it are not affected."""
         return drive(self._twin.delete_snapshot(snapshot, wait=wait))
+
+    def copy_snapshot(
+        self, snapshot: SnapshotInfo | str, region: str, *, name: str | None = None
+    ) -> SnapshotInfo:
+        """The copy is that region's, and so are the sandboxes that are made from it."""
+        return drive(self._twin.copy_snapshot(snapshot, region, name=name))
+
+    def regions(self) -> list[RegionInfo]:
+        return drive(self._twin.regions())
 
     def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""

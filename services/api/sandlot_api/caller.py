@@ -1,7 +1,7 @@
 """Who is calling, and what the routes work with."""
 
 import hmac
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -9,7 +9,9 @@ from litestar import Request
 from litestar.connection import ASGIConnection
 
 from sandlot_api.notices import Notices
+from sandlot_api.regions.peers import Peers
 from sandlot_shared import keys
+from sandlot_shared.buckets import TokenBucket
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
@@ -27,6 +29,8 @@ class Backend:
     notices: Notices
     encryption_key: bytes
     ports_domain: str
+    peers: Peers
+    allowances: dict[str, tuple[float, TokenBucket]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,20 @@ async def authenticate(request: AnyRequest) -> None:
 
 async def admit_key(request: AnyRequest, key: str) -> None:
     backend = backend_of(request)
-    tenant_id = await tenants.authenticate(backend.store, key.strip())
+    tenant_id, requests_per_s = await tenants.identify(backend.store, key.strip())
     if tenant_id is None:
         raise Refusal(Code.UNAUTHORIZED, "this API key is unknown or revoked")
+    # A stream is checked again as it goes, and counts once.
+    if requests_per_s and "caller" not in request.state:
+        _count_request(backend, tenant_id, requests_per_s)
     request.state.caller = Caller(backend, tenant_id)
+
+
+def _count_request(backend: Backend, tenant_id: str, per_s: float) -> None:
+    if (known := backend.allowances.get(tenant_id)) is None or known[0] != per_s:
+        known = backend.allowances[tenant_id] = per_s, TokenBucket(per_s, max(2 * per_s, 1))
+    if not known[1].take():
+        raise Refusal(Code.RATE_LIMITED, f"the tenant's limit is {per_s:g} requests a second")
 
 
 def caller_of(request: AnyRequest) -> Caller:

@@ -1,6 +1,7 @@
-"""Opaque cursors. Each holds a place for each region, so that one can later span several."""
+"""Opaque cursors. Each holds a place for each region, so that one can span several."""
 
 import base64
+from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
@@ -22,7 +23,11 @@ _ListPlace = tuple[
 
 
 def encode(region: str, place: object) -> str:
-    packed = msgspec.json.encode((_VERSION, {region: place}))
+    return encode_places({region: place})
+
+
+def encode_places(places: dict[str, object]) -> str:
+    packed = msgspec.json.encode((_VERSION, places))
     return base64.urlsafe_b64encode(packed).decode().rstrip("=")
 
 
@@ -55,15 +60,22 @@ def name_place(region: str, cursor: str | None) -> str:
     return str(_decode(region, cursor, wire.Name)) if cursor else ""
 
 
+def places(cursor: str | None) -> dict[str, object]:
+    if not cursor:
+        return {}
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        packed = base64.urlsafe_b64decode(cursor + "==")
+        version, found = msgspec.json.decode(packed, type=tuple[int, dict[str, object]])
+        if version == _VERSION:
+            return found
+    raise _foreign()
+
+
 def _decode(region: str, cursor: str, kind: Any) -> Any:
     try:
-        packed = base64.urlsafe_b64decode(cursor + "==")
-        version, places = msgspec.json.decode(packed, type=tuple[int, dict[str, msgspec.Raw]])
-        if version == _VERSION:
-            return msgspec.json.decode(places[region], type=kind)
-    except (ValueError, KeyError, RecursionError, msgspec.DecodeError):
-        pass
-    raise _foreign()
+        return msgspec.convert(places(cursor)[region], kind)
+    except (KeyError, msgspec.ValidationError):
+        raise _foreign() from None
 
 
 def _foreign() -> Refusal:

@@ -27,6 +27,7 @@ IdempotencyKey = Annotated[
     str | None, HeaderParameter(name="Idempotency-Key", min_length=1, max_length=255)
 ]
 LastEventId = Annotated[str | None, HeaderParameter(name="Last-Event-ID")]
+Regions = Annotated[str | None, Parameter(description="`all`, or names with commas between.")]
 MetadataFilter = Annotated[list[str] | None, Parameter(description="key=value; all must match.")]
 
 NAME_RULE = "must be letters, digits, _, . and -, and begin with a letter or a digit"

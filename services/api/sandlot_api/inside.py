@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import TypeVar
 
 import msgspec
@@ -10,12 +10,13 @@ import tenacity
 
 from sandlot_api import waking
 from sandlot_api.caller import Caller
-from sandlot_shared import calls, keys, link, telemetry
+from sandlot_api.notices import loss_of
+from sandlot_shared import calls, keys, link, link_tls, telemetry
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.requests import wrong_state
 from sandlot_shared.settings import split_address
-from sandlot_shared.store import workers
+from sandlot_shared.store import OUTAGES, workers
 
 Answers = AsyncGenerator[calls.Answer, None]
 Upload = AsyncIterator[bytes | calls.Entry]
@@ -27,6 +28,8 @@ _CONNECT_TIMEOUT_S = 3
 # Suspends count too, so a call is given up only after so many moves in quick succession.
 _QUICK_MOVES = 8
 _QUICK_S = 0.25
+# Besides the notice, which may have come just before the call.
+_LOOK_FOR_LOSS_S = 30
 _MAX_LIST_BYTES = 32 * 1024 * 1024
 
 
@@ -172,9 +175,10 @@ async def _exchange(
     caller: Caller, sandbox: Sandbox, request: calls.Call, upload: Upload | None
 ) -> Answers:
     assert sandbox.worker_id is not None
-    connection, sending = await _connect(caller, sandbox.worker_id), None
+    key = keys.worker_key(caller.backend.encryption_key, sandbox.worker_id)
+    connection, sending = await _connect(caller, sandbox.worker_id, key), None
+    guard = asyncio.create_task(_cut_once_lost(caller, sandbox, connection))
     try:
-        key = keys.worker_key(caller.backend.encryption_key, sandbox.worker_id)
         token, trace = keys.link_token(key), telemetry.traceparent()
         await connection.send(link.Opening(token, sandbox.id, request, trace))
         while True:
@@ -188,20 +192,39 @@ async def _exchange(
                 # Beside the reading, since the guest can refuse in the middle of an upload.
                 sending = asyncio.create_task(_send(connection, upload))
     except link.LinkBroken:
+        if guard.done():
+            raise _Moved from None
         if sending and sending.done() and (refusal := sending.result()):
             raise refusal from None
         raise Refusal(Code.UNAVAILABLE, "the link to the sandbox's worker broke") from None
     finally:
+        guard.cancel()
         if sending:
             sending.cancel()
         connection.close()
 
 
-async def _connect(caller: Caller, worker_id: str) -> link.Link:
-    host, port = split_address(await workers.address_of(caller.store, worker_id))
+async def _cut_once_lost(caller: Caller, sandbox: Sandbox, connection: link.Link) -> None:
+    """A worker that is frozen or cut off closes no connection."""
+    with caller.backend.notices.watch(loss_of(sandbox.id)) as noticed:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(noticed.wait(), _LOOK_FOR_LOSS_S)
+            noticed.clear()
+            with suppress(*OUTAGES):
+                now = await caller.sandbox(sandbox.id)
+                if now.is_lost or now.epoch != sandbox.epoch or now.state == "deleted":
+                    connection.abort()
+                    return
+
+
+async def _connect(caller: Caller, worker_id: str, worker_key: bytes) -> link.Link:
+    address = await workers.address_of(caller.store, worker_id)
+    host, port = split_address(address.removeprefix(link_tls.SCHEME))
+    tls = link_tls.client_context(worker_key) if address.startswith(link_tls.SCHEME) else None
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            return link.Link(*await asyncio.open_connection(host, port))
+            return link.Link(*await asyncio.open_connection(host, port, ssl=tls))
     except OSError:
         raise _Unreachable from None
 

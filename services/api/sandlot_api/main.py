@@ -13,6 +13,10 @@ from sandlot_api.caller import Backend
 from sandlot_api.e2b.edge import Edge
 from sandlot_api.notices import Notices
 from sandlot_api.ports.front import Front
+from sandlot_api.regions import copying, remote
+from sandlot_api.regions.directory import Directory
+from sandlot_api.regions.forwarding import Forwarder
+from sandlot_api.regions.peers import Peers
 from sandlot_shared import keys, wire
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import API
@@ -44,11 +48,15 @@ async def serve(settings: ApiSettings) -> None:
     notices = Notices()
     await notices.listen(bus)
     try:
-        backend = Backend(store, bus, notices, key, settings.ports_domain)
-        await _serve_http(
-            Edge(Front(create_app(backend), backend), backend),
-            listen_on(settings.listen, "SANDLOT_LISTEN"),
-        )
+        backend = Backend(store, bus, notices, key, settings.ports_domain, Peers(settings, bus))
+        app, directory = create_app(backend), Directory(store, backend.peers)
+        remote.serve(backend.peers, app)
+        copying.serve(backend)
+        await backend.peers.listen()
+        edge = Edge(Front(Forwarder(app, backend), backend), backend)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(directory.run())
+            await _serve_http(edge, listen_on(settings.listen, "SANDLOT_LISTEN"))
     finally:
         await bus.close()
         store.pool.terminate()

@@ -9,9 +9,14 @@ import msgspec
 from nats.aio.msg import Msg
 
 from sandlot_shared.bus.connection import Bus
-from sandlot_shared.events import OperationEnded, Recorded
+from sandlot_shared.events import OperationEnded, Recorded, SandboxFailed, SandboxUnplaced
 
 _decoder = msgspec.json.Decoder(Recorded)
+
+
+def loss_of(sandbox_id: str) -> str:
+    """The topic for the loss of its worker."""
+    return f"{sandbox_id} lost"
 
 
 class Notices:
@@ -45,6 +50,8 @@ class Notices:
         self._wake(recorded.stream_id)
         if isinstance(recorded.event, OperationEnded):
             self._wake(recorded.event.operation_id)
+        elif isinstance(recorded.event, SandboxFailed | SandboxUnplaced):
+            self._wake(loss_of(recorded.stream_id))
 
     def _wake_all(self) -> None:
         for topic in self._watchers:

@@ -40,7 +40,10 @@ async def carry_out(
     wait_s: float | None,
     claim: idempotency.Claim | None,
 ) -> Accepted:
-    operation = await submit_once(caller, plan, wait_s, claim)
+    return accepted(await submit_once(caller, plan, wait_s, claim), wait_s)
+
+
+def accepted(operation: wire.Operation, wait_s: float | None) -> Accepted:
     status = 200 if wait_s is not None and operation.finished_at else 202
     location = f"/v1/operations/{operation.id}"
     return Response(operation, status_code=status, headers={"Location": location})

@@ -16,7 +16,8 @@ async def create(caller: Caller, body: wire.CreateSandbox) -> Intent:
     region = caller.store.region
     inputs.check_env(body.env)
     if body.region not in (None, region):
-        raise inputs.invalid("region", f"there is none called {body.region}; there is {region}")
+        known = ", ".join([region, *caller.backend.peers.others])
+        raise inputs.invalid("region", f"there is none called {body.region}; there is {known}")
     sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
     companions: list[streams.Companion] = []
     origin = await origins.choose(caller, body, await policies.checked(caller, body.network))

@@ -14,6 +14,7 @@ from sandlot_shared.store.streams import VersionConflict
 log = structlog.get_logger()
 
 MEDIA_TYPE = "application/problem+json"
+PASSING = (Code.UNAVAILABLE, Code.RATE_LIMITED)
 _CODE_OF_STATUS = {404: Code.NOT_FOUND, 405: Code.METHOD_NOT_ALLOWED}
 
 
@@ -34,7 +35,7 @@ def answer(_: HttpRequest, error: Exception) -> Response[wire.Problem]:
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if problem.code == Code.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
-    elif problem.code == Code.UNAVAILABLE:
+    elif problem.code in PASSING:
         headers["Retry-After"] = "1"
     return Response(problem, status_code=problem.status, media_type=MEDIA_TYPE, headers=headers)
 

@@ -35,6 +35,7 @@ def for_create(
         network=network,
         public_ports=_ports(body) or (),
         port_host=body.port_host,
+        on_worker_lost=body.on_worker_lost,
         queue_timeout_s=body.queue_timeout_s,
         timers=Timers(**_given_timers(body)),
         snapshot_id=origin[1].id if origin else None,

@@ -12,7 +12,7 @@ from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.requests import wrong_state
 
 _PLACEMENT_POLL_S = 0.2
-_PASSING = (Cause.NO_CAPACITY, Cause.STORE_UNREACHABLE, Cause.TIMED_OUT)
+_PASSING = (Cause.NO_CAPACITY, Cause.QUOTA_EXCEEDED, Cause.STORE_UNREACHABLE, Cause.TIMED_OUT)
 
 
 async def until_running(caller: Caller, reference: str, *, wake: bool) -> Sandbox:
@@ -42,16 +42,18 @@ async def until_placed(caller: Caller, reference: str) -> Sandbox:
 
 
 async def _wake(caller: Caller, sandbox: Sandbox) -> None:
-    if sandbox.state != "suspended":
+    under_way = [each for each in sandbox.operations if sandbox.starts_vm(each)]
+    if sandbox.state != "suspended" and not (sandbox.is_lost and under_way):
         raise wrong_state(sandbox)
-    if under_way := [each for each in sandbox.operations if sandbox.starts_vm(each)]:
+    if under_way:
         operation = await operations.get(caller, under_way[0].id, wire.MAX_WAIT_S)
     elif sandbox.spec.timers.auto_wake:
         command = operations.command(caller, "wake", Options(reason="call_inside"))
         operation = await operations.submit(caller, Intent(sandbox.id, command), wire.MAX_WAIT_S)
     else:
         raise wrong_state(sandbox)
-    if error := operation.error:
+    # A restore is canceled if the worker comes back.
+    if (error := operation.error) and error.code != Cause.CANCELED:
         code = Code.UNAVAILABLE if error.code in _PASSING else Code.WRONG_STATE
         raise Refusal(code, f"sandbox {sandbox.id} did not wake ({error.code}): {error.message}")
 

@@ -1,6 +1,7 @@
 """Records the scheduler's decisions, and sends the orders that follow from them."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 import nats.errors
 import structlog
@@ -32,8 +33,15 @@ class Dispatcher:
         self.on_fork: Callable[[], None] = lambda: None
         """Called when a fork may be able to go on."""
 
-    async def apply(self, sandbox: Sandbox, command: commands.Command) -> Sandbox:
-        change = await streams.execute(self._store, sandbox.id, command, loaded=sandbox)
+    async def apply(
+        self,
+        sandbox: Sandbox,
+        command: commands.Command,
+        companion: streams.Companion | None = None,
+    ) -> Sandbox:
+        change = await streams.execute(
+            self._store, sandbox.id, command, loaded=sandbox, companion=companion
+        )
         if not change.events:
             return change.sandbox
         before, after = change.before, change.sandbox
@@ -102,6 +110,7 @@ class Dispatcher:
             order = replace(
                 order,
                 sealed_env=sealed_env,
+                sent_at=datetime.now(UTC),
                 database_id=self._store.database_id,
                 traceparent=telemetry.traceparent() or order.traceparent,
             )

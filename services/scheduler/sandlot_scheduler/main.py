@@ -2,15 +2,16 @@
 
 import asyncio
 
-import msgspec
 import structlog
 from nats.aio.msg import Msg
 
 from sandlot_scheduler.collecting import Collector
 from sandlot_scheduler.deadlines import Deadlines
+from sandlot_scheduler.departures import Drains, Losses
 from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.egress import EgressDesk
 from sandlot_scheduler.forking import Forker
+from sandlot_scheduler.heartbeats import Heartbeats
 from sandlot_scheduler.placing import Placer
 from sandlot_scheduler.reconcile import Reconciler
 from sandlot_scheduler.relay import Relay
@@ -20,7 +21,7 @@ from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
 from sandlot_shared.events import OperationRequested, Recorded
 from sandlot_shared.lifecycle import commands
-from sandlot_shared.messages import ActivityBatch, Heartbeat, Report, Welcome
+from sandlot_shared.messages import ActivityBatch, Report
 from sandlot_shared.retries import Routine, persist
 from sandlot_shared.service import run_service
 from sandlot_shared.settings import SchedulerSettings
@@ -34,8 +35,6 @@ from sandlot_shared.store import (
     sandboxes,
     secrets,
     staging,
-    templates,
-    workers,
 )
 from sandlot_shared.transfers import Collected, Progress, SnapshotterReport, Transferred
 
@@ -52,7 +51,7 @@ class Scheduler:
         self._settings = settings
         self._store = store
         self._bus = bus
-        self._topology = Topology(bus)
+        self._topology = Topology(bus, settings.stream_replicas)
         self._dispatcher = Dispatcher(settings, store, bus, key)
         self._reconciler = Reconciler(store, self._dispatcher)
         self._relay = Routine("relay", Relay(store, bus, self._topology).drain, _TICK_S)
@@ -60,6 +59,9 @@ class Scheduler:
         self._forker = Routine("forks", Forker(store, self._dispatcher, key).advance, _SLOW_TICK_S)
         self._collector = Collector(settings, store, bus)
         self._egress = EgressDesk(store, key)
+        self._heartbeats = Heartbeats(
+            settings, store, self._topology, self._reconciler, self._egress
+        )
         self._dispatcher.on_fork = self._forker.nudge
         self._dispatcher.on_room = self._placer.nudge
         store.after_append.append(self._on_appended)
@@ -68,10 +70,12 @@ class Scheduler:
         bus, subjects = self._bus, self._bus.subjects
         await persist("creating streams", self._topology.ensure)
         await bus.client.subscribe(subjects.appended, SCHEDULER, cb=self._on_appended)
-        await bus.client.subscribe(subjects.heartbeats(), SCHEDULER, cb=self._on_heartbeat)
+        await bus.client.subscribe(subjects.heartbeats(), SCHEDULER, cb=self._heartbeats.receive)
         await bus.client.subscribe(subjects.ping, SCHEDULER, cb=self._on_ping)
         await bus.client.subscribe(subjects.secrets(), SCHEDULER, cb=self._egress.answer_secrets)
         deadlines = Deadlines(self._settings, self._store, bus, self._dispatcher)
+        losses = Losses(self._settings, self._store, bus, self._dispatcher)
+        drains = Drains(self._store, self._dispatcher)
         log.info("scheduling", region=self._settings.region)
         async with asyncio.TaskGroup() as tasks:
             for work in (
@@ -80,6 +84,8 @@ class Scheduler:
                 Routine("deadlines", deadlines.expire, _TICK_S).run(),
                 Routine("timers", deadlines.fire_timers, _TICK_S).run(),
                 self._forker.run(),
+                Routine("losses", losses.look, _TICK_S).run(),
+                Routine("drains", drains.advance, _TICK_S).run(),
                 Routine("transfers", self._dispatcher.repeat_transfers, _SLOW_TICK_S).run(),
                 Routine("collection", self._collector.sweep, _SLOW_TICK_S).run(),
                 Routine("tidying", self._tidy, _TIDY_S).run(),
@@ -134,23 +140,6 @@ class Scheduler:
             case Transferred():
                 await self._reconciler.record(commands.ObserveTransfer(sender(subject), report))
                 await layers.note_public(self._store, report.public_layers)
-
-    async def _on_heartbeat(self, message: Msg) -> None:
-        worker_id = sender(message.subject)
-        heartbeat = msgspec.json.decode(message.data, type=Heartbeat)
-        ours = heartbeat.database_id == self._store.database_id
-        if ours:
-            await self._topology.ensure(worker_id)
-            live = not heartbeat.leaving
-            await workers.note_heartbeat(self._store, worker_id, heartbeat.status, live)
-        discard = await layers.unused(self._store, heartbeat.layers) if ours else []
-        pools = await templates.pools(self._store) if ours else {}
-        welcome = Welcome(
-            self._store.database_id, self._settings.pool_size, discard, template_pools=pools
-        )
-        await message.respond(msgspec.json.encode(await self._egress.equip(welcome, worker_id)))
-        if ours and not heartbeat.leaving:
-            await self._reconciler.compare(worker_id, heartbeat.holdings)
 
 
 async def serve(settings: SchedulerSettings) -> None:

@@ -1,14 +1,24 @@
-"""Gives waiting sandboxes a worker, in the order of their requests."""
+"""Gives waiting sandboxes a worker: each tenant's in order, and the tenants in turn."""
+
+import heapq
+from collections import defaultdict, deque
+from typing import TypeVar
 
 import tenacity
+from msgspec.structs import replace
 
 from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.isolation import isolated
 from sandlot_shared import telemetry
 from sandlot_shared.lifecycle import Sandbox, commands
-from sandlot_shared.placement import NoRoom, place
-from sandlot_shared.store import Store, sandboxes, workers
+from sandlot_shared.placement import Account, NoRoom, Worker, over_quota, place, turn_of
+from sandlot_shared.store import Store, quotas, sandboxes, workers
 from sandlot_shared.store.projections import Overbooked
+
+Holder = TypeVar("Holder", Worker, Account)
+
+# Then it looks again, so that a newcomer does not wait out another tenant's burst.
+_PLACEMENTS_PER_LOOK = 32
 
 
 class Placer:
@@ -23,21 +33,51 @@ class Placer:
     )
     async def place_waiting(self) -> None:
         """One that does not fit lets smaller ones pass, and fails at its deadline."""
-        fleet = None
-        for sandbox in await sandboxes.waiting(self._store):
-            if fleet is None:
-                fleet = await workers.list_workers(self._store)
-            choice = place(sandbox, fleet)
-            if not isinstance(choice, NoRoom):
-                await self._apply(sandbox, commands.Place(sandbox.operations[0].id, choice.id))
-                fleet = None
-            else:
-                await self._apply(sandbox, commands.GiveUpWaiting(choice.failure, choice.hopeless))
+        queues = defaultdict[str, deque[Sandbox]](deque)
+        for sandbox in sorted(await sandboxes.waiting(self._store), key=_turn_within_tenant):
+            queues[sandbox.tenant_id].append(sandbox)
+        if not queues:
+            return
+        fleet = {each.id: each for each in await workers.list_workers(self._store)}
+        accounts = await quotas.accounts(self._store, queues)
+        turns = sorted((turn_of(queue[0], accounts[key]), key) for key, queue in queues.items())
+        placed = 0
+        while turns and placed < _PLACEMENTS_PER_LOOK:
+            _, tenant_id = heapq.heappop(turns)
+            sandbox, queue = queues[tenant_id].popleft(), queues[tenant_id]
+            if worker := await self._place(sandbox, list(fleet.values()), accounts[tenant_id]):
+                fleet[worker.id] = _with(worker, sandbox)
+                accounts[tenant_id] = _with(accounts[tenant_id], sandbox)
+                placed += 1
+            if queue:
+                heapq.heappush(turns, (turn_of(queue[0], accounts[tenant_id]), tenant_id))
+        if turns:
+            self._dispatcher.on_room()
 
-    async def _apply(self, sandbox: Sandbox, command: commands.Command) -> None:
+    async def _place(
+        self, sandbox: Sandbox, fleet: list[Worker], account: Account
+    ) -> Worker | None:
         waiting = sandbox.operations[0]
+        choice = over_quota(sandbox, account) or place(sandbox, fleet)
+        if isinstance(choice, Worker) and fleet[1:] and (origin := sandbox.origin_of(waiting)):
+            choice = place(sandbox, fleet, await workers.holders_of(self._store, origin.id))
         with (
             isolated(sandbox),
             telemetry.span("scheduler.place", waiting.traceparent, operation_id=waiting.id),
         ):
-            await self._dispatcher.apply(sandbox, command)
+            if isinstance(choice, NoRoom):
+                give_up = commands.GiveUpWaiting(choice.failure, choice.hopeless)
+                await self._dispatcher.apply(sandbox, give_up)
+            else:
+                await self._dispatcher.apply(sandbox, commands.Place(waiting.id, choice.id))
+                return choice
+        return None
+
+
+def _turn_within_tenant(sandbox: Sandbox) -> tuple[object, ...]:
+    return turn_of(sandbox, Account())
+
+
+def _with(holder: Holder, sandbox: Sandbox) -> Holder:
+    memory_mib = holder.memory_used_mib + sandbox.spec.size.memory_mib
+    return replace(holder, slots_used=holder.slots_used + 1, memory_used_mib=memory_mib)

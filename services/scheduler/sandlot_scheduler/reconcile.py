@@ -36,9 +36,10 @@ class Reconciler:
         with telemetry.span("scheduler.record", report.traceparent, operation_id=operation_id):
             await self._dispatcher.apply(sandbox, command)
 
-    async def compare(self, worker_id: str, holdings: list[Report]) -> None:
-        reports = {report.sandbox_id: report for report in holdings}
-        for sandbox in await sandboxes.concerning(self._store, worker_id, list(reports)):
+    async def mend(
+        self, worker_id: str, at_odds: list[Sandbox], reports: dict[str, Report]
+    ) -> None:
+        for sandbox in at_odds:
             with isolated(sandbox):
                 if sandbox.worker_id == worker_id:
                     await self._mend(sandbox, worker_id, reports.get(sandbox.id))
@@ -49,9 +50,12 @@ class Reconciler:
         """A sandbox without a report is not taken for lost: the heartbeat may be older than the
         record. The worker gets the order again, and its answer decides.
         """
-        if report and decide(sandbox, commands.Observe(worker_id, report), datetime.now(UTC)):
-            await self._dispatcher.apply(sandbox, commands.Observe(worker_id, report))
-        elif (
+        if report:
+            for command in commands.Recover(worker_id, report), commands.Observe(worker_id, report):
+                if decide(sandbox, command, datetime.now(UTC)):
+                    await self._dispatcher.apply(sandbox, command)
+                    return
+        if (
             report is None
             or report.rank < (sandbox.epoch, sandbox.goal_version)
             or report.phase != sandbox.goal

@@ -14,8 +14,9 @@ _ACK_WAIT_S = 5
 
 
 class Topology:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, replicas: int = 1) -> None:
         self._bus = bus
+        self._replicas = replicas
         self._lock = asyncio.Lock()
         self._made: set[str] = set()
         bus.on_gap.append(self.doubt)
@@ -26,6 +27,8 @@ class Topology:
     async def ensure(self, worker_id: str | None = None) -> None:
         """The streams, the scheduler's consumers and, given a worker, its and its snapshotter's."""
         subjects = self._bus.subjects
+        if (worker_name(worker_id) if worker_id else SCHEDULER) in self._made:
+            return
         async with self._lock:
             # A doubt that arises meanwhile replaces the set, and so is not overwritten.
             made = self._made
@@ -68,6 +71,7 @@ class Topology:
                     retention=retention,
                     republish=republish,
                     max_age=_MAX_AGE_S,
+                    num_replicas=self._replicas,
                 )
 
     async def _make_consumer(self, stream: str, name: str, subject: str) -> None:

@@ -77,6 +77,11 @@ class Archive:
         data = await self.objects.get(self.manifest_key(layer_id), MAX_MANIFEST_BYTES)
         return None if data is None else await blocking(decode_manifest, data, layer_id)
 
+    async def whole_manifest(self, layer_id: str) -> Manifest:
+        if manifest := await self.manifest(layer_id):
+            return manifest
+        raise Failed(Cause.SNAPSHOT_DAMAGED, f"the manifest of layer {layer_id} is missing")
+
     async def sound_manifest(self, layer_id: str) -> Manifest | None:
         """None for a damaged one too."""
         try:
@@ -94,10 +99,13 @@ class Archive:
         return len(data)
 
     async def content(self, chunk: Chunk) -> bytes:
+        return (await self.stored_and_content(chunk))[1]
+
+    async def stored_and_content(self, chunk: Chunk) -> tuple[memoryview, bytes]:
         data = await self.objects.get(self.key(chunk), chunk.stored_size)
         content = None if data is None else await blocking(decode_chunk, chunk, data)
-        if content is not None:
-            return content
+        if data is not None and content is not None:
+            return data, content
         if data is not None:
             # Marked, not deleted: the fault may lie on the way here and not in the store.
             with suppress(Failed):

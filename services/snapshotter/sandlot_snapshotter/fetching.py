@@ -48,7 +48,7 @@ class Fetcher:
         # Outside any queue, so that all jobs learn of an outage together and not in turn.
         await recorded_database(archive.objects)
         async with self._limits.lane(0):
-            manifest = await _manifest(archive, layer_id)
+            manifest = await archive.whole_manifest(layer_id)
             names = [name for name in manifest.files if memory or name == DISK_FILE]
             if all((self._shelf.folder(layer_id) / name).exists() for name in names):
                 return
@@ -60,7 +60,7 @@ class Fetcher:
         if on_base:
             await self.fetch(self._public, checked(base), on_base != [DISK_FILE], meter)
         async with self._limits.lane(size_bytes):
-            await self._build(archive, await _manifest(archive, layer_id), names, meter)
+            await self._build(archive, await archive.whole_manifest(layer_id), names, meter)
 
     async def _build(
         self, archive: Archive, manifest: Manifest, names: list[str], meter: Meter
@@ -84,9 +84,3 @@ class Fetcher:
             await blocking(draft.publish, names)
         finally:
             await blocking(draft.discard)
-
-
-async def _manifest(archive: Archive, layer_id: str) -> Manifest:
-    if manifest := await archive.manifest(layer_id):
-        return manifest
-    raise Failed(Cause.SNAPSHOT_DAMAGED, f"the manifest of layer {layer_id} is missing")

@@ -1,7 +1,7 @@
 """Turns orders, which repeat, into jobs, and jobs into reports."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import structlog
@@ -25,6 +25,7 @@ from sandlot_snapshotter import drafts
 from sandlot_snapshotter.archive import Archive, check_database
 from sandlot_snapshotter.collecting import collect
 from sandlot_snapshotter.concurrency import Limits, Meter, blocking
+from sandlot_snapshotter.copying import Copier
 from sandlot_snapshotter.fetching import Fetcher
 from sandlot_snapshotter.objects import Objects
 from sandlot_snapshotter.storing import Storer
@@ -47,7 +48,11 @@ class _TransferKey(NamedTuple):
 
 class Jobs:
     def __init__(
-        self, objects: Objects, shelf: Shelf, report: Callable[[SnapshotterReport], Awaitable[None]]
+        self,
+        objects: Objects,
+        shelf: Shelf,
+        report: Callable[[SnapshotterReport], Awaitable[None]],
+        peers: Mapping[str, Objects] | None = None,
     ) -> None:
         self._objects = objects
         self._shelf = shelf
@@ -55,6 +60,7 @@ class Jobs:
         limits = Limits()
         self._storer = Storer(Archive(objects), shelf, limits)
         self._fetcher = Fetcher(Archive(objects), shelf, limits)
+        self._copier = Copier(Archive(objects), peers or {}, limits)
         self._collecting = asyncio.Semaphore(_COLLECTIONS_AT_ONCE)
         self._running: dict[Hashable, asyncio.Task[None]] = {}
         self._answers: dict[_TransferKey, Transferred] = {}
@@ -126,7 +132,12 @@ class Jobs:
             crash_point("snapshotter.fetch.done")
             return answer
         await check_database(self._objects, order.database_id)
-        stored = await self._storer.store(archive, order.layer_id, meter)
+        if foreign := order.foreign:
+            stored = await self._copier.copy(
+                foreign, order.tenant_id, archive, order.layer_id, meter
+            )
+        else:
+            stored = await self._storer.store(archive, order.layer_id, meter)
         return structs.replace(
             answer, stored_bytes=stored.stored_bytes, public_layers=stored.public_layers
         )

@@ -8,7 +8,7 @@ from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import snapshotter_name
 from sandlot_shared.layers import Shelf
 from sandlot_shared.service import run_service
-from sandlot_shared.settings import SnapshotterSettings
+from sandlot_shared.settings import SnapshotterSettings, by_region
 from sandlot_shared.transfers import SnapshotterOrder, SnapshotterReport
 from sandlot_snapshotter.jobs import Jobs
 from sandlot_snapshotter.objects import open_objects
@@ -24,7 +24,9 @@ async def serve(settings: SnapshotterSettings) -> None:
     async def report(message: SnapshotterReport) -> None:
         await bus.store(bus.subjects.transfer_reports(settings.worker_id), message)
 
-    jobs = Jobs(objects, Shelf(settings.data_dir), report)
+    urls = by_region("peer_stores", settings.peer_stores)
+    peers = {region: open_objects(url, settings.data_dir) for region, url in urls.items()}
+    jobs = Jobs(objects, Shelf(settings.data_dir), report, peers)
 
     async def on_order(_subject: str, order: SnapshotterOrder) -> None:
         jobs.accept(order)

@@ -64,7 +64,7 @@ class Storer:
 
     async def _store(self, archive: Archive, layer_id: str, meter: Meter) -> Stored:
         async with self._limits.lane(0):
-            stored = await _already_stored(archive, layer_id)
+            stored = await already_stored(archive, layer_id)
         if stored is None:
             ancestry = await self._ancestry(archive, layer_id, meter)
             stored = await self._write(archive, layer_id, ancestry, meter)
@@ -151,7 +151,7 @@ class Storer:
             if last_chunk:
                 await archive.objects.settle(archive.key(last_chunk))
             crash_point("snapshotter.store.before_manifest")
-            return _summary(manifest, await archive.put_manifest(manifest))
+            return summary(manifest, await archive.put_manifest(manifest))
 
     async def _upload(
         self, archive: Archive, layer_id: str, packers: list[FilePacker], meter: Meter
@@ -191,14 +191,14 @@ class Storer:
             return {name: os.fstat(fd).st_size for name, fd in layer.descriptors.items()}
 
 
-async def _already_stored(archive: Archive, layer_id: str) -> Stored | None:
+async def already_stored(archive: Archive, layer_id: str) -> Stored | None:
     manifest = await archive.sound_manifest(layer_id)
     if manifest is None or await archive.lost_chunks(manifest):
         return None
     # The process that wrote it may have died before this.
     await archive.objects.settle(archive.manifest_key(layer_id))
     sizes = await archive.objects.sizes(archive.folder(layer_id))
-    return _summary(manifest, sizes[MANIFEST])
+    return summary(manifest, sizes[MANIFEST])
 
 
 async def _inheritance(
@@ -218,6 +218,6 @@ async def _inheritance(
     return files, await archive.lost_chunks(parent)
 
 
-def _summary(manifest: Manifest, manifest_bytes: int) -> Stored:
+def summary(manifest: Manifest, manifest_bytes: int) -> Stored:
     own = sum(chunk.stored_size for chunk in manifest.chunks() if chunk.owner == manifest.id)
     return Stored(own + manifest_bytes, manifest.public_layers)

@@ -41,6 +41,8 @@ class Berth:
         self._instances = Instances(workshop, machines, self.converge)
         self._records = records
         self._warden = workshop.warden
+        self._lease = workshop.lease
+        self._was_fenced = self.is_fenced
         self._send = send
         self._converging: asyncio.Task[None] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -69,6 +71,16 @@ class Berth:
                 self._send(report)
             else:
                 self.converge()
+
+    @property
+    def is_fenced(self) -> bool:
+        """Another copy may be running elsewhere, or soon will be."""
+        return self._lease.forbids(self.record.order)
+
+    def follow_lease(self) -> None:
+        if self.is_fenced != self._was_fenced:
+            self._was_fenced = not self._was_fenced
+            self.converge()
 
     def converge(self) -> None:
         self._stale = True
@@ -147,9 +159,10 @@ class Berth:
             await self._instances.destroy_all_but(order.instance)
         if (machine := self._instances.alive(order.instance)) is None:
             return None
-        await self._warden.enforce(order.sandbox_id, machine.parts.cell.network, order.network)
+        await self._warden.enforce(order, machine.parts.cell.network)
         capture = await self._capture(order, machine, order.capture) if order.capture else None
-        if order.goal != Phase.RUNNING:
+        self._was_fenced = self.is_fenced
+        if order.goal != Phase.RUNNING or self._was_fenced:
             await machine.pause()
         elif machine.paused:
             await machine.resume()
@@ -215,7 +228,8 @@ class Berth:
         elif order.goal == Phase.FROZEN and capture:
             phase = Phase.FROZEN
         else:
-            phase = Phase.PAUSED if machine.paused else Phase.RUNNING
+            only_fenced = self._was_fenced and order.goal == Phase.RUNNING
+            phase = Phase.PAUSED if machine.paused and not only_fenced else Phase.RUNNING
         report = Report(
             sandbox_id=order.sandbox_id,
             epoch=order.epoch,

@@ -61,6 +61,13 @@ class Berths:
                 (failed if settled else live).append(_brief(report, berth.idle_s()))
         return live + random.sample(failed, min(len(failed), _FAILED_PER_HEARTBEAT))
 
+    def fenced(self) -> list[str]:
+        return [sandbox_id for sandbox_id, berth in self._berths.items() if berth.is_fenced]
+
+    def follow_lease(self) -> None:
+        for berth in self._berths.values():
+            berth.follow_lease()
+
     def save_activity(self) -> None:
         for berth in self._berths.values():
             berth.save_activity()
@@ -72,6 +79,8 @@ class Berths:
     def accept(self, order: Order) -> None:
         if not is_id(order.sandbox_id, Kind.SANDBOX):
             log.error("passed over an order without a sandbox's id", sandbox_id=order.sandbox_id)
+        elif self._workshop.lease.distrusts(order):
+            log.info("passed over an order from before the lease", sandbox_id=order.sandbox_id)
         elif berth := self._berths.get(order.sandbox_id):
             berth.accept(order)
         elif (gone := self._records.gone(order.sandbox_id)) is None or order.rank > gone.order.rank:

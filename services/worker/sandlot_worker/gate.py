@@ -78,6 +78,8 @@ class Gate:
             machine = await berth.enter()
             if machine is None or machine.ended.done():
                 return calls.Moved()
+            if berth.is_fenced:
+                raise Refusal(Code.UNAVAILABLE, "it is frozen until its worker's lease is renewed")
             if machine.paused:
                 wake = f"POST /v1/sandboxes/{sandbox_id}/wake"
                 message = f"sandbox {sandbox_id} is paused; wake it with {wake}"

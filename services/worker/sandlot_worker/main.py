@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+import time
 from functools import partial
+from ipaddress import ip_address
 
 import structlog
 
-from sandlot_shared import keys
+from sandlot_shared import keys, link_tls
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import worker_name
 from sandlot_shared.egress.authority import signing_seed
@@ -30,6 +32,7 @@ from sandlot_worker.gate import Gate
 from sandlot_worker.gateway.messages import Configure
 from sandlot_worker.gateway.outside import Outside
 from sandlot_worker.journal import Journal
+from sandlot_worker.lease import Lease
 from sandlot_worker.machines import Host, HostError
 from sandlot_worker.presence import Presence
 from sandlot_worker.records import Records
@@ -47,17 +50,22 @@ class Worker:
         self._data_dir = host_settings.data_dir
         self._listener = listen_on(settings.worker_listen, "SANDLOT_WORKER_LISTEN")
         self._bus = Bus(settings, worker_name(settings.worker_id))
+        is_local = ip_address(self._listener.getsockname()[0]).is_loopback
+        self._uses_tls = not is_local if settings.worker_tls is None else settings.worker_tls
         address = _advertised(self._listener, settings.worker_advertise_host)
+        address = link_tls.SCHEME * self._uses_tls + address
         self._presence = Presence(settings, host_settings, self._bus, host, address)
         self._records = Records(host_settings.data_dir)
         self._database_id = self._records.database_id()
         self._key = keys.read_key(settings.worker_key_file)
         self._journal = Journal(self._presence.send_activity)
         self._warden = Warden(self._journal.note, partial(self._presence.fetch_secrets, self._key))
+        self._lease = Lease()
         self._uploads = Uploads(host.layout.uploads)
         workshop = Workshop(
             host=host,
             warden=self._warden,
+            lease=self._lease,
             journal=self._journal,
             cache=StepCache(host.layout.steps, settings.build_cache_gib * 1024**3),
             uploads=self._uploads,
@@ -70,6 +78,7 @@ class Worker:
         self._gate = Gate(self._berths, self._warden, self._uploads, self._key)
         self._heartbeat = Routine("heartbeat", self._beat, _HEARTBEAT_S)
         self._warden.on_unknown_list = self._heartbeat.nudge
+        self._lease.on_change = self._berths.follow_lease
         self._certificate = ""
         self._pool_size = 0
         self._foreign_database = asyncio.Event()
@@ -93,11 +102,12 @@ class Worker:
             await self._bus.close()
 
     async def _work(self) -> None:
-        server = await asyncio.start_server(self._gate.serve, sock=self._listener)
+        tls = link_tls.server_context(self._key) if self._uses_tls else None
+        server = await asyncio.start_server(self._gate.serve, sock=self._listener, ssl=tls)
         self._bus.on_gap.append(self._heartbeat.nudge)
         self._host.on_pool_change = self._on_pool_change
         await persist("heartbeat", self._beat)
-        log.info("working", worker_id=self._worker_id, accelerator=self._host.accelerator)
+        log.info("working", vmm=self._host.vmm_name, accelerator=self._host.accelerator)
         stream, consumer = self._bus.subjects.order_stream, worker_name(self._worker_id)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -131,11 +141,14 @@ class Worker:
 
     async def _beat(self) -> None:
         self._size_pool()
+        asked_at = time.monotonic()
         welcome = await self._presence.beat(self._berths.holdings(), self._database_id)
         self._pool_size = welcome.pool_size
         if welcome.database_id != self._database_id:
             self._foreign_database.set()
             return
+        self._lease.renew(asked_at, welcome)
+        self._warden.take_lease(self._lease.until, self._berths.fenced())
         self._warden.take_lists(welcome.host_lists)
         self._berths.save_activity()
         room = self._presence.room_for_pool(self._berths.live_sizes()) - self._presence.pool_target

@@ -9,7 +9,7 @@ import nats.errors
 import structlog
 
 from sandlot_shared import keys, wire
-from sandlot_shared.bus.connection import REPLY_TIMEOUT_S, Bus
+from sandlot_shared.bus.connection import Bus
 from sandlot_shared.messages import ActivityBatch, Heartbeat, Report, Welcome, WorkerStatus
 from sandlot_shared.settings import HostSettings, WorkerSettings
 from sandlot_shared.sizes import Size
@@ -19,6 +19,8 @@ log = structlog.get_logger()
 
 _MIB = 1024 * 1024
 _SECRETS_TIMEOUT_S = 2
+# Short, so that one lease has room for many tries if one of several schedulers hangs.
+_WELCOME_TIMEOUT_S = 3
 
 
 class Presence:
@@ -82,7 +84,7 @@ class Presence:
         answer = await self._bus.client.request(
             self._bus.subjects.heartbeats(self._worker_id),
             msgspec.json.encode(heartbeat),
-            timeout=1 if leaving else REPLY_TIMEOUT_S,
+            timeout=1 if leaving else _WELCOME_TIMEOUT_S,
         )
         return msgspec.json.decode(answer.data, type=Welcome)
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # A limit that a JWT leaves out is zero, which admits nothing.
 _UNLIMITED = -1
 _MESSAGE_LIMITS = dict.fromkeys(("subs", "data", "payload"), _UNLIMITED)
-_ACCOUNT_LIMITS = _MESSAGE_LIMITS | {"conn": _UNLIMITED, "wildcards": True}
+_ACCOUNT_LIMITS = _MESSAGE_LIMITS | {"conn": _UNLIMITED, "leaf": _UNLIMITED, "wildcards": True}
 _JETSTREAM_LIMITS = dict.fromkeys(
     ("mem_storage", "disk_storage", "streams", "consumer"), _UNLIMITED
 )
@@ -49,7 +49,7 @@ def server_trust(account_seed: str) -> str:
     The operator's and the system account's seeds are thrown away. Streams are stored under the
     account's key, so a later configuration for the same seed finds them again.
     """
-    account = _account_key(account_seed)
+    account = account_key(account_seed)
     operator_seed = _new_seed(nkeys.PREFIX_BYTE_OPERATOR)
     system = _public_key(_new_seed(nkeys.PREFIX_BYTE_ACCOUNT))
 
@@ -71,7 +71,7 @@ def server_trust(account_seed: str) -> str:
 
 def issue_credentials(account_seed: str, name: str, permissions: "Permissions") -> str:
     """The text of a credentials file for a new user who may do only what `permissions` lists."""
-    _account_key(account_seed)
+    account_key(account_seed)
     seed = _new_seed(nkeys.PREFIX_BYTE_USER)
     claims = {
         "type": "user",
@@ -88,7 +88,7 @@ def _only(subjects: list[str]) -> dict[str, list[str]]:
     return {"allow": subjects} if subjects else {"deny": [">"]}
 
 
-def _account_key(seed: str) -> str:
+def account_key(seed: str) -> str:
     try:
         key = _public_key(seed.strip())
     except (nkeys.NkeysError, ValueError):

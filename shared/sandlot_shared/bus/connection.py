@@ -1,6 +1,7 @@
 """A connection to NATS that outlasts the server's restarts."""
 
 import asyncio
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from types import UnionType
@@ -14,7 +15,7 @@ from nats.aio.msg import Msg
 
 from sandlot_shared.bus.subjects import Subjects
 from sandlot_shared.retries import persist
-from sandlot_shared.settings import ServiceSettings
+from sandlot_shared.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()
 
@@ -42,6 +43,7 @@ class Bus:
             self._settings.nats_url.split(","),
             name=self._client_name,
             user_credentials=self._settings.nats_credentials_file,
+            tls=tls_context(self._settings),
             inbox_prefix=self.subjects.inbox(self._client_name),
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.2,  # type: ignore[arg-type, unused-ignore]
@@ -112,6 +114,16 @@ class Bus:
     def _announce_gap(self) -> None:
         for callback in self.on_gap:
             callback()
+
+
+def tls_context(settings: ServiceSettings) -> ssl.SSLContext | None:
+    """Without one, a `tls://` address is checked against the system's roots."""
+    if settings.nats_ca_file is None:
+        return None
+    try:
+        return ssl.create_default_context(cafile=settings.nats_ca_file)
+    except OSError as error:
+        raise SettingsError(f"SANDLOT_NATS_CA_FILE={settings.nats_ca_file}: {error}") from None
 
 
 async def _deliver(

@@ -47,6 +47,14 @@ class Subjects:
         """A scheduler answers here once it is at work."""
         return f"sandlot.{self.region}.ping"
 
+    @property
+    def peer_questions(self) -> str:
+        """Only what lies under `peers` crosses to other regions."""
+        return f"sandlot.{self.region}.peers.questions"
+
+    def peer_answers(self, asker: str = ">") -> str:
+        return f"sandlot.{self.region}.peers.answers.{asker}"
+
     def inbox(self, client: str) -> str:
         return f"_INBOX_{self.region}_{client}"
 
@@ -77,6 +85,7 @@ class Subjects:
 
 SCHEDULER = "scheduler"
 API = "api"
+_OF_PEERS = "sandlot.*.peers.>"
 
 
 def worker_name(worker_id: str) -> str:
@@ -102,9 +111,17 @@ class Permissions:
 def api_permissions(region: str) -> Permissions:
     subjects = Subjects(region)
     return Permissions(
-        publish=[subjects.appended, subjects.ping],
-        subscribe=[subjects.stored_event(), f"{subjects.inbox(API)}.>"],
+        publish=[subjects.appended, subjects.ping, _OF_PEERS],
+        subscribe=[
+            *(subjects.stored_event(), f"{subjects.inbox(API)}.>"),
+            *(subjects.peer_questions, subjects.peer_answers()),
+        ],
     )
+
+
+def leaf_permissions() -> Permissions:
+    """Of the link from one region's NATS to another's."""
+    return Permissions(publish=[_OF_PEERS], subscribe=[_OF_PEERS])
 
 
 def scheduler_permissions(region: str) -> Permissions:

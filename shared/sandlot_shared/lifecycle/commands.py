@@ -87,6 +87,28 @@ class Tick(Struct, frozen=True):
     idle_s: float = 0
 
 
+class Lose(Struct, frozen=True):
+    """The worker has been silent for its whole grace period."""
+
+    worker_id: str
+    operation_id: str
+
+
+class Recover(Struct, frozen=True):
+    """From a heartbeat alone: any other report may be from before the loss."""
+
+    worker_id: str
+    report: Report
+
+
+class Move(Struct, frozen=True):
+    """Off a worker that is being drained."""
+
+    worker_id: str
+    suspend_id: str
+    wake_id: str
+
+
 Command = (
     Create
     | Request
@@ -99,4 +121,7 @@ Command = (
     | FinishFork
     | Expire
     | Tick
+    | Lose
+    | Recover
+    | Move
 )

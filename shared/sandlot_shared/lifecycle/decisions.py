@@ -5,7 +5,7 @@ from typing import assert_never
 
 from sandlot_shared import events
 from sandlot_shared.events import Event
-from sandlot_shared.lifecycle import commands, reports, requests, timers
+from sandlot_shared.lifecycle import commands, departures, reports, requests, timers
 from sandlot_shared.lifecycle.draft import Draft
 from sandlot_shared.lifecycle.state import Sandbox
 
@@ -42,6 +42,12 @@ def decide(sandbox: Sandbox | None, command: commands.Command, now: datetime) ->
             timers.expire(draft, command)
         case commands.Tick():
             timers.tick(draft, command)
+        case commands.Lose():
+            departures.lose(draft, command)
+        case commands.Recover():
+            departures.recover(draft, command)
+        case commands.Move():
+            departures.move(draft, command)
         case _:
             assert_never(command)
     requests.start_next(draft)

@@ -42,7 +42,7 @@ class Draft:
 
     def finish_delete(self) -> None:
         if self.sandbox.state != "deleted":
-            self._keep_checkpoints(0)
+            self.keep_checkpoints(0, self.first.id)
             self.emit(events.SandboxDeleted(operation_id=self.first.id))
         self.succeed()
 
@@ -69,13 +69,13 @@ class Draft:
             pool_size=options.pool_size,
         )
         self.emit(events.SnapshotCreated(snapshot, operation_id=pending.id))
-        self._keep_checkpoints(self.sandbox.spec.timers.checkpoints_kept)
+        self.keep_checkpoints(self.sandbox.spec.timers.checkpoints_kept, pending.id)
         if options.template:
             self.succeed(template=options.template, version=snapshot.id, **costs)
         else:
             self.succeed(snapshot_id=snapshot.id, **costs)
 
-    def _keep_checkpoints(self, count: int) -> None:
+    def keep_checkpoints(self, count: int, operation_id: str | None) -> None:
         newest_first = [each for each in self.sandbox.snapshots[::-1] if each.kind == "checkpoint"]
         for checkpoint in newest_first[count:]:
-            self.emit(events.SnapshotDeleted(checkpoint.id, operation_id=self.first.id))
+            self.emit(events.SnapshotDeleted(checkpoint.id, operation_id=operation_id))

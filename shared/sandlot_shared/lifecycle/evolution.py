@@ -43,13 +43,19 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
     sandbox = replace(sandbox, version=sandbox.version + 1)
     match event:
         case events.SandboxPlaced():
-            return replace(sandbox, worker_id=event.worker_id, epoch=event.epoch)
+            instance = sandbox.instance if event.worker_id == sandbox.worker_id else None
+            return replace(sandbox, worker_id=event.worker_id, epoch=event.epoch, instance=instance)
+        case events.SandboxUnplaced():
+            first, *later = sandbox.operations
+            first = replace(first, started_at=None, stage="worker", fetches=0, requeued_at=at)
+            unplaced = replace(sandbox, worker_id=None, epoch=event.epoch)
+            return _order_state(replace(unplaced, operations=(first, *later)))
         case events.SandboxCreated():
             created = _with_new_vm(sandbox, at)
             return _order_state(created) if created.layer else created
         case events.SandboxWoken(source=None):
             return replace(sandbox, state="running")
-        case events.SandboxWoken() | events.SandboxRolledBack():
+        case events.SandboxWoken() | events.SandboxRolledBack() | events.SandboxRestored():
             # The new order lets the worker open its gate, and drop the instance that is replaced.
             return _order_state(_with_new_vm(sandbox, at))
         case events.SandboxPaused():
@@ -71,9 +77,14 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
                 replace(_stop_timeout(sandbox, at), state="suspended", instance=None)
             )
         case events.SandboxFailed():
+            failed = replace(_stop_timeout(sandbox, at), state="failed", failure=event.failure)
+            newest = event.newest_snapshot_id
             return _order_state(
-                replace(_stop_timeout(sandbox, at), state="failed", failure=event.failure)
+                replace(failed, failed_from=sandbox.state, newest_snapshot_id=newest)
             )
+        case events.SandboxRecovered():
+            back = replace(sandbox, state=sandbox.failed_from or "running", awake_since=at)
+            return _order_state(replace(back, failure=None, newest_snapshot_id=None))
         case events.SandboxDeleted():
             gone = replace(sandbox, state="deleted", instance=None, layer=None, awake_since=None)
             return gone if gone.goal == Phase.GONE else _order_state(gone)
@@ -112,6 +123,8 @@ def _started(sandbox: Sandbox, at: datetime) -> Sandbox:
     kind = sandbox.operations[0].kind
     if kind == "fork" and sandbox.state == "suspended":
         return _advance(sandbox, at, stage="children")
+    if foreign := sandbox.operations[0].options.foreign:
+        return _advance(sandbox, at, stage="store", capture=foreign.layer.capture)
     goal = GOAL_OF_OPERATION.get(kind, PHASE_OF_STATE[sandbox.state])
     return replace(_advance(sandbox, at), goal=goal, goal_version=sandbox.version)
 
@@ -127,6 +140,7 @@ def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
         sandbox,
         state="running",
         failure=None,
+        newest_snapshot_id=None,
         instance=starter.id,
         layer=sandbox.origin_of(starter) or sandbox.layer,
         awake_since=sandbox.awake_since or at,

@@ -12,7 +12,8 @@ def order_for(sandbox: Sandbox) -> Order | None:
     if sandbox.worker_id is None:
         return None
     active, layer = sandbox.active, sandbox.layer
-    starting = active if active and sandbox.starts_vm(active) else None
+    starts = active and sandbox.starts_vm(active) and not active.options.foreign
+    starting = active if starts else None
     capturing = sandbox.capturing if sandbox.has_vm else None
     only_if_idle = active is not None and active.options.reason == "idle"
     # Past the worker's stage, the order is no longer the operation's to fail.
@@ -30,6 +31,8 @@ def order_for(sandbox: Sandbox) -> Order | None:
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
         network=sandbox.network,
+        needs_lease=sandbox.spec.on_worker_lost == "restore"
+        or bool(starting and sandbox.origin_of(starting)),
         operation_id=current.id if current else None,
         traceparent=current.traceparent if current else None,
     )
@@ -48,6 +51,7 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
         family=origin.family if origin else sandbox.family,
         layer_id=origin.id if origin else active.layer_id,
         memory=active.options.memory,
+        foreign=active.options.foreign,
         traceparent=active.traceparent,
     )
 
@@ -66,4 +70,6 @@ def _start(sandbox: Sandbox, pending: Pending) -> Start:
 
 
 def _is_own(sandbox: Sandbox, rollback: Pending) -> bool:
+    if rollback.options.reason == "worker_lost":
+        return False  # Its newest state may still be the template's or the parent's.
     return any(each.id == rollback.options.snapshot_id for each in sandbox.snapshots)

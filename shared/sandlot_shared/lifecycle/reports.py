@@ -85,6 +85,11 @@ def _complete(draft: Draft, active: Pending, report: Report) -> None:
         started: events.Event = events.SandboxWoken(source, operation_id=active.id)
         if active.kind == "create":
             started = events.SandboxCreated(source, operation_id=active.id)
+        elif active.options.reason == "worker_lost":
+            stored_at = active.options.origin and active.options.origin.stored_at
+            age_s = round((draft.now - stored_at).total_seconds(), 1) if stored_at else None
+            snapshot_id = active.options.snapshot_id
+            started = events.SandboxRestored(snapshot_id, age_s, operation_id=active.id)
         elif active.kind == "rollback":
             started = events.SandboxRolledBack(source, operation_id=active.id)
         draft.emit(started)
@@ -93,19 +98,20 @@ def _complete(draft: Draft, active: Pending, report: Report) -> None:
 
 def _stored(draft: Draft, report: Transferred) -> None:
     sandbox, active = draft.sandbox, draft.first
-    assert active.capture and sandbox.instance and sandbox.worker_id
+    assert active.capture and sandbox.worker_id
     layer = events.Layer(
         id=active.layer_id,
         family=sandbox.family,
-        instance=sandbox.instance,
+        instance=sandbox.instance or active.id,
         worker_id=sandbox.worker_id,
         capture=active.capture,
         stored_bytes=report.stored_bytes,
         public_layers=report.public_layers,
+        stored_at=draft.now,
     )
     draft.emit(events.SandboxStored(layer, operation_id=active.id))
     costs = {"frozen_ms": active.capture.frozen_ms, "stored_bytes": report.stored_bytes}
-    if active.kind == "suspend":
+    if active.kind == "suspend" or active.options.foreign:
         draft.emit(events.SandboxSuspended(operation_id=active.id))
         draft.succeed(**costs)
     elif active.kind == "snapshot":

@@ -32,6 +32,11 @@ def wrong_state(sandbox: Sandbox) -> Refusal:
     if sandbox.ending:
         being = "" if sandbox.state == "deleted" else "being "
         detail = f"is {being}deleted; create another with POST /v1/sandboxes"
+    elif sandbox.is_lost and (newest := sandbox.newest_snapshot_id):
+        detail = (
+            f"has lost its worker; wait for that to return, or POST {path}/rollback "
+            f'with {{"snapshot_id": "{newest}"}}'
+        )
     elif sandbox.state == "failed" and sandbox.failure:
         rescue = f'boot its disk with POST {path}/wake and {{"memory": false}}, or '
         detail = (
@@ -120,7 +125,7 @@ def start_next(draft: Draft) -> None:
 
 def _start_delete(draft: Draft) -> None:
     sandbox = draft.sandbox
-    if sandbox.worker_id is None or sandbox.state in ("suspended", "deleted"):
+    if sandbox.worker_id is None or sandbox.is_lost or sandbox.state in ("suspended", "deleted"):
         draft.finish_delete()
     else:
         draft.emit(events.OperationStarted(operation_id=draft.first.id))

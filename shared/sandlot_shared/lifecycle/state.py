@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sandlot_shared.errors import Cause
 from sandlot_shared.events import Capture, Failure, Layer, Options, Snapshot, Spec
 from sandlot_shared.id_kinds import Kind, sibling_id
 from sandlot_shared.messages import Phase
@@ -14,6 +15,7 @@ Stage = Literal["worker", "store", "fetch", "children"]
 """Whose turn it is: the worker's, the snapshotter's, or that of a fork's children."""
 
 CAPTURING: tuple[OperationKind, ...] = ("suspend", "snapshot", "fork")
+RESCUE_PATIENCE_S = 3600
 
 
 class Pending(Struct, frozen=True):
@@ -29,6 +31,12 @@ class Pending(Struct, frozen=True):
     stage: Stage = "worker"
     capture: Capture | None = None
     fetches: int = 0
+    requeued_at: datetime | None = None
+
+    @property
+    def is_rescue(self) -> bool:
+        """It brings back a sandbox that we took away, so it goes first and passes any quota."""
+        return self.options.reason in ("drain", "worker_lost")
 
     @property
     def layer_id(self) -> str:
@@ -51,6 +59,8 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     version: int = 0
     state: SandboxState = "creating"
     failure: Failure | None = None
+    failed_from: SandboxState | None = None
+    newest_snapshot_id: str | None = None
     operations: tuple[Pending, ...] = ()
     """In the order of their requests. Only the first can have started."""
     worker_id: str | None = None
@@ -96,7 +106,14 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     def queue_deadline(self) -> datetime | None:
         if not self.waiting:
             return None
-        return self.waiting.requested_at + timedelta(seconds=self.spec.queue_timeout_s)
+        timeout_s = max(self.spec.queue_timeout_s, RESCUE_PATIENCE_S * self.waiting.is_rescue)
+        since = self.waiting.requeued_at or self.waiting.requested_at
+        return since + timedelta(seconds=timeout_s)
+
+    @property
+    def is_lost(self) -> bool:
+        cause = self.failure and self.failure.cause
+        return self.state == "failed" and cause == Cause.WORKER_LOST
 
     @property
     def timeout_at(self) -> datetime | None:
@@ -130,9 +147,8 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     def capturing(self) -> Pending | None:
         """The active operation, while its layer is being made or stored."""
         active = self.active
-        return (
-            active if active and active.kind in CAPTURING and active.stage != "children" else None
-        )
+        makes_layer = active and (active.kind in CAPTURING or active.options.foreign)
+        return active if active and makes_layer and active.stage != "children" else None
 
     @property
     def layer_uses(self) -> dict[str, LayerUse]:

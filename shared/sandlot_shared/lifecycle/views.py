@@ -29,6 +29,8 @@ def describe(sandbox: Sandbox, region: str) -> wire.SandboxInfo:
         network=msgspec.to_builtins(spec.network),
         public_ports=list(spec.public_ports),
         port_host=spec.port_host,
+        on_worker_lost=spec.on_worker_lost,
+        newest_snapshot_id=sandbox.newest_snapshot_id,
         region=region,
         created_at=sandbox.created_at,
         snapshot_id=spec.snapshot_id,

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Iterable
 from datetime import datetime
 
 from sandlot_shared import wire
-from sandlot_shared.events import Event
+from sandlot_shared.events import Event, SandboxPlaced
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.timers import due_at
 from sandlot_shared.lifecycle.views import fold
-from sandlot_shared.store import layers, snapshots, templates
+from sandlot_shared.store import layers, sandboxes, snapshots, templates
 from sandlot_shared.store.database import Connection, Store
 from sandlot_shared.store.history import decode_event
 
@@ -16,7 +16,7 @@ TABLES = ("sandboxes", "operations", "capacity", "snapshots", "template_tags", "
 
 
 class Overbooked(Exception):
-    """The worker filled up between the choice and its transaction."""
+    """The worker or the tenant's quota filled up between the choice and its transaction."""
 
 
 async def write(
@@ -37,12 +37,14 @@ async def write(
         )
         INSERT INTO sandboxes (
             id, tenant_id, name, state, metadata, created_at,
-            reserved_on, waiting_since, active_since, document, stage, due_at
+            reserved_on, waiting_since, active_since, document, stage, due_at,
+            at_rest, idle_timeout_s
         )
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $12, $13)
-        ON CONFLICT (id) DO UPDATE SET
-            (state, metadata, reserved_on, waiting_since, active_since, document, stage, due_at)
-            = ($4, $5, $7, $8, $9, $10, $12, $13)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $12, $13, $14, $15)
+        ON CONFLICT (id) DO UPDATE SET (
+            state, metadata, reserved_on, waiting_since, active_since, document, stage, due_at,
+            at_rest, idle_timeout_s
+        ) = ($4, $5, $7, $8, $9, $10, $12, $13, $14, $15)
         """,
         sandbox.id,
         sandbox.tenant_id,
@@ -57,40 +59,49 @@ async def write(
         list(operations),
         sandbox.active.stage if sandbox.active else None,
         due_at(sandbox),
+        sandboxes.mark_at_rest(sandbox),
+        sandbox.spec.timers.idle_timeout_s,
     )
 
 
 async def move_reservation(connection: Connection, before: Sandbox | None, after: Sandbox) -> None:
-    """The row lock on the worker's capacity is what keeps two placements from sharing a slot."""
+    """The row locks on the two holders are what keeps two placements from sharing a slot."""
     held = before.reserved_on if before else None
     if held == after.reserved_on:
         return
-    memory_mib = after.spec.size.memory_mib
     if held:
-        await _reserve(connection, held, -1, -memory_mib)
-    if after.reserved_on and not await _reserve(connection, after.reserved_on, 1, memory_mib):
-        raise Overbooked(after.reserved_on)
+        await _reserve(connection, after, held, -1)
+    if after.reserved_on:
+        fits_worker, fits_quota = await _reserve(connection, after, after.reserved_on, 1)
+        # A VM that comes back with its worker is there already, whatever the limits are by now.
+        placed = after.active if not after.has_vm else None
+        if placed and not (fits_worker and (fits_quota or placed.is_rescue)):
+            raise Overbooked(after.reserved_on)
 
 
-async def _reserve(connection: Connection, worker_id: str, slots: int, memory_mib: int) -> bool:
-    """Whether the worker is still within its limits."""
-    fits = await connection.fetchval(
+async def _reserve(
+    connection: Connection, sandbox: Sandbox, worker_id: str, slots: int
+) -> tuple[bool, bool]:
+    """Whether the worker, and the tenant, are still within their limits."""
+    of_worker, of_tenant = await connection.fetch(
         """
-        INSERT INTO capacity VALUES ($1, $2, $3)
-        ON CONFLICT (worker_id) DO UPDATE SET
-            slots_used = capacity.slots_used + $2,
-            memory_used_mib = capacity.memory_used_mib + $3
+        INSERT INTO capacity VALUES ('worker ' || $1, $3, $4), ('tenant ' || $2, $3, $4)
+        ON CONFLICT (holder) DO UPDATE SET
+            slots_used = capacity.slots_used + $3,
+            memory_used_mib = capacity.memory_used_mib + $4
         RETURNING (
             SELECT slots_used <= (status->'slots')::integer
                 AND memory_used_mib <= (status->'memory_mib')::bigint
             FROM workers WHERE id = $1
+        ), (
+            SELECT slots_used > (quota->'sandboxes')::bigint
+                OR memory_used_mib > (quota->'memory_mib')::bigint
+            FROM tenants WHERE id = $2
         )
         """,
-        worker_id,
-        slots,
-        memory_mib,
+        *(worker_id, sandbox.tenant_id, slots, slots * sandbox.spec.size.memory_mib),
     )
-    return bool(fits)
+    return bool(of_worker[0]), not of_tenant[1]
 
 
 async def rebuild(store: Store) -> int:
@@ -106,10 +117,10 @@ async def rebuild(store: Store) -> int:
         async for history in _streams(connection):
             sandbox, operations = fold(None, history)
             await write(connection, None, sandbox, operations.values())
-            if sandbox.worker_id:
-                slots = 1 if sandbox.reserved_on else 0
-                memory_mib = slots * sandbox.spec.size.memory_mib
-                await _reserve(connection, sandbox.worker_id, slots, memory_mib)
+            for worker_id in {e.worker_id for e, _ in history if isinstance(e, SandboxPlaced)}:
+                await _reserve(
+                    connection, sandbox, worker_id, int(worker_id == sandbox.reserved_on)
+                )
             count += 1
     return count
 

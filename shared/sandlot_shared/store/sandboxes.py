@@ -10,6 +10,7 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.ids import Kind, is_id
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.state import Stage
+from sandlot_shared.messages import Phase, Report
 from sandlot_shared.store.conditions import Conditions
 from sandlot_shared.store.database import Store
 
@@ -112,9 +113,40 @@ async def builders(store: Store, tenant_id: str, template: str, limit: int) -> l
     return await _select(store, where, tenant_id, {"is_builder": True, "template": template}, limit)
 
 
-async def concerning(store: Store, worker_id: str, held_ids: Sequence[str]) -> list[Sandbox]:
-    """Those that the record puts on a worker, and those that it says it holds."""
-    return await _select(store, "reserved_on = $1 OR id = ANY($2)", worker_id, held_ids)
+async def reserved_on(store: Store, worker_id: str) -> list[Sandbox]:
+    return await _select(store, "reserved_on = $1", worker_id)
+
+
+async def at_odds(store: Store, worker_id: str, holdings: Sequence[Report]) -> list[Sandbox]:
+    """Of those that the record puts on a worker or that it holds, all that may need a step."""
+    return await _select(
+        store,
+        """
+        id = ANY(ARRAY(
+            SELECT id FROM unnest($2::text[], $3::text[], $4::float8[]) AS held (id, mark, idle_s)
+            WHERE (
+                SELECT at_rest IS DISTINCT FROM mark OR idle_s >= idle_timeout_s
+                FROM sandboxes WHERE sandboxes.id = held.id
+            )
+            UNION ALL
+            SELECT id FROM sandboxes WHERE reserved_on = $1 AND id <> ALL($2)
+        ))
+        """,
+        worker_id,
+        [each.sandbox_id for each in holdings],
+        [_mark(worker_id, each.rank, each.phase) for each in holdings],
+        [each.idle_s for each in holdings],
+    )
+
+
+def mark_at_rest(sandbox: Sandbox) -> str | None:
+    if sandbox.operations or sandbox.worker_id is None:
+        return None
+    return _mark(sandbox.worker_id, (sandbox.epoch, sandbox.goal_version), sandbox.goal)
+
+
+def _mark(worker_id: str, rank: tuple[int, int], phase: Phase) -> str:
+    return f"{worker_id} {rank[0]} {rank[1]} {phase}"
 
 
 async def operation(store: Store, tenant_id: str, operation_id: str) -> wire.Operation:

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.ids import Kind, new_id
+from sandlot_shared.ids import Kind, new_id, region_of
 from sandlot_shared.store.database import Store
 
 # Some E2B clients accept no other shape than this prefix and 40 hex digits.
@@ -55,6 +55,7 @@ async def list_tenants(store: Store) -> list[Tenant]:
 
 
 async def issue_key(store: Store, tenant_id: str) -> IssuedKey:
+    _require_home(store, tenant_id)
     issued = IssuedKey(new_id(Kind.KEY, store.region), _KEY_PREFIX + secrets.token_hex(_KEY_BYTES))
     await store.pool.execute(
         "INSERT INTO api_keys (id, tenant_id, hash) VALUES ($1, $2, $3)",
@@ -76,6 +77,7 @@ async def list_keys(store: Store) -> list[KeyInfo]:
 
 
 async def revoke_key(store: Store, key_id: str) -> None:
+    _require_home(store, key_id)
     found = await store.pool.fetchval(
         "UPDATE api_keys SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1 RETURNING 1",
         key_id,
@@ -86,10 +88,24 @@ async def revoke_key(store: Store, key_id: str) -> None:
 
 async def authenticate(store: Store, key: str) -> str | None:
     """The id of the key's tenant."""
-    tenant_id: str | None = await store.pool.fetchval(
-        "SELECT tenant_id FROM api_keys WHERE hash = $1 AND revoked_at IS NULL", _hash(key)
+    return (await identify(store, key))[0]
+
+
+async def identify(store: Store, key: str) -> tuple[str | None, float | None]:
+    """The id of the key's tenant, and how many requests a second that may make."""
+    row = await store.pool.fetchrow(
+        """
+        SELECT tenant_id, (quota->'requests_per_s')::float8
+        FROM api_keys JOIN tenants ON tenants.id = tenant_id WHERE hash = $1 AND revoked_at IS NULL
+        """,
+        _hash(key),
     )
-    return tenant_id
+    return (row[0], row[1]) if row else (None, None)
+
+
+def _require_home(store: Store, some_id: str) -> None:
+    if (home := region_of(some_id, Kind.TENANT, Kind.KEY)) not in (None, store.region):
+        raise Refusal(Code.INVALID_REQUEST, f"its keys are managed in its home region, {home}")
 
 
 def _hash(key: str) -> bytes:

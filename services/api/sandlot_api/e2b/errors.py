@@ -5,7 +5,7 @@ from typing import Any
 from litestar import Response
 
 from sandlot_api.caller import HttpRequest
-from sandlot_api.problems import problem_of
+from sandlot_api.problems import PASSING, problem_of
 from sandlot_shared.errors import Code, Refusal
 
 _STATUSES = {Code.UNSATISFIABLE: 400, Code.IDEMPOTENCY_MISMATCH: 409}
@@ -37,7 +37,7 @@ def translated(error: Exception) -> E2bError:
         return error
     problem = problem_of(error)
     status = _STATUSES.get(Code(problem.code), problem.status)
-    return E2bError(status, problem.detail, retry_after_s=1 if status == 503 else None)
+    return E2bError(status, problem.detail, retry_after_s=1 if problem.code in PASSING else None)
 
 
 def translated_inside(error: Exception) -> E2bError:

@@ -17,6 +17,7 @@ from sandlot_shared.store import snapshots
 
 _STATUSES: dict[str, int] = {
     Cause.NO_CAPACITY: 429,
+    Cause.QUOTA_EXCEEDED: 429,
     Cause.CANCELED: 404,
     Cause.TIMED_OUT: 504,
     Cause.STORE_UNREACHABLE: 503,

@@ -51,7 +51,7 @@ def translate(theirs: list[TheirStep], *, needs_account: bool) -> Translation:
         raise inputs.invalid("steps", f"there are more than {MAX_STEPS}")
     done, user = Translation(), USER
     if needs_account:
-        done.steps += [Step(0, "RUN", _ACCOUNT, user="root"), Step(0, "USER", USER)]
+        done.steps += [Step(0, "RUN", _ACCOUNT, "root", "/"), Step(0, "USER", USER)]
     done.steps.append(Step(0, "SHELL", json.dumps(["/bin/sh", "-c", _LOGIN_SHELL])))
     for number, step in enumerate(theirs, 1):
         kind, args = step.type.upper(), step.args

@@ -71,7 +71,7 @@ class Front:
         except* Exception as errors:
             # Once the answer has begun, returning drops the connection.
             if not has_begun:
-                await refuse(scope, send, (explain or _as_problem)(_first(errors)))
+                await refuse(scope, send, (explain or as_problem)(_first(errors)))
 
     async def _load(self, name: PortName) -> Sandbox:
         try:
@@ -110,7 +110,7 @@ def _first(error: Exception) -> Exception:
     return _private() if isinstance(error, TimeoutError) else error
 
 
-def _as_problem(error: Exception) -> Explanation:
+def as_problem(error: Exception) -> Explanation:
     """To a visitor, a sandbox that does not run is a server that does not answer."""
     if isinstance(error, Refusal) and error.code == Code.WRONG_STATE:
         error = Refusal(Code.PORT_UNREACHABLE, error.message)

@@ -48,5 +48,14 @@ async def list_workers(request: HttpRequest) -> wire.Page[wire.WorkerInfo]:
     return wire.Page(items, None)
 
 
+@get("/regions")
+async def list_regions(request: HttpRequest) -> wire.Page[wire.RegionInfo]:
+    """This one first, and then the others as it has just found them."""
+    peers = backend_of(request).peers
+    names = [peers.region, *peers.others]
+    items = [wire.RegionInfo(each, peers.urls.get(each), each in peers.reachable) for each in names]
+    return wire.Page(items, None)
+
+
 OPEN_ROUTES = [healthz, readyz]
-ROUTES = [list_workers]
+ROUTES = [list_workers, list_regions]

@@ -8,9 +8,10 @@ from litestar.params import Parameter
 
 from sandlot_api import cursors, inputs, inside, plans, specs
 from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
+from sandlot_api.inputs import IdempotencyKey, Limit, MetadataFilter, Regions, Wait
 from sandlot_api.openapi import takes
 from sandlot_api.operations import Accepted, carry_out
+from sandlot_api.regions.spanning import Span
 from sandlot_shared import calls, wire
 from sandlot_shared.lifecycle.views import describe
 from sandlot_shared.store import sandboxes, streams
@@ -37,8 +38,11 @@ async def list_sandboxes(
     include_deleted: bool = False,
     cursor: str | None = None,
     limit: Limit = 100,
+    regions: Regions = None,
 ) -> wire.Page[wire.SandboxInfo]:
     """Newest first."""
+    if regions:
+        return await Span(request, regions, cursor).sandboxes(limit)
     caller = caller_of(request)
     region = caller.store.region
     found = await sandboxes.search(

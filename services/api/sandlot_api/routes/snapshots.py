@@ -1,11 +1,13 @@
 """Snapshots."""
 
-from litestar import delete, get
+from litestar import delete, get, post
 
-from sandlot_api import cursors, operations
+from sandlot_api import cursors, inputs, operations
 from sandlot_api.caller import HttpRequest, caller_of
 from sandlot_api.inputs import IdempotencyKey, Limit, Wait
+from sandlot_api.openapi import takes
 from sandlot_api.operations import Accepted, Intent, carry_out
+from sandlot_api.regions import copying
 from sandlot_shared import wire
 from sandlot_shared.events import Options
 from sandlot_shared.lifecycle.views import describe_snapshot
@@ -57,4 +59,14 @@ async def delete_snapshot(
     return await carry_out(caller, plan, wait, claim)
 
 
-ROUTES = [list_snapshots, get_snapshot, delete_snapshot]
+@post("/snapshots/{snapshot:str}/copy", status_code=202, operation_class=takes(wire.CopySnapshot))
+async def copy_snapshot(
+    request: HttpRequest, snapshot: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
+) -> Accepted:
+    """To another region, where the result's `snapshot_id` is a snapshot of its own."""
+    body = await inputs.read_body(request, wire.CopySnapshot)
+    operation = await copying.offer(caller_of(request), snapshot, body, wait, idempotency_key)
+    return operations.accepted(operation, wait)
+
+
+ROUTES = [list_snapshots, get_snapshot, delete_snapshot, copy_snapshot]

@@ -30,6 +30,7 @@ from sandlot_worker.host.blocking import in_thread
 from sandlot_worker.host.files import copy_sparse
 from sandlot_worker.host.programs import HostError
 from sandlot_worker.journal import Journal
+from sandlot_worker.lease import Lease
 from sandlot_worker.machines import Host, Machine
 
 _SHOWN_CHARACTERS = 200
@@ -43,6 +44,7 @@ class Workshop:
 
     host: Host
     warden: Warden
+    lease: Lease
     journal: Journal
     cache: StepCache
     uploads: Uploads
@@ -133,7 +135,7 @@ class _Build:
         if (machine := self._machine) is None:
             machine = self._machine = await shop.host.boot_for_build(order.size, disk, is_of_base)
             await machine.agent.prepare(order.sandbox_id)
-        await shop.warden.enforce(order.sandbox_id, machine.parts.cell.network, order.network)
+        await shop.warden.enforce(order, machine.parts.cell.network)
         hands = Hands(machine.agent, self._log, context)
         for number, (step, action, key) in enumerate(steps):
             note = " (has no effect here)" * (step.instruction in WITHOUT_EFFECT)

@@ -53,7 +53,7 @@ def actions(
     for step in recipe.steps:
         known = {"PATH": _USUAL_PATH} | arguments | defaults.env
         user = step.user or defaults.user or recipe.steps_user
-        cwd = defaults.workdir or recipe.steps_folder
+        cwd = step.folder or defaults.workdir or recipe.steps_folder
         action: Action | None = None
         match step.instruction:
             case "ARG":

@@ -11,6 +11,7 @@ import structlog
 
 from sandlot_shared.egress.rules import lists_in
 from sandlot_shared.events import Activity, EgressDenied
+from sandlot_shared.messages import Order
 from sandlot_shared.wire import Denial, NetworkPolicy
 from sandlot_worker.egress.process import GatewayProcess
 from sandlot_worker.gateway import messages
@@ -29,6 +30,7 @@ log = structlog.get_logger()
 class _Ward:
     network: Network
     policy: NetworkPolicy
+    needs_lease: bool
     listening: bool = False
     # When each was last seen, and when it last went into history.
     denials: deque[tuple[float, Denial]] = field(
@@ -49,6 +51,7 @@ class Warden:
         self._wards: dict[str, _Ward] = {}
         self._lists: dict[str, list[str]] = {}
         self._lists_heard = asyncio.Event()
+        self._lease = messages.Lease(0, [])
         self._gateway: GatewayProcess | None = None
         self._fetches: set[asyncio.Task[None]] = set()
 
@@ -56,6 +59,7 @@ class Warden:
         while True:
             self._gateway = GatewayProcess()
             self._gateway.send(configuration)
+            self._gateway.send(self._lease)
             for sandbox_id, ward in self._wards.items():
                 ward.listening = False
                 self._tell(sandbox_id)
@@ -64,19 +68,23 @@ class Warden:
             log.error("the gateway has ended, and is started again")
             await asyncio.sleep(_RESTART_DELAY_S)
 
-    async def enforce(self, sandbox_id: str, network: Network, policy: NetworkPolicy) -> None:
+    async def enforce(self, order: Order, network: Network) -> None:
         """A new VM's connections wait in their sockets, so only a change waits for the gateway."""
+        sandbox_id, policy = order.sandbox_id, order.network
         ward = self._wards.get(sandbox_id)
         if ward and (ward.network, ward.policy) == (network, policy):
+            if ward.needs_lease != order.needs_lease:
+                ward.needs_lease = order.needs_lease
+                self._tell(sandbox_id)
             return
         if lists_in(policy) - self._lists.keys():
             await self._hear_lists()
         if ward and ward.network is network:
-            ward.policy = policy
+            ward.policy, ward.needs_lease = policy, order.needs_lease
             self._tell(sandbox_id)
             await self.settle()
         else:
-            self._wards[sandbox_id] = _Ward(network, policy)
+            self._wards[sandbox_id] = _Ward(network, policy, order.needs_lease)
             self._tell(sandbox_id)
 
     async def settle(self) -> None:
@@ -86,6 +94,11 @@ class Warden:
     def release(self, sandbox_id: str) -> None:
         if self._wards.pop(sandbox_id, None) and self._gateway:
             self._gateway.send(messages.Release(sandbox_id))
+
+    def take_lease(self, until: float, fenced: list[str]) -> None:
+        self._lease = messages.Lease(until, fenced)
+        if self._gateway:
+            self._gateway.send(self._lease)
 
     def take_lists(self, lists: dict[str, list[str]]) -> None:
         """Called at each heartbeat."""
@@ -119,7 +132,8 @@ class Warden:
             return
         ward.listening = True
         lists = {name: self._lists[name] for name in lists_in(ward.policy) & self._lists.keys()}
-        self._gateway.send(messages.Enforce(sandbox_id, ward.policy, lists, bool(sockets)), sockets)
+        enforce = messages.Enforce(sandbox_id, ward.policy, lists, bool(sockets), ward.needs_lease)
+        self._gateway.send(enforce, sockets)
 
     def _handle(self, message: messages.ToWorker) -> None:
         if isinstance(message, messages.WantSecrets) and self._gateway:

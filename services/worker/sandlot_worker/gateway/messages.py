@@ -25,6 +25,14 @@ class Enforce(Message, frozen=True):
     policy: NetworkPolicy
     lists: dict[str, list[str]]
     listeners: bool = False
+    needs_lease: bool = False
+
+
+class Lease(Message, frozen=True):
+    """The gateway keeps it by itself, so that a worker that hangs lets no second copy be heard."""
+
+    until: float
+    fenced: list[str]
 
 
 class Release(Message, frozen=True):
@@ -53,7 +61,7 @@ class Decided(Message, frozen=True):
     event: EgressAllowed | EgressDenied
 
 
-ToGateway = Configure | Enforce | Release | Ping | Secrets
+ToGateway = Configure | Enforce | Lease | Release | Ping | Secrets
 ToWorker = Ping | WantSecrets | Decided
 
 TO_GATEWAY: msgspec.msgpack.Decoder[ToGateway] = msgspec.msgpack.Decoder(ToGateway)

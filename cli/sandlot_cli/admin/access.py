@@ -1,0 +1,46 @@
+"""What the administrator's commands share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from cyclopts import Parameter
+
+from sandlot_cli import output
+from sandlot_cli.errors import CliError
+from sandlot_cli.stack import control_settings
+from sandlot_shared.errors import Refusal
+from sandlot_shared.settings import SettingsError
+from sandlot_shared.store import OUTAGES, Store, open_store
+
+T = TypeVar("T")
+
+DataDir = Annotated[Path | None, Parameter(help="The local stack's data folder.")]
+Json = Annotated[bool, Parameter(negative="", help="Print JSON.")]
+
+
+def show(
+    found: object, json: bool, heading: tuple[str, ...], rows: Sequence[Sequence[str]]
+) -> None:
+    if json:
+        output.print_json(found)
+    else:
+        output.print_table([heading, *rows])
+
+
+def with_store(data_dir: Path | None, work: Callable[[Store], Awaitable[T]]) -> T:
+    async def run() -> T:
+        store = await open_store(settings.database_url, settings.region, patience_s=0)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    try:
+        settings = control_settings(data_dir)
+        return asyncio.run(run())
+    except (Refusal, SettingsError) as error:
+        raise CliError(str(error)) from None
+    except OUTAGES as error:
+        raise CliError(f"the database is not answering: {error}") from None

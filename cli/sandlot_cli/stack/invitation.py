@@ -1,0 +1,77 @@
+"""All that one worker's host needs to know of a region, as one line of text."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from sandlot_cli.errors import CliError
+from sandlot_shared import keys
+from sandlot_shared.bus import accounts, subjects
+from sandlot_shared.settings import ControlSettings, SettingsError, WorkerId
+
+_PREFIX = "sandlot-invitation-1."
+
+
+class Invitation(msgspec.Struct, kw_only=True):
+    region: str
+    worker_id: WorkerId
+    worker_key: bytes
+    nats_url: str
+    nats_ca: str | None
+    credentials: dict[str, str]
+    """Of the worker and of the snapshotter."""
+    store_url: str
+    peer_stores: str
+
+
+def make_invitation(settings: ControlSettings, worker_id: str, environ: Mapping[str, str]) -> str:
+    try:
+        msgspec.convert(worker_id, WorkerId)
+    except msgspec.ValidationError:
+        raise CliError("a worker's id is 1 to 63 lower-case letters, digits and dashes") from None
+    seed_file, store_url = (
+        environ.get(f"SANDLOT_{name}") for name in ("NATS_ACCOUNT_SEED_FILE", "STORE_URL")
+    )
+    if not (seed_file and store_url):
+        raise CliError(
+            "set SANDLOT_NATS_ACCOUNT_SEED_FILE and SANDLOT_STORE_URL: a worker on another host "
+            "needs a NATS server and a store that it can reach"
+        )
+    permissions = {
+        "worker": subjects.worker_permissions(settings.region, worker_id),
+        "snapshotter": subjects.snapshotter_permissions(settings.region, worker_id),
+    }
+    try:
+        seed = Path(seed_file).read_text(errors="replace")
+        invitation = Invitation(
+            region=settings.region,
+            worker_id=worker_id,
+            worker_key=keys.worker_key(keys.read_key(settings.encryption_key_file), worker_id),
+            nats_url=settings.nats_url,
+            nats_ca=Path(settings.nats_ca_file).read_text() if settings.nats_ca_file else None,
+            credentials={
+                name: accounts.issue_credentials(seed, f"{name}-{worker_id}", allowed)
+                for name, allowed in permissions.items()
+            },
+            store_url=store_url,
+            peer_stores=environ.get("SANDLOT_PEER_STORES", ""),
+        )
+    except (accounts.InvalidSeedError, SettingsError) as error:
+        raise CliError(str(error)) from None
+    return _PREFIX + base64.urlsafe_b64encode(msgspec.json.encode(invitation)).decode()
+
+
+def read_invitation(content: bytes) -> Invitation:
+    """Editors and mail add marks and line breaks, and none of that matters."""
+    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    text = "".join(content.decode(encoding, errors="replace").split())
+    try:
+        if text.startswith(_PREFIX):
+            return msgspec.json.decode(
+                base64.urlsafe_b64decode(text[len(_PREFIX) :]), type=Invitation
+            )
+    except (ValueError, msgspec.DecodeError):
+        pass
+    raise CliError("this is not a whole invitation from this release's `sandlot admin invite`")

@@ -1,0 +1,69 @@
+"""`sandlot up --regions`: a whole stack for each region, all on this machine."""
+
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sandlot_cli.errors import CliError
+from sandlot_cli.stack import ports, shutdown
+from sandlot_cli.stack.configuration import Configuration, Leaf, configure
+from sandlot_cli.stack.data_folder import DataFolder
+from sandlot_cli.stack.files import write_file
+from sandlot_cli.stack.launch import Launch, url_of
+from sandlot_cli.stack.runtime import Runtime
+from sandlot_shared import keys
+from sandlot_shared.bus import accounts, subjects
+from sandlot_shared.ids import REGION_PATTERN
+
+
+def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
+    """The first has the data folder, the address and the key. The others live inside its folder."""
+    regions = _checked(first, names)
+    hub = DataFolder(Path(first.host.data_dir))
+    if Runtime(hub.path).is_running():
+        Launch(first).up(True, install_deps)
+        return
+    folders = {name: hub.other_regions / name for name in regions} | {regions[0]: hub.path}
+    host, first_port = first.listen
+    port_of = {name: ports.free_port(host) for name in regions}
+    port_of[regions[0]] = first_port or port_of[regions[0]]
+    hub.path.mkdir(0o711, parents=True, exist_ok=True)
+    hub.claim()
+    peer_key = write_file(hub.secrets / "peer.key", keys.new_key().hex())
+    shared = {
+        "SANDLOT_REGIONS": ",".join(f"{name}={url_of(host, port_of[name])}" for name in regions),
+        "SANDLOT_PEER_STORES": ",".join(f"{n}={DataFolder(folders[n]).snapshots}" for n in regions),
+        "SANDLOT_PEER_KEY_FILE": str(peer_key),
+    }
+    leaf_port = ports.free_port()
+    for name in regions:
+        environ = first.environ | shared | {"SANDLOT_REGION": name}
+        listen = ports.join_address(host, port_of[name])
+        configuration = configure(folders[name], listen, environ=environ)
+        if name == regions[0]:
+            configuration = replace(configuration, leaf=Leaf(name, leaf_port))
+        else:
+            # It may have outlived the first, and would go on with the old key and addresses.
+            if Runtime(folders[name]).path.exists():
+                shutdown.stop_processes(Runtime(folders[name]))
+            seed, allowed = hub.account_seed.read_text(), subjects.leaf_permissions()
+            leaf = Leaf(name, leaf_port, accounts.issue_credentials(seed, name, allowed))
+            configuration = replace(configuration, leaf=leaf, api_key=hub.api_key.read_text())
+        print(f"The region {name}:", flush=True)
+        Launch(configuration).up(True, install_deps)
+
+
+def _checked(first: Configuration, names: str) -> list[str]:
+    regions = [name.strip() for name in names.split(",")]
+    if len(set(regions)) != len(regions) or len(regions) < 2:
+        raise CliError("--regions takes two or more different names, as in eu,us")
+    for name in regions:
+        if name == "all" or not re.fullmatch(REGION_PATTERN, name):
+            why = "up to 16 lower-case letters and digits, the first a letter, and not `all`"
+            raise CliError(f"--regions: {name!r} cannot be a region's name, which is {why}")
+    if first.outside.database_url or first.outside.nats_url or "SANDLOT_STORE_URL" in first.environ:
+        raise CliError(
+            "--regions gives each its own servers and store, so it takes no outside ones"
+        )
+    return regions
