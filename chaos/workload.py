@@ -147,6 +147,8 @@ class Client:
         while operation["finished_at"] is None and time.monotonic() < deadline:
             path = f"/operations/{operation['id']}"
             operation = (await self._call("GET", path, params={"wait": 5})).json()
+        if operation["finished_at"] is None:
+            self._notes.complaints.append(f"{operation['id']} outlasted its client's patience")
         return operation
 
     async def _call(self, method, path, **options):

@@ -135,7 +135,7 @@ class SandboxPlaced(BaseEvent, frozen=True, tag="sandbox.placed"):
 
 
 class SandboxUnplaced(BaseEvent, frozen=True, tag="sandbox.unplaced"):
-    """Its worker was lost before it had a VM there, so it waits for another."""
+    """It waits for a worker again: its own was lost before it had a VM, or could not restore it."""
 
     epoch: int
 

@@ -86,6 +86,13 @@ def test_a_worker_has_only_its_own_subjects_and_its_link_only_its_own_certificat
         link_tls.client_context(keys.new_key()).wrap_socket(link)
 
 
+def test_a_workers_folder_takes_no_other_workers_invitation(fleet):
+    first, invitation = fleet.workers[0], fleet.admin("invite", "another").stdout
+    place = ("--listen", "127.0.0.1:0", "--data-dir", first.stack.data_dir)
+    refusal = first.stack.cli("join", "-", *place, input=invitation, check=False)
+    assert f"is the worker {first.id}'s" in refusal.stderr
+
+
 @pytest.mark.soak
 def test_a_burst_through_two_apis_waits_its_turn_and_starves_nobody(fleet, api):
     with api_of(fleet, 1) as second, api_of(fleet, key=fleet.new_tenant("modest")) as modest:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from sandlot_shared.errors import Cause
+from sandlot_shared.events import Failure
 from sandlot_shared.lifecycle import commands
 from sandlot_shared.messages import Phase, Report
 from sandlot_shared.placement import Account, NoRoom, Quota, Worker, over_quota, place, turn_of
@@ -71,6 +73,23 @@ def test_a_worker_that_returns_before_the_restore_is_placed_cancels_it():
     model.apply(LOSE)
     assert heartbeat(model, order) == ["sandbox.recovered", "operation.canceled"]
     assert model.order.instance == order.instance and model.order.start is None
+
+
+def test_a_restore_never_undoes_a_rollback_that_was_asked_for_first():
+    model = woken(on_worker_lost="restore")
+    model.request("pause")
+    model.request("rollback", origin=model.sandbox.layer)
+    model.apply(LOSE)
+    model.place().report()
+    assert (model.sandbox.state, model.outcome("oplost")) == ("running", "canceled")
+
+
+def test_a_restore_that_fails_is_tried_again_but_not_for_ever():
+    model = woken(on_worker_lost="restore")
+    model.apply(LOSE)
+    failure = Failure(Cause.WORKER_ERROR, "no luck")
+    answers = [model.place().report(phase=Phase.STOPPED, failure=failure) for _ in range(4)]
+    assert answers == [["sandbox.unplaced"]] * 3 + [["operation.failed"]]
 
 
 @pytest.mark.parametrize("kind", ["create", "wake"])

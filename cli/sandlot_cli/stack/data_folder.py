@@ -72,11 +72,11 @@ class DataFolder:
                 "choose another --data-dir"
             )
 
-    def claim(self) -> Marker:
+    def claim(self, worker_id: str | None = None) -> Marker:
         self.check_usable()
         marker = self.marker()
         if marker is None:
-            marker = Marker(FORMAT_VERSION, f"local-{secrets.token_hex(4)}")
+            marker = Marker(FORMAT_VERSION, worker_id or f"local-{secrets.token_hex(4)}")
             write_file(self.path / _MARKER, msgspec.json.encode(marker), 0o644)
         make_folder(self.logs)
         make_folder(self.secrets)

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from sandlot_cli.errors import CliError
 from sandlot_cli.stack.configuration import configure
 from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.invitation import Invitation
@@ -37,6 +38,12 @@ class Join(Launch):
         }
         super().__init__(configure(data_dir, listen, environ=environ))
         self._log_start = 0
+        # Under another name, the scheduler would disown every VM here.
+        if (marker := self._folder.marker()) and marker.worker_id != invitation.worker_id:
+            raise CliError(
+                f"{data_dir} is the worker {marker.worker_id}'s, and this invitation is for "
+                f"{invitation.worker_id}; choose another --data-dir"
+            )
 
     def _missing_packages(self) -> list[str]:
         missing = missing_packages(self._configuration.outside)

@@ -69,7 +69,7 @@ class Launch:
             self._progress.step("Stopping what an earlier run left behind")
             shutdown.stop_processes(runtime)
         address, port = self._listen_address()
-        marker = folder.claim()
+        marker = folder.claim(configuration.outside.worker_id)
         host.ensure_image(configuration, self._progress)
         runtime.remove()
         runtime.create()

@@ -21,10 +21,12 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
     """The first has the data folder, the address and the key. The others live inside its folder."""
     regions = _checked(first, names)
     hub = DataFolder(Path(first.host.data_dir))
+    folders = {name: hub.other_regions / name for name in regions} | {regions[0]: hub.path}
     if Runtime(hub.path).is_running():
+        if down := [name for name in regions if not Runtime(folders[name]).is_running()]:
+            raise CliError(f"the stack runs without {down[0]}: run `sandlot down`, then this again")
         Launch(first).up(True, install_deps)
         return
-    folders = {name: hub.other_regions / name for name in regions} | {regions[0]: hub.path}
     host, first_port = first.listen
     port_of = {name: ports.free_port(host) for name in regions}
     port_of[regions[0]] = first_port or port_of[regions[0]]

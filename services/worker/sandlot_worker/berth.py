@@ -138,7 +138,13 @@ class Berth:
 
     async def _attempt(self, order: Order) -> Capture | Failed | LayerMissing | None:
         try:
-            return await self._reach(order)
+            try:
+                return await self._reach(order)
+            finally:
+                # An order that fails half way must not keep a fenced VM running.
+                if self.is_fenced and (machine := self._instances.alive(order.instance)):
+                    await machine.pause()
+                    self._was_fenced = True
         except (Failed, LayerMissing) as setback:
             return setback
         except Exception as error:

@@ -35,10 +35,6 @@ def recover(draft: Draft, command: commands.Recover) -> None:
     )
     if sandbox.is_lost and is_same_vm and report.phase not in (Phase.STOPPED, Phase.GONE):
         draft.emit(events.SandboxRecovered())
-        for pending in sandbox.operations:
-            if pending.options.reason == "worker_lost":
-                needless = Failure(Cause.CANCELED, "its worker is back, with all of its state")
-                draft.emit(events.OperationCanceled(needless, operation_id=pending.id))
 
 
 def move(draft: Draft, command: commands.Move) -> None:

@@ -13,6 +13,8 @@ _SNAPSHOT_KINDS: dict[str, Literal["manual", "checkpoint", "template"]] = {
     "checkpoint": "checkpoint",
     "build": "template",
 }
+# Nobody waits for a restore who could ask for it again.
+_RESTORE_RETRIES = 3
 
 
 class Draft:
@@ -36,6 +38,10 @@ class Draft:
 
     def fail(self, failure: Failure) -> None:
         """Fail the first operation. A sandbox whose create fails has failed with it."""
+        active = self.sandbox.active
+        if active and active.options.reason == "worker_lost" and active.requeues < _RESTORE_RETRIES:
+            self.emit(events.SandboxUnplaced(self.sandbox.epoch + 1, operation_id=active.id))
+            return
         if self.sandbox.state == "creating":
             self.emit(events.SandboxFailed(failure, operation_id=self.first.id))
         self.emit(events.OperationFailed(failure, operation_id=self.first.id))

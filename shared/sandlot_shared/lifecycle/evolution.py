@@ -48,6 +48,7 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
         case events.SandboxUnplaced():
             first, *later = sandbox.operations
             first = replace(first, started_at=None, stage="worker", fetches=0, requeued_at=at)
+            first = replace(first, requeues=first.requeues + 1)
             unplaced = replace(sandbox, worker_id=None, epoch=event.epoch)
             return _order_state(replace(unplaced, operations=(first, *later)))
         case events.SandboxCreated():

@@ -105,6 +105,9 @@ def start_next(draft: Draft) -> None:
             _start_delete(draft)
         elif sandbox.spec.is_builder and sandbox.failure:
             draft.fail(sandbox.failure)
+        elif pending.options.reason == "worker_lost" and not sandbox.is_lost:
+            needless = Failure(Cause.CANCELED, "it is back, by its worker's or a caller's doing")
+            draft.emit(events.OperationCanceled(needless, operation_id=pending.id))
         elif refusal := _obstacle(sandbox, pending.kind, pending.options):
             draft.fail(Failure(Cause.WRONG_STATE, refusal.message))
         elif _needless(sandbox, pending):

@@ -32,6 +32,7 @@ class Pending(Struct, frozen=True):
     capture: Capture | None = None
     fetches: int = 0
     requeued_at: datetime | None = None
+    requeues: int = 0
 
     @property
     def is_rescue(self) -> bool:
@@ -156,8 +157,10 @@ class Sandbox(Struct, frozen=True, kw_only=True):
         layers = [self.layer, *(each.options.origin for each in self.operations)]
         layers += [snapshot.layer for snapshot in self.snapshots]
         uses = [LayerUse(each.id, each.family, each.public_layers) for each in layers if each]
-        if self.capturing:
-            uses.insert(0, LayerUse(self.capturing.layer_id, self.family, stored=False))
+        if capturing := self.capturing:
+            foreign = capturing.options.foreign
+            beneath = foreign.layer.public_layers if foreign else ()
+            uses.insert(0, LayerUse(capturing.layer_id, self.family, beneath, stored=False))
         return {use.id: use for use in uses}
 
     def starts_vm(self, pending: Pending) -> bool:

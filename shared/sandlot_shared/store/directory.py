@@ -34,14 +34,22 @@ async def take(store: Store, home: str, listings: list[Listing]) -> None:
         if region_of(each.tenant_id, Kind.TENANT) == region_of(each.key_id, Kind.KEY) == home
     ]
     await store.pool.executemany(
-        "INSERT INTO tenants (id, name) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+        # A region that has started afresh has the old names under new ids.
+        """
+        INSERT INTO tenants (id, name)
+        SELECT $1, CASE WHEN EXISTS (SELECT FROM tenants WHERE name = $2) THEN $1 ELSE $2 END
+        ON CONFLICT DO NOTHING
+        """,
         sorted({(each.tenant_id, f"{each.tenant_name}@{home}") for each in theirs}),
     )
     await store.pool.executemany(
         """
+        WITH revoked AS (
+            UPDATE api_keys SET revoked_at = $4::timestamptz
+            WHERE id = $1 AND revoked_at IS NULL AND $4 IS NOT NULL
+        )
         INSERT INTO api_keys (id, tenant_id, hash, revoked_at) VALUES ($1, $2, $3, $4)
-        ON CONFLICT (id) DO UPDATE SET revoked_at = $4
-        WHERE api_keys.revoked_at IS NULL AND $4 IS NOT NULL
+        ON CONFLICT DO NOTHING
         """,
         [(each.key_id, each.tenant_id, each.hash, each.revoked_at) for each in theirs],
     )

@@ -65,6 +65,9 @@ class Span:
                     wait_s = _LONG_POLL_S if was_reachable else 0
                     page = await self._page(region, wire.CloudEvent, cursor, _STREAM_BATCH, wait_s)
                 except Exception as error:
+                    if isinstance(error, Refusal) and error.code == Code.RATE_LIMITED:
+                        await asyncio.sleep(_ASK_AGAIN_S)
+                        continue
                     await news.put(error)
                     return
                 if (is_reachable := page is not None) != was_reachable:
@@ -124,7 +127,7 @@ class Span:
         if answer.status == 200:
             return msgspec.json.decode(answer.body, type=wire.Page[kind])  # type: ignore[valid-type]
         # Another region may have yet to learn of a new key.
-        if answer.status >= 429 or (answer.status == 401 and region != self._peers.region):
+        if answer.status >= 500 or (answer.status == 401 and region != self._peers.region):
             return None
         problem = msgspec.json.decode(answer.body, type=wire.Problem)
         raise Refusal(Code(problem.code), problem.detail)
