@@ -30,8 +30,10 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
     host, first_port = first.listen
     port_of = {name: ports.free_port(host) for name in regions}
     port_of[regions[0]] = first_port or port_of[regions[0]]
-    hub.path.mkdir(0o711, parents=True, exist_ok=True)
-    hub.claim()
+    # All before any starts: a snapshotter makes the others' stores if they are missing.
+    for name in regions:
+        folders[name].mkdir(0o711, parents=True, exist_ok=True)
+        DataFolder(folders[name]).claim()
     peer_key = write_file(hub.secrets / "peer.key", keys.new_key().hex())
     shared = {
         "SANDLOT_REGIONS": ",".join(f"{name}={url_of(host, port_of[name])}" for name in regions),

@@ -45,8 +45,8 @@ async def take(store: Store, home: str, listings: list[Listing]) -> None:
     await store.pool.executemany(
         """
         WITH revoked AS (
-            UPDATE api_keys SET revoked_at = $4::timestamptz
-            WHERE id = $1 AND revoked_at IS NULL AND $4 IS NOT NULL
+            UPDATE api_keys SET revoked_at = $4
+            WHERE id = $1 AND revoked_at IS NULL AND $4::timestamptz IS NOT NULL
         )
         INSERT INTO api_keys (id, tenant_id, hash, revoked_at) VALUES ($1, $2, $3, $4)
         ON CONFLICT DO NOTHING
