@@ -10,7 +10,7 @@ import cyclopts
 import structlog
 from msgspec.structs import replace
 
-from bench import create, e2b, egress, inside, scale, suspend
+from bench import create, e2b, egress, inside, scale, subscribers, suspend
 from bench.bare import bare_host
 from bench.runsc import Runsc
 from bench.samples import Samples
@@ -19,7 +19,7 @@ from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.guest_image import ensure_guest_image
 from tests.egress.internet import small_internet
 
-Section = Literal["create", "suspend", "egress", "inside", "e2b", "scale"]
+Section = Literal["create", "suspend", "egress", "inside", "e2b", "subscribers", "scale"]
 
 
 def main(rounds: int = 36, only: Section | None = None) -> None:
@@ -57,6 +57,8 @@ def _measure_with_vms(samples: Samples, rounds: int, only: Section | None) -> st
                 inside.measure(samples, stack, bare, rounds)
             if only in (None, "e2b"):
                 e2b.measure(samples, stack, rounds)
+            if only in (None, "subscribers"):
+                subscribers.measure(samples, stack, rounds)
     return f"{worker['vmm']} {worker['vmm_version']} ({worker['accelerator']})"
 
 

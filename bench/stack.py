@@ -30,7 +30,7 @@ class Stack:
     def connect(self) -> None:
         variables = json.loads(self.cli("env", "--json"))
         url, key = variables["SANDLOT_URL"], variables["SANDLOT_API_KEY"]
-        self.client = Client(url, key)
+        self.url, self.api_key, self.client = url, key, Client(url, key)
         headers = {"Authorization": f"Bearer {key}"}
         self._http = httpx.Client(base_url=url, headers=headers, trust_env=False)
 

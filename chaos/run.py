@@ -80,7 +80,7 @@ async def _gather(fleet, client, notes, seen):
         deadline = time.monotonic() + _SETTLING_S
         while True:
             await asyncio.sleep(1)
-            recorded = await history.read(store, tenant_id, after=0, limit=10**7)
+            recorded = (await history.scan(store, tenant_id, limit=10**7)).events
             leftovers = await _leftovers(fleet, store)
             is_behind = any(len(each) < len(recorded) for each in notes.streams)
             if not (leftovers or is_behind) or time.monotonic() > deadline:

@@ -1,5 +1,6 @@
 """Real stacks, started by `sandlot up`, and a check that each leaves nothing behind."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import uuid
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -22,6 +24,7 @@ from sandlot_cli.stack import logs
 from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
+from sandlot_shared.store import open_store, tenants
 
 # Of the developer's own settings, only these may reach a test's stack.
 _INHERITED = (
@@ -179,6 +182,27 @@ class Stack:
 
     def client(self):
         return Client(self.url, self.api_key)
+
+    def with_store(self, work):
+        """In a thread of its own, so that async tests can call it too."""
+
+        async def run():
+            store = await open_store(self.settings.database_url, self.settings.region)
+            try:
+                return await work(store)
+            finally:
+                await store.close()
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, run()).result()
+
+    def new_tenant(self, name):
+        """Returns its key."""
+
+        async def issue(store):
+            return await tenants.issue_key(store, await tenants.ensure_tenant(store, name))
+
+        return self.with_store(issue).key
 
     def environ_of(self, name):
         return next(each.environ for each in Runtime(self.data_dir).plan() if each.name == name)

@@ -42,6 +42,9 @@ SANDBOX_COMMANDS = {
     "secret": ("network:secret", "Store, list or delete secrets for the egress gateway."),
     "rm": ("lifecycle:rm", "Delete sandboxes, in whatever state."),
     "events": ("viewing:events", "Show the history, oldest first."),
+    "webhook": ("webhooks:app", "Have events sent to a URL; see and replay deliveries."),
+    "usage": ("viewing:usage", "Show the CPU, memory and storage that were used."),
+    "mcp": ("mcp:mcp", "Serve sandboxes to an MCP client, on standard input and output."),
     "operation": ("viewing:operation", "Show an operation, or wait for it."),
 }
 STACK_COMMANDS = {

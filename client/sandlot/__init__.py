@@ -11,6 +11,7 @@ from sandlot.errors import (
     ConfigurationError,
     ConflictError,
     ConnectionFailedError,
+    CursorExpiredError,
     ForkFailedError,
     InvalidRequestError,
     NotFoundError,
@@ -29,6 +30,7 @@ from sandlot.sync.sandbox import Sandbox
 from sandlot_shared.wire import (
     CloudEvent,
     CommandInfo,
+    Delivery,
     Denial,
     FileChange,
     FileInfo,
@@ -47,6 +49,8 @@ from sandlot_shared.wire import (
     TemplateVersion,
     TerminalSize,
     TransferProgress,
+    Usage,
+    WebhookInfo,
 )
 
 __all__ = [
@@ -68,6 +72,8 @@ __all__ = [
     "ConfigurationError",
     "ConflictError",
     "ConnectionFailedError",
+    "CursorExpiredError",
+    "Delivery",
     "Denial",
     "FileChange",
     "FileInfo",
@@ -99,5 +105,7 @@ __all__ = [
     "TerminalSize",
     "TransferProgress",
     "UnavailableError",
+    "Usage",
     "Watch",
+    "WebhookInfo",
 ]

@@ -71,6 +71,10 @@ class ConflictError(ApiError):
     """409: `wrong_state` or `name_taken`."""
 
 
+class CursorExpiredError(ApiError):
+    """410: events after the cursor have expired. The message has a cursor to go on with."""
+
+
 class UnavailableError(ApiError):
     """503, and retries did not help."""
 
@@ -127,6 +131,7 @@ _BY_STATUS: dict[int, type[ApiError]] = {
     403: PermissionDeniedError,
     404: NotFoundError,
     409: ConflictError,
+    410: CursorExpiredError,
     413: InvalidRequestError,
     422: InvalidRequestError,
     503: UnavailableError,

@@ -105,10 +105,20 @@ class SandboxEventFilter(TypedDict, total=False):
     """`cursor` is that of the last event already seen."""
 
     operation_id: str | None
-    type: str | None
+    type: str | Sequence[str] | None
     cursor: str | None
 
 
 class EventFilter(SandboxEventFilter, total=False):
     sandbox_id: str | None
+    metadata: dict[str, str] | None
     regions: str | None
+
+
+class WebhookOptions(TypedDict, total=False):
+    """The first three filter the events. Without `secret`, it stays, or one is made."""
+
+    types: Sequence[str] | None
+    sandbox_id: str | None
+    metadata: dict[str, str] | None
+    secret: str | None

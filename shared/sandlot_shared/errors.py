@@ -19,6 +19,7 @@ class Code(StrEnum):
     WRONG_STATE = "wrong_state"
     NAME_TAKEN = "name_taken"
     INPUT_CLOSED = "input_closed"
+    CURSOR_EXPIRED = "cursor_expired"
     TOO_LARGE = "too_large"
     IDEMPOTENCY_MISMATCH = "idempotency_mismatch"
     UNSATISFIABLE = "unsatisfiable"
@@ -41,6 +42,7 @@ STATUS = {
     Code.WRONG_STATE: HTTPStatus.CONFLICT,
     Code.NAME_TAKEN: HTTPStatus.CONFLICT,
     Code.INPUT_CLOSED: HTTPStatus.CONFLICT,
+    Code.CURSOR_EXPIRED: HTTPStatus.GONE,
     Code.TOO_LARGE: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
     Code.IDEMPOTENCY_MISMATCH: HTTPStatus.UNPROCESSABLE_ENTITY,
     Code.UNSATISFIABLE: HTTPStatus.UNPROCESSABLE_ENTITY,

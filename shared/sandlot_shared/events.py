@@ -73,6 +73,8 @@ class Layer(Struct, frozen=True, kw_only=True):
     stored_bytes: int
     public_layers: tuple[str, ...]
     stored_at: datetime | None = None
+    whole_bytes: int = 0
+    """With all that it has inherited, public layers aside."""
 
 
 class ForeignLayer(Struct, frozen=True):
@@ -124,12 +126,16 @@ class BaseEvent(Struct, frozen=True, kw_only=True, tag_field="type"):
 
 
 class SandboxRequested(BaseEvent, frozen=True, tag="sandbox.requested"):
+    """A create is accepted. It opens the sandbox's history."""
+
     sandbox_id: str
     tenant_id: str
     spec: Spec
 
 
 class SandboxPlaced(BaseEvent, frozen=True, tag="sandbox.placed"):
+    """It has a worker, and capacity there."""
+
     worker_id: str
     epoch: int
 
@@ -141,10 +147,14 @@ class SandboxUnplaced(BaseEvent, frozen=True, tag="sandbox.unplaced"):
 
 
 class SandboxCreated(BaseEvent, frozen=True, tag="sandbox.created"):
+    """It runs, and takes commands."""
+
     source: Source
 
 
 class SandboxUpdated(BaseEvent, frozen=True, tag="sandbox.updated"):
+    """Its metadata, timers or public ports have changed."""
+
     metadata: dict[str, str]
     timers: Timers = Timers()
     restarts_timeout: bool = False
@@ -152,49 +162,60 @@ class SandboxUpdated(BaseEvent, frozen=True, tag="sandbox.updated"):
 
 
 class SandboxNetworkChanged(BaseEvent, frozen=True, tag="sandbox.network_changed"):
+    """A new network policy holds."""
+
     network: NetworkPolicy
 
 
 class SandboxCaptured(BaseEvent, frozen=True, tag="sandbox.captured"):
+    """Its memory and disk are saved on its worker."""
+
     capture: Capture
 
 
 class SandboxStored(BaseEvent, frozen=True, tag="sandbox.stored"):
+    """The capture is in the object store."""
+
     layer: Layer
 
 
 class SandboxFetching(BaseEvent, frozen=True, tag="sandbox.fetching"):
-    pass
+    """Its worker lacks the snapshot, and fetches it."""
 
 
 class SandboxFetched(BaseEvent, frozen=True, tag="sandbox.fetched"):
-    pass
+    """Its worker has the snapshot."""
 
 
 class SandboxSuspended(BaseEvent, frozen=True, tag="sandbox.suspended"):
-    pass
+    """It is stored, and has no VM."""
 
 
 class SandboxRolledBack(BaseEvent, frozen=True, tag="sandbox.rolled_back"):
+    """It runs as it was in a snapshot."""
+
     source: Source
 
 
 class SandboxPaused(BaseEvent, frozen=True, tag="sandbox.paused"):
-    pass
+    """It is frozen in its worker's memory."""
 
 
 class SandboxWoken(BaseEvent, frozen=True, tag="sandbox.woken"):
+    """It runs again. After a pause `source` is null, since the same VM goes on."""
+
     source: Source | None = None
-    """None after a pause, when the same VM goes on."""
 
 
 class SandboxFailed(BaseEvent, frozen=True, tag="sandbox.failed"):
+    """Its VM is gone, or never started."""
+
     failure: Failure
     newest_snapshot_id: str | None = None
 
 
 class SandboxRestored(BaseEvent, frozen=True, tag="sandbox.restored"):
-    """After the loss of its worker. All that it did since the snapshot is gone."""
+    """It runs again after the loss of its worker. All that it did since the snapshot is gone."""
 
     snapshot_id: str | None
     age_s: float | None
@@ -205,18 +226,24 @@ class SandboxRecovered(BaseEvent, frozen=True, tag="sandbox.recovered"):
 
 
 class SandboxDeleted(BaseEvent, frozen=True, tag="sandbox.deleted"):
-    pass
+    """Only its history and its named snapshots are left."""
 
 
 class SnapshotCreated(BaseEvent, frozen=True, tag="snapshot.created"):
+    """A snapshot was taken of the subject."""
+
     snapshot: Snapshot
 
 
 class SnapshotDeleted(BaseEvent, frozen=True, tag="snapshot.deleted"):
+    """It was deleted, has expired, or was a checkpoint too many."""
+
     snapshot_id: str
 
 
 class TemplateChanged(BaseEvent, frozen=True, tag="template.changed"):
+    """A version gained or lost a tag, or got a new pool size."""
+
     snapshot_id: str
     tag: str | None
     pool_size: int
@@ -228,24 +255,32 @@ class OperationEvent(BaseEvent, frozen=True, kw_only=True):
 
 
 class OperationRequested(OperationEvent, frozen=True, tag="operation.requested"):
+    """An operation is accepted, and queued."""
+
     kind: OperationKind
     traceparent: str | None = None
     options: Options = Options()
 
 
 class OperationStarted(OperationEvent, frozen=True, tag="operation.started"):
-    pass
+    """Its turn has come."""
 
 
 class OperationSucceeded(OperationEvent, frozen=True, tag="operation.succeeded"):
+    """It has ended, with its result."""
+
     result: dict[str, Any] = {}
 
 
 class OperationFailed(OperationEvent, frozen=True, tag="operation.failed"):
+    """It has ended without its effect."""
+
     failure: Failure
 
 
 class OperationCanceled(OperationEvent, frozen=True, tag="operation.canceled"):
+    """A delete, or the sandbox's return, has made it pointless."""
+
     failure: Failure
 
 
@@ -280,39 +315,63 @@ Event = (
 
 
 class CommandStarted(BaseEvent, frozen=True, tag="command.started"):
+    """With the program's name, but no argument."""
+
     command_id: str
     program: str
 
 
 class CommandExited(BaseEvent, frozen=True, tag="command.exited"):
+    """A command has ended, whether or not anyone waited for it."""
+
     command_id: str
     outcome: wire.Outcome
     exit_code: int | None
 
 
 class BuildOutput(BaseEvent, frozen=True, tag="build.output"):
+    """A piece of a template build's log."""
+
     text: str
 
 
 class EgressAllowed(BaseEvent, frozen=True, tag="egress.allowed"):
+    """At most once a minute for each host and port."""
+
     host: str
     port: int
 
 
 class EgressDenied(BaseEvent, frozen=True, tag="egress.denied"):
+    """At most once a second for each. `allow` is the entry that would let it through."""
+
     host: str
     port: int | None
     rule: str
     allow: str | None
 
 
+class UsageSampled(BaseEvent, frozen=True, tag="usage.sampled"):
+    """The host's CPU time that its VM has used since the last sample."""
+
+    cpu_seconds: float
+
+
 class ActivityDropped(BaseEvent, frozen=True, tag="activity.dropped"):
+    """So many events were over the sandbox's limit."""
+
     count: int
 
 
 # What happens inside a sandbox. It is history, but changes no state, and it expires.
 Activity = (
-    CommandStarted | CommandExited | BuildOutput | EgressAllowed | EgressDenied | ActivityDropped
+    CommandStarted
+    | CommandExited
+    | BuildOutput
+    | EgressAllowed
+    | EgressDenied
+    | UsageSampled
+    | ActivityDropped
 )
 
 

@@ -1,6 +1,7 @@
 """What every service process does around its own work."""
 
 import asyncio
+import faulthandler
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ S = TypeVar("S", bound=ServiceSettings)
 
 def run_service(name: str, kind: type[S], serve: Callable[[S], Coroutine[Any, Any, None]]) -> None:
     """Run `serve` until SIGTERM or SIGINT cancels it. A wrong setting exits with one line."""
+    faulthandler.enable()
     try:
         settings = load(kind)
         telemetry.configure(name, settings)

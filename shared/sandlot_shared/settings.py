@@ -35,6 +35,9 @@ class ServiceSettings(Struct, kw_only=True, frozen=True):
 class ControlSettings(ServiceSettings, kw_only=True, frozen=True):
     database_url: str
     encryption_key_file: str
+    webhook_private_cidrs: str | None = None
+    nats_tenants_credentials_file: str | None = None
+    """Of the NATS account that holds the tenants' streams."""
 
 
 class ApiSettings(ControlSettings, kw_only=True, frozen=True):
@@ -53,6 +56,7 @@ class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
     activity_retention_s: Annotated[float, Meta(gt=0)] = 30 * 24 * 3600
     worker_grace_s: Annotated[float, Meta(ge=10)] = 60
     stream_replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    metrics_listen: Address | None = None
 
 
 class HostSettings(Struct, kw_only=True, frozen=True):

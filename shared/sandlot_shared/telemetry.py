@@ -1,4 +1,4 @@
-"""Logs and traces. A trace crosses the store, the bus and the link as a W3C `traceparent`."""
+"""Logs, traces and metrics. A trace crosses the store, the bus and the link as a `traceparent`."""
 
 import logging
 import sys
@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import structlog
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from sandlot_shared.settings import ServiceSettings
+from sandlot_shared.settings import ServiceSettings, SettingsError, split_address
 
 _tracer = trace.get_tracer("sandlot")
 _propagator = TraceContextTextMapPropagator()
@@ -54,6 +54,32 @@ def _export_spans(service: str, endpoint: str) -> None:
     exporter = OTLPSpanExporter(endpoint=f"{endpoint.rstrip('/')}/v1/traces")
     provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
+
+
+def export_metrics(service: str, endpoint: str | None, listen: str | None) -> None:
+    """Pushed over OTLP, served for Prometheus, or both."""
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.prometheus import PrometheusMetricReader
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+    from opentelemetry.sdk.resources import Resource
+    from prometheus_client import start_http_server
+
+    readers: list[MetricReader] = []
+    if endpoint:
+        exporter = OTLPMetricExporter(endpoint=f"{endpoint.rstrip('/')}/v1/metrics")
+        readers.append(PeriodicExportingMetricReader(exporter))
+    if listen:
+        readers.append(PrometheusMetricReader(scope_info_enabled=False))
+        host, port = split_address(listen)
+        try:
+            start_http_server(port, host)
+        except (OSError, OverflowError) as error:
+            raise SettingsError(
+                f"SANDLOT_METRICS_LISTEN: cannot listen on {listen}: {error}"
+            ) from None
+    resource = Resource.create({"service.name": f"sandlot-{service}"})
+    metrics.set_meter_provider(MeterProvider(readers, resource))
 
 
 @contextmanager

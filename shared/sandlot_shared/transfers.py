@@ -62,6 +62,7 @@ class Transferred(Struct, frozen=True, kw_only=True, tag=True):
     failure: Failure | None = None
     stored_bytes: int = 0
     """What the layer added to the object store, public layers aside."""
+    whole_bytes: int = 0
     public_layers: tuple[str, ...] = ()
     """All that a stored layer rests on."""
     traceparent: str | None = None

@@ -2,6 +2,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.api_fixtures import WAIT, Api, succeeded
@@ -12,11 +13,15 @@ TRACE_ID, CALLER_SPAN_ID = "ab" * 16, "cd" * 8
 
 @pytest.fixture
 def collector():
-    spans = {}
+    spans, metrics = {}, set()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
+            if self.path == "/v1/metrics":
+                (resource,) = ExportMetricsServiceRequest.FromString(body).resource_metrics
+                metrics.update(e.name for scope in resource.scope_metrics for e in scope.metrics)
+                body = b""
             for resource in ExportTraceServiceRequest.FromString(body).resource_spans:
                 for scope in resource.scope_spans:
                     ours = (span for span in scope.spans if span.trace_id.hex() == TRACE_ID)
@@ -26,12 +31,13 @@ def collector():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}", spans
+        yield f"http://127.0.0.1:{server.server_port}", spans, metrics
         server.shutdown()
 
 
-def test_one_trace_follows_a_create_from_http_to_the_vm_and_back(servers, collector):
-    endpoint, spans = collector
+def test_one_trace_follows_a_create_from_http_to_the_vm_and_back(servers, collector, monkeypatch):
+    endpoint, spans, metrics = collector
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "500")
 
     def ancestry(name):
         chain = [span for span in spans.values() if span.name == name][:1]
@@ -49,3 +55,9 @@ def test_one_trace_follows_a_create_from_http_to_the_vm_and_back(servers, collec
         assert ancestry("scheduler.place") == ["api.create_sandbox", "scheduler.place"]
         for service in ("api", "scheduler", "worker"):
             assert operation["id"] in (stack.data_dir / "logs" / f"{service}.log").read_text()
+
+        @eventually
+        def metrics_came_too():
+            assert {"sandlot.operation.duration", "sandlot.outbox.lag"} <= metrics
+
+        metrics_came_too()

@@ -6,7 +6,7 @@ import msgspec
 from cyclopts import App
 
 from sandlot_cli import output
-from sandlot_cli.admin import fleet
+from sandlot_cli.admin import fleet, history
 from sandlot_cli.admin.access import DataDir, Json, show, with_store
 from sandlot_cli.errors import CliError
 from sandlot_shared.placement import Quota
@@ -23,6 +23,8 @@ app.command(fleet.list_workers, name="workers")
 app.command(fleet.invite)
 app.command(fleet.drain)
 app.command(fleet.forget)
+app.command(history.usage)
+tenant.command(history.stream)
 
 
 @tenant.command(name="create")

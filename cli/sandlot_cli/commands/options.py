@@ -47,6 +47,13 @@ Env = Annotated[
     tuple[str, ...],
     repeated("Set a variable; NAME alone passes yours on.", "NAME[=VALUE]", short="-e"),
 ]
+EventTypes = Annotated[
+    tuple[str, ...], repeated("Only this type, such as sandbox.paused or 'command.*'.", "TYPE")
+]
+Since = Annotated[
+    str | None, Parameter(help="A date or a time; by default the month's start, in UTC.")
+]
+Until = Annotated[str | None, Parameter(help="A date or a time; by default now.")]
 MetadataFilter = Annotated[
     tuple[str, ...], repeated("Only sandboxes with this metadata.", "KEY=VALUE", short="-m")
 ]

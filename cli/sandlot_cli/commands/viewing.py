@@ -1,4 +1,4 @@
-"""ls, inspect, events and operation."""
+"""ls, inspect, events, usage and operation."""
 
 from typing import Annotated
 
@@ -7,16 +7,20 @@ from cyclopts import Parameter
 from sandlot import Client, CloudEvent, OperationFailedError, Sandbox, SandboxInfo
 from sandlot_cli.commands.batch import for_each
 from sandlot_cli.commands.options import (
+    EventTypes,
     Json,
     Limit,
     MetadataFilter,
     Quiet,
     Reference,
     Regions,
+    Since,
+    Until,
     flag,
     parse_metadata,
     repeated,
 )
+from sandlot_cli.errors import CliError
 from sandlot_cli.output import age, describe, plain, print_fields, print_json, print_table
 from sandlot_shared.wire import SandboxState
 
@@ -50,8 +54,14 @@ def ls(
         print_table([_COLUMNS, *map(_row, found)])
 
 
-def inspect(*sandbox: Reference, json: Json = False) -> int:
-    found = [info for _, info in for_each(sandbox, Sandbox.info)]
+def inspect(
+    *sandbox: Reference,
+    as_of: Annotated[
+        str | None, Parameter(help="As it was after the event of this id or cursor.")
+    ] = None,
+    json: Json = False,
+) -> int:
+    found = [info for _, info in for_each(sandbox, lambda box: box.info(as_of=as_of))]
     if not json:
         for index, info in enumerate(found):
             if index:
@@ -69,17 +79,23 @@ def events(
     /,
     *,
     follow: Annotated[bool, flag("Go on with live events.", short="-f")] = False,
-    type: Annotated[str | None, Parameter(help="Only this type, such as sandbox.paused.")] = None,
+    new: Annotated[bool, flag("Follow, and leave out the history.")] = False,
+    type: EventTypes = (),
+    metadata: MetadataFilter = (),
     operation: Annotated[str | None, Parameter(help="Only this operation's events.")] = None,
     cursor: Annotated[str | None, Parameter(help="Start after the event with this cursor.")] = None,
     regions: Regions = None,
     json: Annotated[bool, flag("Print one CloudEvent a line.")] = False,
 ) -> None:
+    if new and (cursor or regions):
+        raise CliError("--new does not go with --cursor or --regions")
+    cursor = Client.default().event_cursor() if new else cursor
     sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
     for event in Client.default().events(
-        follow=follow,
+        follow=follow or new,
         sandbox_id=sandbox_id,
         type=type,
+        metadata=parse_metadata(metadata),
         operation_id=operation,
         cursor=cursor,
         regions=regions,
@@ -88,6 +104,10 @@ def events(
             print_json(event, one_line=True)
         else:
             print(_line(event), flush=True)
+
+
+def usage(*, since: Since = None, until: Until = None, json: Json = False) -> None:
+    (print_json if json else print_fields)(Client.default().usage(since, until))
 
 
 def operation(

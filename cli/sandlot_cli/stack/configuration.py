@@ -15,6 +15,7 @@ from sandlot_shared.settings import (
     SnapshotterSettings,
     WorkerSettings,
 )
+from sandlot_shared.webhooks import opened_ranges
 from sandlot_snapshotter.location import store_location
 
 _MAX_PORT = 65535
@@ -37,6 +38,7 @@ class Outside(Struct, kw_only=True, frozen=True):
     database_url: str | None = None
     nats_url: str | None = None
     nats_credentials_file: str | None = None
+    nats_tenants_credentials_file: str | None = None
     nats_account_seed_file: str | None = None
     encryption_key_file: str | None = None
     peer_key_file: str | None = None
@@ -88,6 +90,7 @@ def configure(
     try:
         for kind in (SchedulerSettings, WorkerSettings):
             settings.load(kind, _FILLED_LATER | chosen)
+        opened_ranges(settings.load(ApiSettings, _FILLED_LATER | chosen))
         snapshotter = settings.load(SnapshotterSettings, _FILLED_LATER | chosen)
         if snapshotter.store_url:
             chosen["SANDLOT_STORE_URL"] = str(store_location(snapshotter.store_url, str(data_dir)))

@@ -135,6 +135,7 @@ class Launch:
         print(f"Sandlot is ready at {url}, with its data in {self._folder.path}.")
         if plan.services_run_as_root:
             print(f"The api and the scheduler run as root: others cannot read {sys.prefix}.")
+        print("Its console is at that address; `sandlot env` prints the key.")
         self._introduce(summary, api_key)
 
     def _introduce(self, summary: Summary, api_key: str) -> None:

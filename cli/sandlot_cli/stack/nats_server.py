@@ -1,4 +1,4 @@
-"""A private nats-server with JetStream, on loopback, that admits one account."""
+"""A private nats-server with JetStream, on loopback, that admits our accounts."""
 
 import os
 import shutil

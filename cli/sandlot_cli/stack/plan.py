@@ -27,6 +27,7 @@ _WITHHELD = {variable_name(field.name) for field in structs.fields(Outside)} | {
     "SANDLOT_WORKER_KEY_FILE",
 }
 _CREDENTIALS = "SANDLOT_NATS_CREDENTIALS_FILE"
+_OF_TENANTS = "SANDLOT_NATS_TENANTS_CREDENTIALS_FILE"
 
 
 class Plan(Struct):
@@ -118,6 +119,12 @@ def make_plan(
             ("api", subjects.api_permissions(region)),
         )
     }
+    if path := outside.nats_tenants_credentials_file:
+        of_tenants: str | None = _read(_OF_TENANTS, path)
+    else:
+        of_tenants = account_seed and accounts.issue_credentials(
+            accounts.tenants_seed(account_seed), "scheduler", subjects.scheduler_permissions(region)
+        )
     as_root = not _can_import(API_USER, services.common)
     control = {"SANDLOT_DATABASE_URL": database_url}
     key = {"SANDLOT_ENCRYPTION_KEY_FILE": encryption_key.hex()}
@@ -126,7 +133,7 @@ def make_plan(
         services.program(
             "scheduler",
             None if as_root else SCHEDULER_USER,
-            {**key, _CREDENTIALS: credentials["scheduler"]},
+            {**key, _CREDENTIALS: credentials["scheduler"], _OF_TENANTS: of_tenants},
             control,
         ),
         *services.of_worker(worker_id, keys.worker_key(encryption_key, worker_id), credentials),

@@ -43,6 +43,8 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
     leaf_port = ports.free_port()
     for name in regions:
         environ = first.environ | shared | {"SANDLOT_REGION": name}
+        if name != regions[0]:
+            environ.pop("SANDLOT_METRICS_LISTEN", None)  # The first has taken that address.
         listen = ports.join_address(host, port_of[name])
         configuration = configure(folders[name], listen, environ=environ)
         if name == regions[0]:

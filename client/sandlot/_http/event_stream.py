@@ -60,6 +60,7 @@ class EventStream:
                     # The parser makes an empty event of a keep-alive.
                     if event.data:
                         return event
+                    self._last_id = event.id or self._last_id
             raise ConnectionFailedError(f"the stream from {self._session.url} ended early")
         except SandlotError:
             if time.monotonic() - self._opened_at > _HEALTHY_AFTER_S:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
+from datetime import date
 from functools import lru_cache
 from typing import ClassVar, Self, TypeVar, Unpack
 
@@ -15,10 +16,20 @@ from sandlot._http.session import Session, decode
 from sandlot._http.transport import AsyncioTransport, Transport
 from sandlot.aio.secrets import AsyncSecrets
 from sandlot.aio.templates import AsyncTemplates
+from sandlot.aio.webhooks import AsyncWebhooks
 from sandlot.connection import Connection, find_connection
 from sandlot.errors import OperationFailedError, RegionUnreachableWarning, invalid_request
 from sandlot.options import EventFilter, OnProgress, SandboxFilter
-from sandlot_shared.wire import CloudEvent, Operation, Page, RegionInfo, SandboxInfo, SnapshotInfo
+from sandlot_shared.wire import (
+    CloudEvent,
+    Cursor,
+    Operation,
+    Page,
+    RegionInfo,
+    SandboxInfo,
+    SnapshotInfo,
+    Usage,
+)
 
 T = TypeVar("T")
 
@@ -48,6 +59,7 @@ class AsyncClient:
         self._session = Session(find_connection(url, api_key), self._transport, retry_s)
         self.secrets = AsyncSecrets(self._session)
         self.templates = AsyncTemplates(self)
+        self.webhooks = AsyncWebhooks(self._session)
 
     @staticmethod
     def default() -> "AsyncClient":
@@ -109,6 +121,14 @@ class AsyncClient:
     async def regions(self) -> list[RegionInfo]:
         return (await self._session.fetch(Call("GET", "/v1/regions"), Page[RegionInfo])).items
 
+    async def operations(
+        self, *, kind: str | None = None, limit: int | None = None
+    ) -> list[Operation]:
+        """Every match, or the first `limit`, newest first."""
+        return await self._first(
+            limit, Call("GET", "/v1/operations", {"kind": kind}), Page[Operation]
+        )
+
     async def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
         path = path_of("/v1/operations", operation_id)
@@ -138,17 +158,26 @@ class AsyncClient:
     async def event_page(
         self, *, limit: int | None = None, **filters: Unpack[EventFilter]
     ) -> Page[CloudEvent]:
-        check_options(filters, EventFilter.__optional_keys__)
-        call = Call("GET", "/v1/events", {**filters, "limit": limit})
+        call = Call("GET", "/v1/events", {**_event_query(filters), "limit": limit})
         return await self._session.fetch(call, Page[CloudEvent])
 
     def events(
         self, *, follow: bool = False, **filters: Unpack[EventFilter]
     ) -> AsyncGenerator[CloudEvent, None]:
         """The history, oldest first. With `follow` it goes on with live events and never ends."""
-        check_options(filters, EventFilter.__optional_keys__)
-        call = Call("GET", "/v1/events", filters)
+        call = Call("GET", "/v1/events", _event_query(filters))
         return self._follow(call) if follow else self._items(call, Page[CloudEvent])
+
+    async def event_cursor(self) -> str:
+        """The end of the history so far, from which to follow only what is new."""
+        return (await self._session.fetch(Call("GET", "/v1/events/cursor"), Cursor)).cursor
+
+    async def usage(
+        self, since: date | str | None = None, until: date | str | None = None
+    ) -> Usage:
+        """By default, this month's so far. A time without a zone is in UTC."""
+        query = {"since": since and str(since), "until": until and str(until)}
+        return await self._session.fetch(Call("GET", "/v1/usage", query), Usage)
 
     async def close(self) -> None:
         await self._session.transport.close()
@@ -217,6 +246,11 @@ def reference_of(snapshot: SnapshotInfo | str) -> str:
 
 def _has_ended(operation: Operation) -> bool:
     return operation.state not in ("queued", "running")
+
+
+def _event_query(filters: EventFilter) -> dict[str, object]:
+    check_options(filters, EventFilter.__optional_keys__)
+    return {**filters, "metadata": _pairs(filters.get("metadata") or {})}
 
 
 def _pairs(metadata: Mapping[str, str]) -> list[str]:

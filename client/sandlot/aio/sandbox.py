@@ -110,8 +110,9 @@ class AsyncSandbox:
         result = self.creation.result if self.creation else None
         return result.get("source") if result else None
 
-    async def info(self) -> SandboxInfo:
-        return await self._session.fetch(Call("GET", self._path), SandboxInfo)
+    async def info(self, *, as_of: str | None = None) -> SandboxInfo:
+        """With `as_of`, as it was after the event of this id or cursor."""
+        return await self._session.fetch(Call("GET", self._path, {"as_of": as_of}), SandboxInfo)
 
     async def update(
         self,

@@ -1,6 +1,7 @@
 """A connection to one Sandlot, and the calls that concern no single sandbox."""
 
 from collections.abc import Generator, Mapping
+from datetime import date
 from functools import lru_cache
 from typing import Self, Unpack
 
@@ -11,7 +12,16 @@ from sandlot.options import EventFilter, OnProgress, SandboxFilter
 from sandlot.sync.driving import drive, drive_each
 from sandlot.sync.secrets import Secrets
 from sandlot.sync.templates import Templates
-from sandlot_shared.wire import CloudEvent, Operation, Page, RegionInfo, SandboxInfo, SnapshotInfo
+from sandlot.sync.webhooks import Webhooks
+from sandlot_shared.wire import (
+    CloudEvent,
+    Operation,
+    Page,
+    RegionInfo,
+    SandboxInfo,
+    SnapshotInfo,
+    Usage,
+)
 
 
 class _BlockingTwin(AsyncClient):
@@ -34,6 +44,7 @@ class Client:
         self._twin = _BlockingTwin(url, api_key, retry_s=retry_s)
         self.secrets = Secrets(self._twin.secrets)
         self.templates = Templates(self._twin.templates)
+        self.webhooks = Webhooks(self._twin.webhooks)
 
     @staticmethod
     def default() -> "Client":
@@ -79,6 +90,10 @@ class Client:
     def regions(self) -> list[RegionInfo]:
         return drive(self._twin.regions())
 
+    def operations(self, *, kind: str | None = None, limit: int | None = None) -> list[Operation]:
+        """Every match, or the first `limit`, newest first."""
+        return drive(self._twin.operations(kind=kind, limit=limit))
+
     def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
         return drive(self._twin.operation(operation_id, wait_s=wait_s))
@@ -99,6 +114,14 @@ class Client:
     ) -> Generator[CloudEvent, None, None]:
         """The history, oldest first. With `follow` it goes on with live events and never ends."""
         return drive_each(self._twin.events(follow=follow, **filters))
+
+    def event_cursor(self) -> str:
+        """The end of the history so far, from which to follow only what is new."""
+        return drive(self._twin.event_cursor())
+
+    def usage(self, since: date | str | None = None, until: date | str | None = None) -> Usage:
+        """By default, this month's so far. A time without a zone is in UTC."""
+        return drive(self._twin.usage(since, until))
 
     def close(self) -> None:
         drive(self._twin.close())

@@ -92,8 +92,9 @@ class Sandbox:
         """Where the VM came from. Known only to the object that waited for the create."""
         return self._twin.source
 
-    def info(self) -> SandboxInfo:
-        return drive(self._twin.info())
+    def info(self, *, as_of: str | None = None) -> SandboxInfo:
+        """With `as_of`, as it was after the event of this id or cursor."""
+        return drive(self._twin.info(as_of=as_of))
 
     def update(
         self,

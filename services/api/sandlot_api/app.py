@@ -7,8 +7,9 @@ from litestar import Litestar, Router, get
 from litestar.datastructures import State
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from sandlot_api import inputs, openapi, problems
+from sandlot_api import console, inputs, openapi, problems
 from sandlot_api.caller import Backend, HttpRequest, authenticate
+from sandlot_api.feeds import Feeds
 from sandlot_api.routes import (
     commands,
     events,
@@ -21,6 +22,7 @@ from sandlot_api.routes import (
     snapshots,
     sockets,
     templates,
+    webhooks,
 )
 from sandlot_shared import telemetry
 
@@ -35,6 +37,7 @@ _ROUTES = [
     *ports.ROUTES,
     *sockets.ROUTES,
     *events.ROUTES,
+    *webhooks.ROUTES,
     *health.ROUTES,
 ]
 
@@ -42,8 +45,8 @@ _ROUTES = [
 def create_app(backend: Backend) -> Litestar:
     v1 = Router("/v1", route_handlers=_ROUTES, before_request=_admit, middleware=[traced])
     return Litestar(
-        [v1, *health.OPEN_ROUTES, _openapi_json],
-        state=State({"backend": backend}),
+        [v1, *health.OPEN_ROUTES, *console.ROUTES, _openapi_json],
+        state=State({"backend": backend, "feeds": Feeds(backend.store, backend.notices)}),
         exception_handlers={Exception: problems.answer},
         # A JSON body has its limit where it is read, and a file has none.
         request_max_body_size=2**63,
@@ -54,11 +57,11 @@ def create_app(backend: Backend) -> Litestar:
 
 @get("/openapi.json")
 async def _openapi_json() -> dict[str, Any]:
-    return _document()
+    return openapi_document()
 
 
 @cache
-def _document() -> dict[str, Any]:
+def openapi_document() -> dict[str, Any]:
     """From an app of its own, which keeps Litestar's documentation pages off the real one."""
     v1 = Router("/v1", route_handlers=_ROUTES)
     app = Litestar([v1, *health.OPEN_ROUTES], openapi_config=openapi.CONFIG, logging_config=None)

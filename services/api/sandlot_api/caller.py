@@ -1,7 +1,10 @@
 """Who is calling, and what the routes work with."""
 
+import asyncio
 import hmac
+from collections import defaultdict
 from dataclasses import dataclass, field
+from ipaddress import IPv4Network
 from typing import Any
 
 import msgspec
@@ -30,7 +33,12 @@ class Backend:
     encryption_key: bytes
     ports_domain: str
     peers: Peers
+    webhook_ranges: list[IPv4Network]
     allowances: dict[str, tuple[float, TokenBucket]] = field(default_factory=dict)
+    usage_turns: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
+    usage_reports: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
 @dataclass(frozen=True)
@@ -63,10 +71,14 @@ def backend_of(request: AnyRequest) -> Backend:
 
 async def authenticate(request: AnyRequest) -> None:
     """Runs before a route's parameters and body are read."""
+    await admit_key(request, key_of(request))
+
+
+def key_of(request: AnyRequest) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not key.strip():
         raise Refusal(Code.UNAUTHORIZED, "send an API key as Authorization: Bearer KEY")
-    await admit_key(request, key)
+    return key.strip()
 
 
 async def admit_key(request: AnyRequest, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Opaque cursors. Each holds a place for each region, so that one can span several."""
+"""Opaque cursors, as callers send them back."""
 
 import base64
 from contextlib import suppress
@@ -11,11 +11,11 @@ from sandlot_api.inputs import invalid
 from sandlot_shared import wire
 from sandlot_shared.errors import Refusal
 from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.subscriptions import CURSOR_VERSION, START, Place, encode_cursor
 
 Listed = TypeVar("Listed", wire.SandboxInfo, wire.SnapshotInfo, Sandbox)
 Named = TypeVar("Named", wire.TemplateInfo, wire.SecretInfo)
 
-_VERSION = 1
 _Position = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _ListPlace = tuple[
     Annotated[datetime, msgspec.Meta(tz=True)], Annotated[str, msgspec.Meta(pattern="^[a-z0-9]+$")]
@@ -23,12 +23,7 @@ _ListPlace = tuple[
 
 
 def encode(region: str, place: object) -> str:
-    return encode_places({region: place})
-
-
-def encode_places(places: dict[str, object]) -> str:
-    packed = msgspec.json.encode((_VERSION, places))
-    return base64.urlsafe_b64encode(packed).decode().rstrip("=")
+    return encode_cursor({region: place})
 
 
 def page_of(region: str, found: list[Listed], limit: int) -> wire.Page[Listed]:
@@ -43,8 +38,17 @@ def page_by_name(region: str, found: list[Named], limit: int) -> wire.Page[Named
     return wire.Page(found[:limit], more)
 
 
-def event_position(region: str, cursor: str | None) -> int:
-    return int(_decode(region, cursor, _Position)) if cursor else 0
+def number(region: str, cursor: str | None) -> int | None:
+    return int(_decode(region, cursor, _Position)) if cursor else None
+
+
+def event_place(region: str, cursor: str | None) -> Place:
+    if not cursor:
+        return START
+    # Not as one union: msgspec crashes on a bounded integer beside a tuple.
+    if isinstance(places(cursor).get(region), list):
+        return Place(*_decode(region, cursor, tuple[_Position, _Position]))
+    return Place(_decode(region, cursor, _Position))
 
 
 def list_place(region: str, cursor: str | None) -> tuple[datetime, str] | None:
@@ -66,7 +70,7 @@ def places(cursor: str | None) -> dict[str, object]:
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         packed = base64.urlsafe_b64decode(cursor + "==")
         version, found = msgspec.json.decode(packed, type=tuple[int, dict[str, object]])
-        if version == _VERSION:
+        if version == CURSOR_VERSION:
             return found
     raise _foreign()
 

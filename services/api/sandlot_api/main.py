@@ -17,7 +17,7 @@ from sandlot_api.regions import copying, remote
 from sandlot_api.regions.directory import Directory
 from sandlot_api.regions.forwarding import Forwarder
 from sandlot_api.regions.peers import Peers
-from sandlot_shared import keys, wire
+from sandlot_shared import keys, webhooks, wire
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import API
 from sandlot_shared.service import listen_on, run_service
@@ -48,7 +48,15 @@ async def serve(settings: ApiSettings) -> None:
     notices = Notices()
     await notices.listen(bus)
     try:
-        backend = Backend(store, bus, notices, key, settings.ports_domain, Peers(settings, bus))
+        backend = Backend(
+            store,
+            bus,
+            notices,
+            key,
+            settings.ports_domain,
+            Peers(settings, bus),
+            webhooks.opened_ranges(settings),
+        )
         app, directory = create_app(backend), Directory(store, backend.peers)
         remote.serve(backend.peers, app)
         copying.serve(backend)

@@ -19,10 +19,16 @@ from litestar.openapi.spec import (
 )
 
 from sandlot_api.problems import MEDIA_TYPE as PROBLEM
+from sandlot_api.sse import MEDIA_TYPE as EVENT_STREAM
 from sandlot_shared import wire
 
 BYTES = "application/octet-stream"
 _REFERENCE = "#/components/schemas/{name}"
+_EVENT = {
+    "description": "Each event of the stream. Its `data` is JSON.",
+    "type": "object",
+    "properties": {field: {"type": "string"} for field in ("event", "id", "data")},
+}
 
 CONFIG = OpenAPIConfig(
     title="Sandlot",
@@ -66,6 +72,9 @@ def document(app: Litestar) -> dict[str, Any]:
             responses = operation["responses"]
             responses.pop("400", None)
             responses["default"] = problem
+            for response in responses.values():
+                if EVENT_STREAM in response.get("content", {}):
+                    response["content"][EVENT_STREAM] = {"schema": _EVENT}
             if "202" in responses:
                 responses["200"] = responses["202"] | {"description": "With `wait`: it has ended."}
     return described

@@ -26,6 +26,11 @@ def frame(name: str, data: object, event_id: str | None = None) -> bytes:
     return b"%bdata: %b\n\n" % (head.encode(), msgspec.json.encode(data))
 
 
+def bookmark(event_id: str) -> bytes:
+    """Moves the client's `Last-Event-ID` without an event."""
+    return f"id: {event_id}\n\n".encode()
+
+
 def respond(frames: AsyncGenerator[bytes, None]) -> Response[Any]:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     return Stream(_kept_alive(frames), status_code=200, media_type=MEDIA_TYPE, headers=headers)

@@ -1,22 +1,26 @@
 """The scheduler's process: which message or timer sets off which step."""
 
 import asyncio
+from functools import partial
 
 import structlog
 from nats.aio.msg import Msg
 
 from sandlot_scheduler.collecting import Collector
+from sandlot_scheduler.couriers import Couriers
 from sandlot_scheduler.deadlines import Deadlines
 from sandlot_scheduler.departures import Drains, Losses
 from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.egress import EgressDesk
 from sandlot_scheduler.forking import Forker
 from sandlot_scheduler.heartbeats import Heartbeats
+from sandlot_scheduler.metrics import Metrics
 from sandlot_scheduler.placing import Placer
 from sandlot_scheduler.reconcile import Reconciler
 from sandlot_scheduler.relay import Relay
+from sandlot_scheduler.tenant_streams import TenantStreams
 from sandlot_scheduler.topology import Topology
-from sandlot_shared import keys
+from sandlot_shared import keys, telemetry
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
 from sandlot_shared.events import OperationRequested, Recorded
@@ -28,6 +32,7 @@ from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.store import (
     Store,
     activity,
+    history,
     idempotency,
     layers,
     open_store,
@@ -35,6 +40,7 @@ from sandlot_shared.store import (
     sandboxes,
     secrets,
     staging,
+    webhooks,
 )
 from sandlot_shared.transfers import Collected, Progress, SnapshotterReport, Transferred
 
@@ -44,6 +50,7 @@ log = structlog.get_logger()
 _TICK_S = 1.0
 _SLOW_TICK_S = 2.0
 _TIDY_S = 600.0
+_MOST_LAG_S = 10
 
 
 class Scheduler:
@@ -54,7 +61,11 @@ class Scheduler:
         self._topology = Topology(bus, settings.stream_replicas)
         self._dispatcher = Dispatcher(settings, store, bus, key)
         self._reconciler = Reconciler(store, self._dispatcher)
-        self._relay = Routine("relay", Relay(store, bus, self._topology).drain, _TICK_S)
+        self._outbox = Relay(store, bus, self._topology)
+        self._relay = Routine("relay", self._outbox.drain, _TICK_S)
+        self._couriers = Couriers(settings, store, key)
+        self._tenant_streams = TenantStreams(settings, store)
+        self._outbox.on_relayed.append(self._on_relayed)
         self._placer = Routine("placement", Placer(store, self._dispatcher).place_waiting, _TICK_S)
         self._forker = Routine("forks", Forker(store, self._dispatcher, key).advance, _SLOW_TICK_S)
         self._collector = Collector(settings, store, bus)
@@ -76,6 +87,8 @@ class Scheduler:
         deadlines = Deadlines(self._settings, self._store, bus, self._dispatcher)
         losses = Losses(self._settings, self._store, bus, self._dispatcher)
         drains = Drains(self._store, self._dispatcher)
+        retention_s = self._settings.activity_retention_s
+        expire_activity = partial(activity.forget_old, self._store, retention_s)
         log.info("scheduling", region=self._settings.region)
         async with asyncio.TaskGroup() as tasks:
             for work in (
@@ -89,6 +102,10 @@ class Scheduler:
                 Routine("transfers", self._dispatcher.repeat_transfers, _SLOW_TICK_S).run(),
                 Routine("collection", self._collector.sweep, _SLOW_TICK_S).run(),
                 Routine("tidying", self._tidy, _TIDY_S).run(),
+                Routine("retention", expire_activity, min(max(retention_s, 1), _TIDY_S)).run(),
+                self._couriers.routine.run(),
+                self._tenant_streams.run(),
+                self._measure(),
                 bus.consume(subjects.event_stream, SCHEDULER, Recorded, self._on_request),
                 bus.consume(subjects.report_stream, SCHEDULER, Report, self._on_report),
                 bus.consume(subjects.activity_stream, SCHEDULER, ActivityBatch, self._on_activity),
@@ -98,19 +115,39 @@ class Scheduler:
             ):
                 tasks.create_task(work)
 
+    async def _measure(self) -> None:
+        endpoint, listen = self._settings.otlp_endpoint, self._settings.metrics_listen
+        if endpoint or listen:
+            metrics = Metrics(self._store, lambda: self._outbox.published)
+            self._outbox.on_relayed.append(metrics.count)
+            await Routine("metrics", metrics.measure, _SLOW_TICK_S).run()
+
     async def _tidy(self) -> None:
         await idempotency.forget_old(self._store)
         await progress.forget_old(self._store)
         await staging.forget_old(self._store)
         await secrets.forget_unnamed(self._store)
-        await activity.forget_old(self._store, self._settings.activity_retention_s)
+        await webhooks.forget_old_deliveries(self._store)
         await self._collector.sweep_public()
 
     async def _on_appended(self, _: Msg | None = None) -> None:
         self._relay.nudge()
 
+    def _on_relayed(self, relayed: list[Recorded]) -> None:
+        tenant_ids = {each.tenant_id for each in relayed}
+        self._couriers.notice(tenant_ids)
+        self._tenant_streams.notice(tenant_ids)
+
     async def _on_ping(self, message: Msg) -> None:
-        await message.respond(b"")
+        """Answers with what keeps it from its work, if anything does."""
+        try:
+            async with asyncio.timeout(_TICK_S):
+                await self._bus.jetstream.stream_info(self._bus.subjects.order_stream)
+                lag_s = await history.outbox_lag_s(self._store, self._outbox.published)
+            trouble = f"its relay is {lag_s:.0f} s behind" if lag_s > _MOST_LAG_S else ""
+        except Exception:
+            trouble = "JetStream or the database does not answer it"
+        await message.respond(trouble.encode())
 
     async def _on_request(self, _subject: str, recorded: Recorded) -> None:
         """The event only says where to look: the order comes from the present state."""
@@ -144,6 +181,8 @@ class Scheduler:
 
 async def serve(settings: SchedulerSettings) -> None:
     key = keys.read_key(settings.encryption_key_file)
+    if settings.otlp_endpoint or settings.metrics_listen:
+        telemetry.export_metrics(SCHEDULER, settings.otlp_endpoint, settings.metrics_listen)
     store = await open_store(settings.database_url, settings.region, patience_s=None)
     bus = Bus(settings, SCHEDULER)
     await bus.connect()

@@ -139,7 +139,10 @@ class Jobs:
         else:
             stored = await self._storer.store(archive, order.layer_id, meter)
         return structs.replace(
-            answer, stored_bytes=stored.stored_bytes, public_layers=stored.public_layers
+            answer,
+            stored_bytes=stored.stored_bytes,
+            whole_bytes=stored.whole_bytes,
+            public_layers=stored.public_layers,
         )
 
     async def _report_progress(self, order: Transfer, meter: Meter) -> None:

@@ -31,6 +31,7 @@ _NOTHING = StoredFile(length=0)
 @dataclass(frozen=True)
 class Stored:
     stored_bytes: int
+    whole_bytes: int
     public_layers: tuple[str, ...]
 
 
@@ -220,4 +221,5 @@ async def _inheritance(
 
 def summary(manifest: Manifest, manifest_bytes: int) -> Stored:
     own = sum(chunk.stored_size for chunk in manifest.chunks() if chunk.owner == manifest.id)
-    return Stored(own + manifest_bytes, manifest.public_layers)
+    whole = sum(chunk.stored_size for chunk in manifest.chunks())
+    return Stored(own + manifest_bytes, whole + manifest_bytes, manifest.public_layers)

@@ -39,6 +39,7 @@ class Berth:
         self.activity = Activity(record.active_at)
         self.commands = CommandLog(record.order.sandbox_id, workshop.journal)
         self._instances = Instances(workshop, machines, self.converge)
+        self.meter = self._instances.meter
         self._records = records
         self._warden = workshop.warden
         self._lease = workshop.lease

@@ -20,6 +20,8 @@ log = structlog.get_logger()
 
 _FAILED_PER_HEARTBEAT = 200
 _BRIEF_MESSAGE_LENGTH = 200
+# So that an idle sandbox adds an event only every few minutes.
+_LEAST_SAMPLE_S = 1
 
 
 class Berths:
@@ -71,6 +73,10 @@ class Berths:
     def save_activity(self) -> None:
         for berth in self._berths.values():
             berth.save_activity()
+
+    async def sample_usage(self) -> None:
+        for berth in self._berths.values():
+            berth.meter.sample(_LEAST_SAMPLE_S)
 
     def live_sizes(self) -> list[Size]:
         orders = (berth.record.order for berth in self._berths.values())

@@ -15,6 +15,7 @@ from sandlot_shared.messages import Order, Phase, Start
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.builds.builder import Workshop
 from sandlot_worker.machines import Machine
+from sandlot_worker.metering import CpuMeter
 
 _FLUSH_TIMEOUT_S = 5
 
@@ -27,6 +28,7 @@ class Instances:
         self._host = workshop.host
         self._on_end = on_end
         self._machines: dict[str, Machine] = {}
+        self.meter = CpuMeter(workshop.journal)
         for machine in machines:
             self._hold(machine)
 
@@ -44,6 +46,7 @@ class Instances:
         for instance, machine in list(self._machines.items()):
             if instance != kept:
                 machine.ended.remove_done_callback(self._ended)
+                self.meter.finish(machine)
                 await machine.destroy()
                 del self._machines[instance]
 
@@ -64,6 +67,8 @@ class Instances:
                 await _flush_files(machine, layer_id)
             resume = goal == Phase.RUNNING
             frozen_ms = await self._host.capture(machine, layer_id, then_resume=resume)
+        # Once it is suspended, it may be placed elsewhere, and no longer ours to report.
+        self.meter.sample(0)
         platform = machine.platform
         vmm = f"{platform.vmm} {platform.vmm_version} ({platform.accelerator})"
         return Capture(
@@ -97,6 +102,7 @@ class Instances:
 
     def _hold(self, machine: Machine) -> None:
         self._machines[machine.instance] = machine
+        self.meter.begin(machine)
         machine.ended.add_done_callback(self._ended)
 
     def _ended(self, _: object) -> None:

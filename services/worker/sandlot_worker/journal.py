@@ -42,6 +42,11 @@ class Journal:
             asyncio.get_running_loop().call_later(_DROPS_COUNTED_EVERY_S, self._count_drops)
         self._dropped[sandbox_id] += 1
 
+    def note_always(self, sandbox_id: str, event: Activity) -> None:
+        """For what the worker paces by itself, and a busy guest must not crowd out."""
+        if len(self._waiting) < 2 * _MOST_WAITING:
+            self._add(sandbox_id, event)
+
     async def run(self) -> None:
         await self._sending.run()
 

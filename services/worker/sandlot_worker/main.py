@@ -40,6 +40,7 @@ from sandlot_worker.records import Records
 log = structlog.get_logger()
 
 _HEARTBEAT_S = 2.0
+_SAMPLE_S = 30.0
 _TIDY_S = 3600.0
 
 
@@ -112,6 +113,7 @@ class Worker:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._heartbeat.run())
+                tasks.create_task(Routine("usage", self._berths.sample_usage, _SAMPLE_S).run())
                 tasks.create_task(Routine("tidying", self._tidy, _TIDY_S).run())
                 tasks.create_task(self._bus.consume(stream, consumer, Order, self._on_order))
                 await self._foreign_database.wait()

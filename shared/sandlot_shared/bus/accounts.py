@@ -1,4 +1,4 @@
-"""NATS in operator mode: a server that trusts one account, and credentials signed by that account.
+"""NATS in operator mode: a server that trusts our accounts, and credentials signed by them.
 
 The server checks a user's signature against the account's public key and keeps no list of users,
 so whoever holds the account's seed can admit a new worker without restarting anything.
@@ -6,6 +6,7 @@ so whoever holds the account's seed can admit a new worker without restarting an
 
 import base64
 import hashlib
+import hmac
 import json
 import os
 import time
@@ -43,13 +44,23 @@ def new_account_seed() -> str:
     return _new_seed(nkeys.PREFIX_BYTE_ACCOUNT)
 
 
+def tenants_seed(account_seed: str) -> str:
+    """Of a second account, for tenants' streams.
+
+    NATS checks no permission on a reply's subject, so tenants stay out of the services' account.
+    """
+    account_key(account_seed)
+    entropy = hmac.digest(account_seed.strip().encode(), b"tenants", "sha256")
+    return str(nkeys.encode_seed(entropy, nkeys.PREFIX_BYTE_ACCOUNT).decode())
+
+
 def server_trust(account_seed: str) -> str:
-    """The part of a nats-server configuration that admits this account alone, with JetStream.
+    """The part of a nats-server configuration that admits these two accounts, with JetStream.
 
     The operator's and the system account's seeds are thrown away. Streams are stored under the
     account's key, so a later configuration for the same seed finds them again.
     """
-    account = account_key(account_seed)
+    account, tenants = account_key(account_seed), account_key(tenants_seed(account_seed))
     operator_seed = _new_seed(nkeys.PREFIX_BYTE_OPERATOR)
     system = _public_key(_new_seed(nkeys.PREFIX_BYTE_ACCOUNT))
 
@@ -65,11 +76,14 @@ def server_trust(account_seed: str) -> str:
         "resolver_preload: {\n"
         f'  {system}: "{account_jwt(system, "system", _ACCOUNT_LIMITS)}"\n'
         f'  {account}: "{account_jwt(account, "sandlot", _ACCOUNT_LIMITS | _JETSTREAM_LIMITS)}"\n'
+        f'  {tenants}: "{account_jwt(tenants, "tenants", _ACCOUNT_LIMITS | _JETSTREAM_LIMITS)}"\n'
         "}\n"
     )
 
 
-def issue_credentials(account_seed: str, name: str, permissions: "Permissions") -> str:
+def issue_credentials(
+    account_seed: str, name: str, permissions: "Permissions", lasting_s: int | None = None
+) -> str:
     """The text of a credentials file for a new user who may do only what `permissions` lists."""
     account_key(account_seed)
     seed = _new_seed(nkeys.PREFIX_BYTE_USER)
@@ -79,7 +93,7 @@ def issue_credentials(account_seed: str, name: str, permissions: "Permissions") 
         "sub": _only(permissions.subscribe),
         **_MESSAGE_LIMITS,
     }
-    jwt = _sign(account_seed.strip(), _public_key(seed), name, claims)
+    jwt = _sign(account_seed.strip(), _public_key(seed), name, claims, lasting_s)
     return _CREDENTIALS.format(jwt=jwt, seed=seed)
 
 
@@ -106,14 +120,18 @@ def _public_key(seed: str) -> str:
     return str(nkeys.from_seed(seed.encode()).public_key.decode())
 
 
-def _sign(issuer_seed: str, subject: str, name: str, nats: dict[str, Any]) -> str:
-    claims = {
+def _sign(
+    issuer_seed: str, subject: str, name: str, nats: dict[str, Any], lasting_s: int | None = None
+) -> str:
+    claims: dict[str, Any] = {
         "iat": int(time.time()),
         "iss": _public_key(issuer_seed),
         "sub": subject,
         "name": name,
         "nats": nats | {"version": 2},
     }
+    if lasting_s:
+        claims["exp"] = claims["iat"] + lasting_s
     digest = hashlib.sha256(json.dumps(claims).encode()).digest()
     claims["jti"] = base64.b32encode(digest).decode().rstrip("=")
     header = {"typ": "JWT", "alg": "ed25519-nkey"}

@@ -56,10 +56,11 @@ class Bus:
         with suppress(OSError, RuntimeError):  # Its last flush fails if the server went first.
             await self.client.close()
 
-    async def store(self, subject: str, message: Any, message_id: str | None = None) -> None:
-        """Returns once JetStream has the message. It drops a recent repeat of `message_id`."""
+    async def store(self, subject: str, message: Any, message_id: str | None = None) -> bool:
+        """Returns once JetStream has the message; false if it had one of this id already."""
         headers = {"Nats-Msg-Id": message_id} if message_id else None
-        await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
+        ack = await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
+        return not ack.duplicate
 
     async def announce_append(self) -> None:
         """Only for speed: the relay also looks by itself."""

@@ -55,6 +55,13 @@ class Subjects:
     def peer_answers(self, asker: str = ">") -> str:
         return f"sandlot.{self.region}.peers.answers.{asker}"
 
+    def tenant_events(self, token: str, rest: str = ">") -> str:
+        """In the tenants' account. The rest is the sandbox's id, and the type."""
+        return f"sandlot.{self.region}.tenants.{token}.{rest}"
+
+    def tenant_stream(self, tenant_id: str) -> str:
+        return f"sandlot-{self.region}-tenant-{tenant_id}"
+
     def inbox(self, client: str) -> str:
         return f"_INBOX_{self.region}_{client}"
 
@@ -129,6 +136,21 @@ def scheduler_permissions(region: str) -> Permissions:
     return Permissions(
         publish=[">"],
         subscribe=[f"sandlot.{region}.>", f"{Subjects(region).inbox(SCHEDULER)}.>"],
+    )
+
+
+def tenant_permissions(region: str, tenant_id: str) -> Permissions:
+    """It may read its own stream, through consumers of its own making."""
+    subjects = Subjects(region)
+    stream = subjects.tenant_stream(tenant_id)
+    verbs = ("CREATE", "DURABLE.CREATE", "INFO", "DELETE", "MSG.NEXT")
+    return Permissions(
+        publish=[
+            *(f"$JS.API.CONSUMER.{verb}.{stream}.>" for verb in verbs),
+            *(f"$JS.API.CONSUMER.{verb}.{stream}" for verb in ("CREATE", "LIST", "NAMES")),
+            *(f"$JS.API.STREAM.INFO.{stream}", f"$JS.ACK.{stream}.>", f"$JS.FC.{stream}.>"),
+        ],
+        subscribe=[f"{subjects.inbox(tenant_id)}.>"],
     )
 
 

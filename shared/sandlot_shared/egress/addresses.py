@@ -1,5 +1,7 @@
 """Which addresses are out of a sandbox's reach in every mode."""
 
+import socket
+import struct
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network
 
@@ -19,19 +21,33 @@ _NOT_PUBLIC = {
     }.items()
     for network in networks
 }
+_RTM_NEWROUTE, _RTM_GETROUTE, _RTA_DST, _RTN_LOCAL = 24, 26, 1, 2
 
 
 def out_of_reach(
-    address: IPv4Address, opened: Sequence[IPv4Network], *, is_own: bool = False
+    address: IPv4Address,
+    opened: Sequence[IPv4Network],
+    *,
+    is_own: bool = False,
+    setting: str = "SANDLOT_EGRESS_PRIVATE_CIDRS",
 ) -> str | None:
     """Why no policy reaches the address, unless the operator has opened a range with it."""
     kinds = (kind for network, kind in _NOT_PUBLIC.items() if address in network)
-    kind = next(kinds, "the worker's own address" if is_own else None)
+    kind = next(kinds, "the host's own address" if is_own else None)
     if kind is None or any(address in network for network in opened):
         return None
-    return f"{address} is {kind}, and not in SANDLOT_EGRESS_PRIVATE_CIDRS"
+    return f"{address} is {kind}, and not in {setting}"
 
 
 def parse_ranges(text: str | None) -> list[IPv4Network]:
     """Separated by commas or spaces. Raises `ValueError`."""
     return [IPv4Network(word) for word in (text or "").replace(",", " ").split()]
+
+
+def is_own_address(address: IPv4Address) -> bool:
+    """Asks the kernel each time, since a host's addresses come and go."""
+    route = struct.pack("=BB10xHH4s", socket.AF_INET, 32, 8, _RTA_DST, address.packed)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(struct.pack("=IHH8x", 16 + len(route), _RTM_GETROUTE, 1) + route)
+        message_type, route_type = struct.unpack_from("=4xH17xB", kernel.recv(4096))
+    return (message_type, route_type) == (_RTM_NEWROUTE, _RTN_LOCAL)

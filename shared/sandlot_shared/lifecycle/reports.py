@@ -106,6 +106,7 @@ def _stored(draft: Draft, report: Transferred) -> None:
         worker_id=sandbox.worker_id,
         capture=active.capture,
         stored_bytes=report.stored_bytes,
+        whole_bytes=report.whole_bytes,
         public_layers=report.public_layers,
         stored_at=draft.now,
     )

@@ -4,6 +4,8 @@ from sandlot_shared.events import SCHEMA_VERSION
 from sandlot_shared.messages import Noted
 from sandlot_shared.store.database import Store
 
+_FORGOTTEN_AT_ONCE = 10_000
+
 
 async def append(store: Store, worker_id: str, batch: list[Noted]) -> None:
     """A worker can speak only of sandboxes that were last placed on it."""
@@ -26,8 +28,25 @@ async def append(store: Store, worker_id: str, batch: list[Noted]) -> None:
 
 
 async def forget_old(store: Store, age_s: float) -> None:
-    await store.pool.execute(
-        "DELETE FROM activity WHERE at < now() - make_interval(secs => $1)"
-        " AND position <= (SELECT published_position FROM cell)",
-        age_s,
-    )
+    """Each tenant keeps how far this has come, so that a reader can be told of a gap."""
+    forgotten = _FORGOTTEN_AT_ONCE
+    while forgotten == _FORGOTTEN_AT_ONCE:
+        forgotten = await store.pool.fetchval(
+            """
+            WITH gone AS (
+                DELETE FROM activity WHERE id IN (
+                    SELECT id FROM activity WHERE at < now() - make_interval(secs => $1)
+                        AND position <= (SELECT published_position FROM cell)
+                    LIMIT $2 FOR UPDATE SKIP LOCKED
+                )
+                RETURNING tenant_id, position
+            ), noted AS (
+                UPDATE tenants SET expired_position = greatest(expired_position, highest)
+                FROM (SELECT tenant_id, max(position) AS highest FROM gone GROUP BY 1) AS ends
+                WHERE id = tenant_id
+            )
+            SELECT count(*) FROM gone
+            """,
+            age_s,
+            _FORGOTTEN_AT_ONCE,
+        )

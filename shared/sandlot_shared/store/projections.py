@@ -1,16 +1,14 @@
 """Writes the rows that derive from events, as they are appended or all over again."""
 
-from collections.abc import AsyncIterator, Iterable
-from datetime import datetime
+from collections.abc import Iterable
 
 from sandlot_shared import wire
-from sandlot_shared.events import Event, SandboxPlaced
+from sandlot_shared.events import SandboxPlaced
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.timers import due_at
 from sandlot_shared.lifecycle.views import fold
-from sandlot_shared.store import layers, sandboxes, snapshots, templates
+from sandlot_shared.store import layers, replay, sandboxes, snapshots, templates
 from sandlot_shared.store.database import Connection, Store
-from sandlot_shared.store.history import decode_event
 
 TABLES = ("sandboxes", "operations", "capacity", "snapshots", "template_tags", "layer_uses")
 
@@ -114,7 +112,7 @@ async def rebuild(store: Store) -> int:
         await connection.execute("LOCK TABLE events IN EXCLUSIVE MODE")
         for table in TABLES:
             await connection.execute(f"DELETE FROM {table}")
-        async for history in _streams(connection):
+        async for history in replay.histories(connection):
             sandbox, operations = fold(None, history)
             await write(connection, None, sandbox, operations.values())
             for worker_id in {e.worker_id for e, _ in history if isinstance(e, SandboxPlaced)}:
@@ -123,15 +121,3 @@ async def rebuild(store: Store) -> int:
                 )
             count += 1
     return count
-
-
-async def _streams(connection: Connection) -> AsyncIterator[list[tuple[Event, datetime]]]:
-    history: list[tuple[Event, datetime]] = []
-    query = "SELECT version, schema_version, data, at FROM events ORDER BY stream_id, version"
-    async for row in connection.cursor(query, prefetch=1000):
-        if row["version"] == 1 and history:
-            yield history
-            history = []
-        history.append((decode_event(row), row["at"]))
-    if history:
-        yield history

@@ -76,6 +76,16 @@ async def waiting(store: Store) -> list[Sandbox]:
     return await _select(store, "waiting_since IS NOT NULL ORDER BY waiting_since")
 
 
+async def count_waiting(store: Store) -> int:
+    query = "SELECT count(*) FROM sandboxes WHERE waiting_since IS NOT NULL"
+    return int(await store.pool.fetchval(query))
+
+
+async def metadata_of(store: Store, sandbox_ids: Sequence[str]) -> dict[str, dict[str, str]]:
+    query = "SELECT id, metadata FROM sandboxes WHERE id = ANY($1)"
+    return {e[0]: msgspec.json.decode(e[1]) for e in await store.pool.fetch(query, sandbox_ids)}
+
+
 async def active_since(store: Store, moment: datetime) -> list[Sandbox]:
     """Those whose active operation entered its stage before `moment`."""
     return await _select(store, "active_since <= $1", moment)

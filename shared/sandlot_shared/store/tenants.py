@@ -4,11 +4,12 @@ import hashlib
 import secrets
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.ids import Kind, new_id, region_of
 from sandlot_shared.store.database import Store
+from sandlot_shared.subscriptions import Filter
 
 # Some E2B clients accept no other shape than this prefix and 40 hex digits.
 _KEY_PREFIX = "e2b_"
@@ -101,6 +102,27 @@ async def identify(store: Store, key: str) -> tuple[str | None, float | None]:
         _hash(key),
     )
     return (row[0], row[1]) if row else (None, None)
+
+
+async def set_stream(store: Store, tenant_id: str, wanted: Filter | None) -> str:
+    """Returns the token in its subjects."""
+    query = """
+        UPDATE tenants SET stream = coalesce($2, 'null'::jsonb) WHERE id = $1 RETURNING stream_token
+    """
+    return str(await store.pool.fetchval(query, tenant_id, wanted))
+
+
+async def streams(store: Store) -> dict[str, tuple[str, Filter | None]]:
+    """The token and the filter of each tenant that has a stream; none if that is to be deleted."""
+    rows = await store.pool.fetch(
+        "SELECT id, stream_token, stream FROM tenants WHERE stream IS NOT NULL"
+    )
+    return {row[0]: (row[1], json.decode(row[2], type=Filter | None)) for row in rows}
+
+
+async def forget_stream(store: Store, tenant_id: str) -> None:
+    query = "UPDATE tenants SET stream = NULL WHERE id = $1 AND stream = 'null'"
+    await store.pool.execute(query, tenant_id)
 
 
 def _require_home(store: Store, some_id: str) -> None:

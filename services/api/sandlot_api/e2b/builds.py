@@ -24,6 +24,7 @@ from sandlot_shared.ids import Kind, is_id, new_id
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.recipes import Recipe
 from sandlot_shared.store import history, sandboxes, secrets, snapshots, staging, templates
+from sandlot_shared.subscriptions import Filter
 
 _THEIR_BASE = ("e2bdev/base", "e2bdev/base:latest")
 _UPLOAD_LINK_S = 3600
@@ -155,15 +156,9 @@ async def get_status(
     except Refusal:
         await _staged(caller, f"{template}/{operation_id}", f"there is no build {build_id}")
         return status | {"status": "waiting"}
-    for recorded in await history.read(
-        caller.store,
-        caller.tenant_id,
-        after=0,
-        skipped=offset,
-        limit=limit,
-        stream_id=operation.sandbox_id,
-        type="build.output",
-    ):
+    output = Filter(sandbox_id=operation.sandbox_id, types=("build.output",))
+    scan = await history.scan(caller.store, caller.tenant_id, output, limit=limit, skipped=offset)
+    for recorded in scan.events:
         assert isinstance(recorded.event, BuildOutput)
         status["logs"].append(text := recorded.event.text.rstrip("\n"))
         status["logEntries"].append({"timestamp": recorded.at, "level": "info", "message": text})

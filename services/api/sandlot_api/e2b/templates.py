@@ -95,7 +95,7 @@ async def list_builds(
         builds = []
     if tags:
         builds = [each for each in builds if set(each["tags"]) & set(",".join(tags).split(","))]
-    start = cursors.event_position(caller.store.region, next_token)
+    start = cursors.number(caller.store.region, next_token) or 0
     more = cursors.encode(caller.store.region, start + limit) if builds[start + limit :] else None
     return bodies.page(builds[start : start + limit], more)
 

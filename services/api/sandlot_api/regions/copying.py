@@ -31,10 +31,10 @@ async def offer(
 ) -> wire.Operation:
     """The operation is the other region's."""
     peers = caller.backend.peers
+    holder, snapshot = await snapshots.resolve(caller.store, caller.tenant_id, reference)
     if body.region not in peers.others:
         known = ", ".join(peers.others) or "none"
         raise inputs.invalid("region", f"must be another than the snapshot's; there is {known}")
-    holder, snapshot = await snapshots.resolve(caller.store, caller.tenant_id, reference)
     spec = Spec(
         template=snapshot.template or holder.spec.template,
         size=holder.spec.size,

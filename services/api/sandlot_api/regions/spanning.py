@@ -16,6 +16,7 @@ from sandlot_api.regions import remote
 from sandlot_api.regions.peers import Unreachable
 from sandlot_shared import wire
 from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.subscriptions import encode_cursor
 
 T = TypeVar("T")
 Places = dict[str, object]
@@ -78,6 +79,8 @@ class Span:
                 elif page.items:
                     cursor = page.items[-1].cursor
                     await news.put(page.items)
+                else:
+                    cursor = page.next_cursor or cursor
 
         polls = [asyncio.create_task(poll(region)) for region in self._regions]
         try:
@@ -94,14 +97,14 @@ class Span:
 
     def _passed(self, event: wire.CloudEvent) -> wire.CloudEvent:
         self._places |= cursors.places(event.cursor)
-        return replace(event, cursor=cursors.encode_places(self._places))
+        return replace(event, cursor=encode_cursor(self._places))
 
     def _cursor_in(self, region: str) -> str | None:
         return cursors.encode(region, self._places[region]) if region in self._places else None
 
     def _next_cursor(self, pages: list[wire.Page[Any]], taken: int) -> str | None:
         has_more = taken < sum(len(page.items) + bool(page.next_cursor) for page in pages)
-        return cursors.encode_places(self._places) if has_more else None
+        return encode_cursor(self._places) if has_more else None
 
     async def _pages(self, kind: type[T], limit: int) -> tuple[list[wire.Page[T]], list[str]]:
         asked = (self._page(each, kind, self._cursor_in(each), limit) for each in self._regions)

@@ -1,24 +1,26 @@
-"""History, as pages or as a stream."""
+"""History: as pages, as a stream, and added up."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
-from typing import get_args
+from typing import Annotated
 
-import msgspec
 from litestar import Response, get
+from litestar.params import Parameter
 
-from sandlot_api import cursors, inputs, sse
-from sandlot_api.caller import HttpRequest, authenticate, caller_of
-from sandlot_api.inputs import LastEventId, Limit, Regions, Wait
+from sandlot_api import cursors, feeds, inputs, sse
+from sandlot_api.caller import Caller, HttpRequest, authenticate, caller_of, key_of
+from sandlot_api.inputs import LastEventId, Limit, MetadataFilter, Regions, Wait
 from sandlot_api.regions.spanning import Span
 from sandlot_shared import wire
-from sandlot_shared.events import SCHEMA_VERSION, Activity, Event, Recorded
-from sandlot_shared.store import history, sandboxes
+from sandlot_shared.store import history, replay, sandboxes
+from sandlot_shared.subscriptions import Filter, Place, cloud_event, cursor_at
 
-_TYPES = sorted(kind.__struct_config__.tag for kind in get_args(Event | Activity))
-_STREAM_BATCH = 500
+Types = Annotated[
+    list[str] | None, Parameter(description="A type, or a family such as `command.*`; any matches.")
+]
+Moment = Annotated[str | None, Parameter(description="A date, or a time as in RFC 3339.")]
 
 
 @get("/events")
@@ -26,7 +28,8 @@ async def list_events(
     request: HttpRequest,
     sandbox_id: str | None = None,
     operation_id: str | None = None,
-    type: str | None = None,
+    type: Types = None,
+    metadata: MetadataFilter = None,
     cursor: str | None = None,
     limit: Limit = 100,
     regions: Regions = None,
@@ -37,79 +40,68 @@ async def list_events(
 
     With `wait`, a page that would be empty is held until it has an event.
     """
-    caller = caller_of(request)
-    region = caller.store.region
-    if type is not None and type not in _TYPES:
-        raise inputs.invalid("type", f"must be one of {', '.join(_TYPES)}")
+    caller, cursor = caller_of(request), last_event_id or cursor
     if regions:
         if sandbox_id or operation_id or wait:
             raise inputs.invalid("regions", "does not go with sandbox_id, operation_id or wait")
-        span = Span(request, regions, last_event_id or cursor)
-        return (
-            sse.respond(span.follow())
-            if sse.wanted(request)
-            else Response(await span.events(limit))
-        )
+        span = Span(request, regions, cursor)
+        if sse.wanted(request):
+            return sse.respond(span.follow())
+        return Response(await span.events(limit))
     stream_id = (await caller.sandbox(sandbox_id)).id if sandbox_id is not None else None
     if operation_id is not None:
         operation = await sandboxes.operation(caller.store, caller.tenant_id, operation_id)
         stream_id = stream_id or operation.sandbox_id
-    read = partial(
-        history.read,
-        caller.store,
-        caller.tenant_id,
-        stream_id=stream_id,
+    wanted = Filter(
+        sandbox_id=stream_id,
         operation_id=operation_id,
-        type=type,
+        types=tuple(type or ()),
+        metadata=inputs.parse_metadata_filter(metadata),
+    ).checked()
+    after = cursors.event_place(caller.store.region, cursor)
+    if not sse.wanted(request):
+        return Response(await _page(caller, wanted, after, limit, wait))
+    # While a refusal can still be the answer's status.
+    await feeds.read(caller.store, caller.tenant_id, wanted, after, 1)
+    check_key, key = partial(authenticate, request), key_of(request)
+    return sse.respond(
+        request.app.state.feeds.follow(caller.tenant_id, key, wanted, after, check_key)
     )
-    after = cursors.event_position(region, last_event_id or cursor)
-    if sse.wanted(request):
-        return sse.respond(_follow(request, stream_id or caller.tenant_id, read, after))
-    with caller.backend.notices.watch(stream_id or caller.tenant_id) as noticed:
-        deadline = asyncio.get_running_loop().time() + (wait or 0)
-        found = []
+
+
+async def _page(
+    caller: Caller, wanted: Filter, after: Place, limit: int, wait_s: float | None
+) -> wire.Page[wire.CloudEvent]:
+    read = partial(feeds.read, caller.store, caller.tenant_id, wanted, limit=limit + 1)
+    with caller.backend.notices.watch(wanted.sandbox_id or caller.tenant_id) as noticed:
+        deadline, scan = asyncio.get_running_loop().time() + (wait_s or 0), await read(after)
         with suppress(TimeoutError):
-            while not (found := await read(after=after, limit=limit + 1)) and wait:
+            while wait_s and not scan.events:
                 async with asyncio.timeout_at(deadline):
                     await noticed.wait()
                 noticed.clear()
-    page = [_cloud_event(recorded, region) for recorded in found[:limit]]
-    return Response(wire.Page(page, page[-1].cursor if found[limit:] else None))
+                scan = await read(scan.reached)
+    page = [cloud_event(e, caller.store.region, scan.reached.horizon) for e in scan.events[:limit]]
+    if wait_s and not page:
+        return wire.Page([], cursor_at(caller.store.region, scan.reached))
+    return wire.Page(page, page[-1].cursor if scan.events[limit:] else None)
 
 
-async def _follow(
-    request: HttpRequest, topic: str, read: Callable[..., Awaitable[list[Recorded]]], after: int
-) -> AsyncGenerator[bytes, None]:
+@get("/events/cursor")
+async def get_cursor(request: HttpRequest) -> wire.Cursor:
+    """The end of the history so far, from which to follow only what is new."""
+    store = caller_of(request).store
+    return wire.Cursor(cursor_at(store.region, await history.newest(store)))
+
+
+@get("/usage")
+async def get_usage(request: HttpRequest, since: Moment = None, until: Moment = None) -> wire.Usage:
+    """The tenant's, in this region. By default from the start of the month, in UTC, until now."""
     caller = caller_of(request)
-    with caller.backend.notices.watch(topic) as noticed:
-        while True:
-            noticed.clear()
-            batch = await read(after=after, limit=_STREAM_BATCH)
-            if batch:
-                await authenticate(request)  # The key may have been revoked since.
-                after = batch[-1].position
-                events = (_cloud_event(recorded, caller.store.region) for recorded in batch)
-                yield b"".join(sse.frame(event.type, event, event.cursor) for event in events)
-            if len(batch) < _STREAM_BATCH:
-                await noticed.wait()
+    period = replay.period(since, until, datetime.now(UTC))
+    # Each holds one of the database's connections for long.
+    async with caller.backend.usage_turns[caller.tenant_id], caller.backend.usage_reports:
+        return await replay.usage(caller.store, caller.tenant_id, *period)
 
 
-def _cloud_event(recorded: Recorded, region: str) -> wire.CloudEvent:
-    event = recorded.event
-    data = msgspec.to_builtins(event)
-    for repeated in ("type", "operation_id", "traceparent"):
-        data.pop(repeated, None)
-    return wire.CloudEvent(
-        id=recorded.id,
-        source=f"/sandlot/{region}",
-        type=event.type,
-        subject=recorded.stream_id,
-        time=recorded.at,
-        dataschema=f"urn:sandlot:event:{event.type}:{SCHEMA_VERSION}",
-        data=data,
-        cursor=cursors.encode(region, recorded.position),
-        operationid=event.operation_id,
-    )
-
-
-ROUTES = [list_events]
+ROUTES = [list_events, get_cursor, get_usage]

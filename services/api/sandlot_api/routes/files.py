@@ -70,7 +70,7 @@ async def list_folder(
 ) -> wire.Page[wire.FileInfo]:
     """Depth first, by name."""
     caller = caller_of(request)
-    skipped = cursors.event_position(caller.store.region, cursor)
+    skipped = cursors.number(caller.store.region, cursor) or 0
     listing = calls.ListFolder(
         paths.from_query(request), user, depth=depth, skipped=skipped, most=limit + 1
     )

@@ -1,11 +1,22 @@
 """Whether the service works, and on which workers."""
 
+import asyncio
+import random
+from contextlib import suppress
+from typing import Literal
+
+import nats.errors
 from litestar import get
 
-from sandlot_api.caller import HttpRequest, backend_of
-from sandlot_shared import wire
+from sandlot_api.caller import Backend, HttpRequest, backend_of
+from sandlot_shared import link_tls, wire
 from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.placement import Worker
+from sandlot_shared.settings import split_address
 from sandlot_shared.store import workers
+
+_PATIENCE_S = 2
+_WORKERS_TRIED = 3
 
 
 @get("/healthz", security=[{}])
@@ -15,16 +26,36 @@ async def healthz() -> dict[str, str]:
 
 
 @get("/readyz", security=[{}])
-async def readyz(request: HttpRequest) -> dict[str, str]:
-    """The database, the bus, a scheduler and a worker all answer."""
+async def readyz(request: HttpRequest, of: Literal["all", "api"] = "all") -> dict[str, str]:
+    """A create would be carried out. With `of=api`, only this api's database and bus count."""
     backend = backend_of(request)
-    if not any(worker.live for worker in await workers.list_workers(backend.store)):
-        raise Refusal(Code.UNAVAILABLE, "no worker is answering")
-    try:
-        await backend.bus.client.request(backend.bus.subjects.ping, timeout=1)
-    except Exception:
-        raise Refusal(Code.UNAVAILABLE, "no scheduler is answering on the bus") from None
+    fleet = await asyncio.wait_for(workers.list_workers(backend.store), _PATIENCE_S)
+    if not backend.bus.client.is_connected:
+        raise Refusal(Code.UNAVAILABLE, "the bus is not answering")
+    if of == "all":
+        await _require_scheduler(backend)
+        await _require_worker([each for each in fleet if each.live and not each.draining])
     return {"status": "ready"}
+
+
+async def _require_scheduler(backend: Backend) -> None:
+    try:
+        answer = await backend.bus.client.request(backend.bus.subjects.ping, timeout=_PATIENCE_S)
+    except nats.errors.Error:
+        raise Refusal(Code.UNAVAILABLE, "no scheduler is answering on the bus") from None
+    if answer.data:
+        raise Refusal(Code.UNAVAILABLE, f"the scheduler cannot work: {answer.data.decode()}")
+
+
+async def _require_worker(candidates: list[Worker]) -> None:
+    """A heartbeat outlives its worker by some seconds, and its listener does not."""
+    for worker in random.sample(candidates, min(len(candidates), _WORKERS_TRIED)):
+        with suppress(OSError):
+            address = split_address(worker.status.address.removeprefix(link_tls.SCHEME))
+            _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _PATIENCE_S)
+            writer.close()
+            return
+    raise Refusal(Code.UNAVAILABLE, "no worker that takes sandboxes is answering")
 
 
 @get("/workers")

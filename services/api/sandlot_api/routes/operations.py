@@ -5,16 +5,33 @@ from functools import partial
 
 from litestar import Response, delete, get, post
 
-from sandlot_api import inputs, operations, plans
+from sandlot_api import cursors, inputs, operations, plans
 from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, MetadataFilter, Wait
+from sandlot_api.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
 from sandlot_api.openapi import takes
 from sandlot_api.operations import Accepted, Intent, carry_out
 from sandlot_shared import wire
 from sandlot_shared.events import Options
-from sandlot_shared.store import layers, sandboxes, snapshots
+from sandlot_shared.store import history, layers, sandboxes, snapshots
 
 _DELETE_BATCH = 500
+
+
+@get("/operations")
+async def list_operations(
+    request: HttpRequest,
+    kind: wire.OperationKind | None = None,
+    cursor: str | None = None,
+    limit: Limit = 100,
+) -> wire.Page[wire.Operation]:
+    """Newest first."""
+    caller = caller_of(request)
+    store, before = caller.store, cursors.number(caller.store.region, cursor)
+    requests = await history.requests(store, caller.tenant_id, kind, before, limit + 1)
+    ids = [str(each.event.operation_id) for each in requests[:limit]]
+    found = {each.id: each for each in await sandboxes.operations(store, ids)}
+    more = cursors.encode(store.region, requests[limit - 1].position) if requests[limit:] else None
+    return wire.Page([found[each] for each in ids], more)
 
 
 @get("/operations/{operation_id:str}")
@@ -140,6 +157,7 @@ async def _request(
 
 
 ROUTES = [
+    list_operations,
     get_operation,
     pause_sandbox,
     suspend_sandbox,

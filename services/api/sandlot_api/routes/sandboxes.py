@@ -13,10 +13,14 @@ from sandlot_api.openapi import takes
 from sandlot_api.operations import Accepted, carry_out
 from sandlot_api.regions.spanning import Span
 from sandlot_shared import calls, wire
+from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle.views import describe
-from sandlot_shared.store import sandboxes, streams
+from sandlot_shared.store import history, replay, sandboxes, streams
 
 States = Annotated[list[wire.SandboxState] | None, Parameter(query="state")]
+AsOf = Annotated[
+    str | None, Parameter(description="As it was after the event of this id or cursor.")
+]
 
 
 @post("/sandboxes", operation_class=takes(wire.CreateSandbox), status_code=202)
@@ -59,10 +63,21 @@ async def list_sandboxes(
 
 
 @get("/sandboxes/{sandbox:str}")
-async def get_sandbox(request: HttpRequest, sandbox: str) -> wire.SandboxInfo:
+async def get_sandbox(request: HttpRequest, sandbox: str, as_of: AsOf = None) -> wire.SandboxInfo:
     """`sandbox` is an id, a name or a unique id prefix, here and in every route."""
     caller = caller_of(request)
-    return describe(await caller.sandbox(sandbox), caller.store.region)
+    store, found = caller.store, await caller.sandbox(sandbox)
+    if as_of is None:
+        return describe(found, store.region)
+    position = await history.position_of(store, caller.tenant_id, as_of)
+    if position is None:
+        try:
+            position = cursors.event_place(store.region, as_of).position
+        except Refusal:
+            raise inputs.invalid("as_of", "is neither an event's id nor its cursor") from None
+    if (then := await replay.sandbox_as_of(store, found.id, position)) is None:
+        raise Refusal(Code.NOT_FOUND, f"sandbox {found.id} did not exist yet")
+    return describe(then, store.region)
 
 
 @patch("/sandboxes/{sandbox:str}", operation_class=takes(wire.UpdateSandbox))

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import struct
 from contextlib import suppress
 from ipaddress import IPv4Address, ip_address
 
@@ -14,7 +13,7 @@ import dns.nameserver
 import dns.rdatatype
 import dns.resolver
 
-from sandlot_shared.egress.addresses import out_of_reach, parse_ranges
+from sandlot_shared.egress.addresses import is_own_address, out_of_reach, parse_ranges
 from sandlot_shared.egress.entries import Host
 from sandlot_shared.egress.rules import Rules
 from sandlot_shared.settings import EgressSettings, SettingsError, split_address
@@ -25,7 +24,6 @@ _RESOLVE_TIMEOUT_S = 4.5
 _CONNECT_TIMEOUT_S = 10
 _MOST_ADDRESSES_TRIED = 3
 _CACHED_ANSWERS = 4096
-_RTM_NEWROUTE, _RTM_GETROUTE, _RTA_DST, _RTN_LOCAL = 24, 26, 1, 2
 
 
 class Unreachable(Exception):
@@ -76,7 +74,7 @@ class Outside:
             why = (
                 denial.rule
                 if denial
-                else out_of_reach(address, self._opened, is_own=_is_own(address))
+                else out_of_reach(address, self._opened, is_own=is_own_address(address))
             )
             if why:
                 rule = why
@@ -101,15 +99,6 @@ async def connect(addresses: list[IPv4Address], port: int) -> tuple[socket.socke
                 raise
             why = error.strerror or "timed out"
     raise Unreachable(f"cannot connect: {why}")
-
-
-def _is_own(address: IPv4Address) -> bool:
-    """Asks the kernel each time, since a host's addresses come and go."""
-    route = struct.pack("=BB10xHH4s", socket.AF_INET, 32, 8, _RTA_DST, address.packed)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
-        kernel.send(struct.pack("=IHH8x", 16 + len(route), _RTM_GETROUTE, 1) + route)
-        message_type, route_type = struct.unpack_from("=4xH17xB", kernel.recv(4096))
-    return (message_type, route_type) == (_RTM_NEWROUTE, _RTN_LOCAL)
 
 
 def _resolver(setting: str | None) -> dns.asyncresolver.Resolver:

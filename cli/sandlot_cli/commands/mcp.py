@@ -1,0 +1,37 @@
+"""`sandlot mcp`."""
+
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from sandlot import AsyncClient
+from sandlot_cli.commands.policy import NO_POLICY, Policy
+from sandlot_cli.commands.timers import Timers
+from sandlot_cli.errors import CliError
+from sandlot_shared import wire
+
+_NO_TIMERS = Timers()
+
+
+def mcp(
+    *,
+    template: Annotated[
+        str, Parameter(help="What new sandboxes start from.")
+    ] = wire.DEFAULT_TEMPLATE,
+    label: Annotated[
+        str, Parameter(help="The tools reach only sandboxes with the metadata mcp=LABEL.")
+    ] = "default",
+    policy: Policy = NO_POLICY,
+    timers: Timers = _NO_TIMERS,
+) -> None:
+    if find_spec("mcp") is None:
+        raise CliError("this needs the extra `mcp`: run `pip install '.[mcp]'` in the checkout")
+    from sandlot_cli.mcp_server import Tools, server_of
+
+    options: Any = {
+        "network": policy.body(),
+        "metadata": {"mcp": label},
+        **timers.options(),
+    }
+    server_of(Tools(AsyncClient.default(), template, options)).run()

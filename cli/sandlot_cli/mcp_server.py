@@ -1,0 +1,174 @@
+"""Sandboxes as tools for a model. Their docstrings are what the model reads."""
+
+import functools
+import io
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated, Any
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from sandlot import AsyncClient, AsyncSandbox, SandlotError
+from sandlot.options import CreateOptions
+
+# Some 4,000 tokens.
+MOST_BYTES = 16_000
+_MOST_LISTED = 50
+
+
+class Tools:
+    """`options` are the user's, so a model cannot give itself a network."""
+
+    def __init__(self, client: AsyncClient, template: str, options: CreateOptions) -> None:
+        self._client = client
+        self._template = template
+        self._options = options
+        self._label = options.get("metadata") or {}
+
+    async def create_sandbox(self, name: str | None = None, snapshot_id: str | None = None) -> str:
+        """Start a Linux microVM, new or from a snapshot, and get its id. Delete it when done."""
+        options, template = self._options | {"name": name}, [self._template]
+        if snapshot_id:
+            snapshot = await self._client.snapshot(snapshot_id)
+            await self._own(snapshot.sandbox_id)
+            options["snapshot_id"], template = snapshot.id, []
+        return (await AsyncSandbox.create(*template, client=self._client, **options)).id
+
+    async def list_sandboxes(self) -> str:
+        """List the newest sandboxes: id, state and name."""
+        found = await self._client.sandboxes(metadata=self._label, limit=_MOST_LISTED)
+        return "\n".join(f"{e.id} {e.state} {e.name or ''}".strip() for e in found) or "none"
+
+    async def run_command(
+        self,
+        sandbox: str,
+        command: str,
+        cwd: str | None = None,
+        timeout_s: Annotated[float, Field(gt=0, le=3600)] = 120,
+    ) -> str:
+        """Run a shell command and wait for it. Of long output you get the start and the end.
+
+        Files stay between calls; variables and the working directory do not.
+        """
+        box, shown = await self._own(sandbox), {"stdout": _Ends(), "stderr": _Ends()}
+        async with box.stream(command, cwd=cwd, timeout_s=timeout_s) as output:
+            try:
+                async for piece in output:
+                    shown[piece.stream].add(piece.data)
+            except BaseException:
+                await output.abandon()
+                raise
+        lines = [f"exit code {output.exit_code} ({output.outcome})"]
+        lines += [f"{name}:\n{text}" for name, ends in shown.items() if (text := str(ends))]
+        lines += [f"the network policy denied {each.host}" for each in output.denied[:10]]
+        return "\n".join(lines)
+
+    async def read_file(
+        self, sandbox: str, path: str, offset: Annotated[int, Field(ge=0)] = 0
+    ) -> str:
+        """Read a text file from a byte offset. If there is more, the answer says where to go on."""
+        box, window = await self._own(sandbox), _Window(offset)
+        with suppress(_Full):
+            await box.files.download(path, window)
+        data = window.getvalue()
+        if b"\0" in data:
+            raise ToolError(f"{path} is not text; look at it with run_command")
+        if len(data) <= MOST_BYTES:
+            return data.decode(errors="replace")
+        # Not in the middle of a character.
+        end = next(
+            (n for n in range(MOST_BYTES, MOST_BYTES - 4, -1) if data[n] >> 6 != 2), MOST_BYTES
+        )
+        return f"{data[:end].decode(errors='replace')}\n[more follows from offset={offset + end}]"
+
+    async def write_file(self, sandbox: str, path: str, content: str) -> str:
+        """Create or replace a text file, and any missing folders."""
+        written = await (await self._own(sandbox)).files.write(path, content)
+        return f"wrote {written.size_bytes} bytes to {written.path}"
+
+    async def snapshot_sandbox(self, sandbox: str, name: str | None = None) -> str:
+        """Save files, memory and processes, and get an id that create_sandbox can start from."""
+        return (await (await self._own(sandbox)).snapshot(name)).id
+
+    async def delete_sandbox(self, sandbox: str) -> str:
+        """Destroy a sandbox with its files. Its snapshots stay."""
+        await (box := await self._own(sandbox)).delete()
+        return f"deleted {box.id}"
+
+    async def _own(self, reference: str) -> AsyncSandbox:
+        box = await AsyncSandbox.get(reference, client=self._client)
+        if not self._label.items() <= (await box.info()).metadata.items():
+            raise ToolError(f"{reference} was not made through these tools")
+        return box
+
+
+def server_of(tools: Tools) -> MCPServer[Any]:
+    server: MCPServer[Any] = MCPServer("sandlot", log_level="WARNING")
+    reads, adds = ToolAnnotations(read_only_hint=True), ToolAnnotations(destructive_hint=False)
+    hints: dict[Callable[..., Awaitable[str]], ToolAnnotations | None] = {
+        tools.create_sandbox: adds,
+        tools.list_sandboxes: reads,
+        tools.run_command: None,
+        tools.read_file: reads,
+        tools.write_file: None,
+        tools.snapshot_sandbox: adds,
+        tools.delete_sandbox: None,
+    }
+    for tool, hint in hints.items():
+        server.tool(annotations=hint, structured_output=False)(_explained(tool))
+    return server
+
+
+def _explained(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+    """Of any other error than its own, the server tells the model nothing."""
+
+    @functools.wraps(tool)
+    async def call(**arguments: object) -> str:
+        try:
+            return await tool(**arguments)
+        except SandlotError as error:
+            raise ToolError(error.message[:MOST_BYTES]) from None
+
+    return call
+
+
+class _Ends:
+    """The start and the end of one of a command's two streams."""
+
+    _EACH = MOST_BYTES // 4
+
+    def __init__(self) -> None:
+        self._head, self._tail, self._size = b"", b"", 0
+
+    def add(self, data: bytes) -> None:
+        room = self._EACH - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:])[-self._EACH :]
+        self._size += len(data)
+
+    def __str__(self) -> str:
+        left_out = self._size - len(self._head) - len(self._tail)
+        middle = f"\n[{left_out} bytes left out]\n".encode() if left_out else b""
+        return (self._head + middle + self._tail).decode(errors="replace")
+
+
+class _Full(Exception):
+    pass
+
+
+class _Window(io.BytesIO):
+    """Keeps a little more than `MOST_BYTES` from an offset, and then ends the download."""
+
+    def __init__(self, offset: int) -> None:
+        super().__init__()
+        self._to_skip = offset
+
+    def write(self, data: Any) -> int:
+        super().write(data[self._to_skip :][: MOST_BYTES + 1 - self.tell()])
+        self._to_skip = max(self._to_skip - len(data), 0)
+        if self.tell() > MOST_BYTES:
+            raise _Full
+        return len(data)

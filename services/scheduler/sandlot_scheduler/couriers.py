@@ -1,0 +1,169 @@
+"""Delivers events to webhooks: each one's in order, one at a time, and at least once."""
+
+import asyncio
+import random
+import ssl
+import time
+from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import httpx
+import msgspec
+import structlog
+
+from sandlot_shared import wire
+from sandlot_shared.retries import Routine
+from sandlot_shared.settings import SchedulerSettings
+from sandlot_shared.store import Store, history, webhooks
+from sandlot_shared.store.webhooks import Claim
+from sandlot_shared.subscriptions import Place, cloud_event
+from sandlot_shared.webhooks import destinations, opened_ranges, parse_url, signed_headers
+
+log = structlog.get_logger()
+
+_LOOK_EVERY_S = 1.0
+_TIMEOUT_S = 15
+_BODY_S = 0.2
+# For each tenant, so that a replay leaves the loop to placement.
+_REQUESTS_PER_S = 200
+_CLAIM = timedelta(seconds=2 * _TIMEOUT_S)
+_BATCH = 100
+_LONGEST_BACKOFF_S = 3600
+# About three days.
+_MOST_FAILURES = 84
+
+
+def backoff(failures: int) -> timedelta | None:
+    """None when it is time to give up."""
+    if failures >= _MOST_FAILURES:
+        return None
+    return timedelta(
+        seconds=min(2 ** (failures - 1), _LONGEST_BACKOFF_S) * random.uniform(0.9, 1.1)
+    )
+
+
+class Couriers:
+    """Each webhook has a task of its own, so a slow one holds up no other."""
+
+    def __init__(self, settings: SchedulerSettings, store: Store, key: bytes) -> None:
+        self._store = store
+        self._key = key
+        self._opened = opened_ranges(settings)
+        self._tls = ssl.create_default_context()
+        self._tenants: set[str] = set()
+        self._next_start = defaultdict[str, float](float)
+        self._tasks: set[asyncio.Task[None]] = set()
+        # Of the database's connections, most stay free for operations.
+        self._turns = asyncio.Semaphore(2)
+        self.routine = Routine("webhooks", self._look, _LOOK_EVERY_S)
+
+    def notice(self, tenant_ids: set[str]) -> None:
+        if self._tenants & tenant_ids:
+            self.routine.nudge()
+
+    async def _look(self) -> None:
+        self._tenants = await webhooks.subscribed_tenants(self._store)
+        if self._tenants:
+            for claim in await webhooks.claim_due(self._store, self._key, _CLAIM):
+                self._tasks.add(task := asyncio.create_task(self._serve(claim)))
+                task.add_done_callback(self._tasks.discard)
+
+    async def _serve(self, claim: Claim) -> None:
+        try:
+            # A client of its own: connections go by address, and each is verified for one name.
+            async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as http:
+                await self._deliver_batch(claim, http)
+        except Exception as error:
+            log.warning("a webhook waits for its claim to lapse", error=repr(error))
+        self.routine.nudge()
+
+    async def _deliver_batch(self, claim: Claim, http: httpx.AsyncClient) -> None:
+        async with self._turns:
+            scan = await history.scan(
+                self._store, claim.tenant_id, claim.wanted, claim.place, limit=_BATCH
+            )
+        horizon = scan.reached.horizon
+        claim = claim._replace(place=Place(claim.place.position, horizon))
+        if scan.has_gap and not await self._advance(claim, _CLAIM, _gap()):
+            return
+        for recorded in scan.events:
+            await self._pace(claim.tenant_id)
+            event = cloud_event(recorded, self._store.region, horizon)
+            delivery = await self._attempt(claim, http, event)
+            if delivery.error:
+                claim = claim._replace(failures=delivery.attempt)
+                is_gone = delivery.status == httpx.codes.GONE
+                await self._advance(claim, None if is_gone else backoff(claim.failures), delivery)
+                return
+            claim = claim._replace(place=Place(recorded.position, horizon), failures=0)
+            if not await self._advance(claim, _CLAIM, delivery):
+                return
+        await self._advance(claim._replace(place=scan.reached, failures=0), timedelta())
+
+    async def _pace(self, tenant_id: str) -> None:
+        start = max(now := time.monotonic(), self._next_start[tenant_id])
+        self._next_start[tenant_id] = start + 1 / _REQUESTS_PER_S
+        await asyncio.sleep(start - now)
+
+    async def _advance(
+        self, claim: Claim, due_in: timedelta | None, delivery: wire.Delivery | None = None
+    ) -> bool:
+        async with self._turns:
+            return await webhooks.advance(self._store, claim, due_in, delivery)
+
+    async def _attempt(
+        self, claim: Claim, http: httpx.AsyncClient, event: wire.CloudEvent
+    ) -> wire.Delivery:
+        at, began, status = datetime.now(UTC), time.monotonic(), None
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                status = await self._post(claim, http, event)
+            error = None if httpx.codes.is_success(status) else f"the answer was {status}"
+        except TimeoutError:
+            error = f"no answer within {_TIMEOUT_S} s"
+        except Exception as failure:  # A hostile answer makes httpx raise all sorts.
+            error = (str(failure) or type(failure).__name__)[:300].replace("\0", "")
+        return wire.Delivery(
+            event_id=event.id,
+            type=event.type,
+            at=at,
+            attempt=claim.failures + 1,
+            status=status,
+            error=error,
+            duration_ms=round((time.monotonic() - began) * 1000, 1),
+        )
+
+    async def _post(self, claim: Claim, http: httpx.AsyncClient, event: wire.CloudEvent) -> int:
+        """To the very address that was checked. It follows no redirect."""
+        url, body = parse_url(claim.url), msgspec.json.encode(event)
+        if not (addresses := await destinations(url, self._opened)):
+            raise OSError(f"{url.host} has no IPv4 address")
+        headers = signed_headers(claim.secret, event.id, int(time.time()), body)
+        headers |= {"Host": url.netloc.decode(), "Content-Type": "application/cloudevents+json"}
+        async with http.stream(
+            "POST",
+            url.copy_with(host=str(addresses[claim.failures % len(addresses)])),
+            content=body,
+            headers=headers | {"User-Agent": "Sandlot"},
+            extensions={"sni_hostname": url.raw_host.decode()},
+        ) as answer:
+            # The status alone counts. Reading a short body keeps the connection.
+            with suppress(TimeoutError, httpx.HTTPError):
+                async with asyncio.timeout(_BODY_S):
+                    async for _ in answer.aiter_raw():
+                        if answer.num_bytes_downloaded > wire.MAX_BODY_BYTES:
+                            break
+            return answer.status_code
+
+
+def _gap() -> wire.Delivery:
+    return wire.Delivery(
+        event_id=None,
+        type=None,
+        at=datetime.now(UTC),
+        attempt=0,
+        status=None,
+        error="command, egress or usage events may have expired before they were delivered",
+        duration_ms=0,
+    )

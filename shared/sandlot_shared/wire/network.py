@@ -1,0 +1,67 @@
+"""Network policies, and the secrets and lists that they name."""
+
+from datetime import datetime
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sandlot_shared.wire.base import (
+    Entries,
+    Metadata,
+    Name,
+    NetworkMode,
+    Request,
+)
+
+
+class Injection(Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
+    """Sets a header on each HTTPS request to `host`: to `prefix` and the secret, or with
+    `basic_user` to the Basic form, with the secret as the password.
+    """
+
+    host: Annotated[str, Meta(max_length=300)]
+    secret: Name
+    header: Annotated[str, Meta(max_length=128)] = "Authorization"
+    basic_user: Annotated[str, Meta(max_length=128)] | None = None
+    prefix: Annotated[str, Meta(max_length=128)] = ""
+
+
+class NetworkPolicy(Struct, forbid_unknown_fields=True, omit_defaults=True, frozen=True):
+    """Without `mode` it is `allowlist` if anything is allowed, and otherwise `none`."""
+
+    mode: NetworkMode | None = None
+    allow: Entries = ()
+    deny: Entries = ()
+    passthrough: Annotated[Entries, Meta(description="Allowed, with TLS left unopened.")] = ()
+    inject: Annotated[tuple[Injection, ...], Meta(max_length=32)] = ()
+    allow_wins: Annotated[bool, Meta(description="An allow entry then beats a deny.")] = False
+
+
+NO_NETWORK = NetworkPolicy("none")
+
+
+class Denial(Struct, frozen=True):
+    """`port` is null for a DNS query. `allow` is the entry that would let it through, if any."""
+
+    host: str
+    port: int | None
+    rule: str
+    allow: str | None = None
+
+
+class HostList(Struct):
+    name: str
+    entries: list[str]
+
+
+class PutSecret(Request):
+    value: Annotated[str, Meta(max_length=8192)]
+    metadata: Annotated[Metadata | None, Meta(description="Left out, it stays.")] = None
+
+
+class SecretInfo(Struct, kw_only=True):
+    name: str
+    version: int
+    created_at: datetime
+    updated_at: datetime
+    metadata: dict[str, str] = {}
