@@ -29,7 +29,8 @@ down: venv
 	@$(BIN)/sandlot down
 
 test: dev-venv
-	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static
+	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static \
+		systemd-analyze=systemd
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools
 	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients
 	@$(AS_ROOT) $(BIN)/python -m sandlot_worker.guest_image.science >/dev/null
@@ -47,7 +48,7 @@ test-kvm: dev-venv
 
 chaos: dev-venv
 	@$(PREPARE_HOST) ip=iproute2
-	@$(AS_ROOT) $(BIN)/python -m scripts.tools
+	@$(AS_ROOT) $(BIN)/python -m scripts.tools weed
 	$(AS_ROOT) $(BIN)/python -m chaos $(ARGS)
 
 soak: dev-venv

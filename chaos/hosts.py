@@ -94,11 +94,11 @@ class Daemon:
         if self._child and self._child.poll() is not None:
             self.start()
 
-    def stop(self):
+    def stop(self, patience_s=10):
         if self._child:
             self._child.send_signal(self.program.stop_signal)
             with suppress(subprocess.TimeoutExpired):
-                self._child.wait(10)
+                self._child.wait(patience_s)
             self.kill()
 
 

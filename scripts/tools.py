@@ -11,8 +11,19 @@ from pathlib import Path
 
 from sandlot_shared.settings import HostSettings, load
 
-# Each program, and its package.
-_PACKAGES = {"weed": "seaweedfs >=4.18,<5", "node": "nodejs >=22.19,<23"}
+# Each program, and its packages.
+_PACKAGES = {
+    "weed": ["seaweedfs >=4.18,<5"],
+    "node": ["nodejs >=22.19,<23"],
+    "docker-compose": ["docker-compose >=2.24"],
+    "helm": ["kubernetes-helm >=4,<5"],
+    "etcd": ["etcd >=3.4,<4"],
+    "kube-apiserver": ["kubernetes-server 1.34.*"],
+    "tofu": [
+        *("opentofu >=1.11,<2", "terraform-provider-aws 6.*", "terraform-provider-helm 3.*"),
+        *("terraform-provider-kubernetes 3.*", "terraform-provider-random 3.*"),
+    ],
+}
 
 
 def prefix_of(program: str) -> Path:
@@ -24,16 +35,16 @@ def ensure_tool(program: str) -> Path:
     path = prefix_of(program) / "bin" / program
     if not path.exists():
         checkout = Path(__file__).parent.parent
-        subprocess.run([sys.executable, "-m", "scripts.tools"], cwd=checkout, check=True)
+        subprocess.run([sys.executable, "-m", "scripts.tools", program], cwd=checkout, check=True)
     return path
 
 
-async def _install(package: str, prefix: Path, downloads: Path) -> None:
+async def _install(packages: list[str], prefix: Path, downloads: Path) -> None:
     import rattler
 
     records = await rattler.solve(
         ["conda-forge"],
-        [package],
+        packages,
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
@@ -44,15 +55,16 @@ def main() -> None:
     folder = prefix_of("any").parent
     folder.mkdir(parents=True, exist_ok=True)
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-    for program, package in _PACKAGES.items():
-        prefix = prefix_of(program)
-        if not (prefix / "bin" / program).exists():
-            print(f"Installing {package} into {prefix}", file=sys.stderr)
+    with tempfile.TemporaryDirectory(dir=folder) as downloads:
+        for program in sys.argv[1:] or _PACKAGES:
+            prefix, draft = prefix_of(program), Path(downloads, "prefixes", program)
+            if (prefix / "bin" / program).exists():
+                continue
+            print(f"Installing {program} into {prefix}", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)
             # Each finds its libraries by a relative path, so it still runs after the move.
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                asyncio.run(_install(package, Path(scratch, "prefix"), Path(scratch)))
-                Path(scratch, "prefix").rename(prefix)
+            asyncio.run(_install(_PACKAGES[program], draft, Path(downloads)))
+            draft.rename(prefix)
 
 
 if __name__ == "__main__":

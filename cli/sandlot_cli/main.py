@@ -50,6 +50,7 @@ SANDBOX_COMMANDS = {
 STACK_COMMANDS = {
     "up": "Start Sandlot on this machine.",
     "join": "Run a worker on this machine, for a Sandlot elsewhere.",
+    "leave": "Move this machine's sandboxes away, before it stops.",
     "down": "Suspend every sandbox, and stop the local stack.",
     "status": "Show the local stack's processes.",
     "env": "Print the settings that reach the local stack.",
@@ -84,7 +85,7 @@ def build_app() -> App:
     for order, (name, summary) in enumerate(STACK_COMMANDS.items()):
         path = f"sandlot_cli.stack.commands:{name}"
         app.command(path, name=name, help=summary, group=stack, sort_key=order)
-    summary = "Manage tenants, keys, workers, lists of hosts and projections."
+    summary = "Manage tenants, keys, workers and deployments."
     app.command("sandlot_cli.admin:app", name="admin", help=summary, group=stack)
     return app
 

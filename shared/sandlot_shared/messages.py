@@ -111,6 +111,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     pool_ready: int
     pool_target: int
     public_layers: tuple[str, ...] = ()
+    draining: bool = False
+    """At its host's wish."""
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True):
@@ -140,6 +142,7 @@ class Welcome(Struct, frozen=True):
     answered_at: datetime | None = None
     disowned: dict[str, int] = {}
     """Holdings, each with its epoch, that the record does not have live on this worker."""
+    is_drained: bool = False
 
 
 class Noted(Struct, frozen=True):

@@ -17,6 +17,8 @@ from sandlot_shared.settings import ServiceSettings, SettingsError, load, split_
 
 S = TypeVar("S", bound=ServiceSettings)
 
+_INSIST_AFTER_S = 10
+
 
 def run_service(name: str, kind: type[S], serve: Callable[[S], Coroutine[Any, Any, None]]) -> None:
     """Run `serve` until SIGTERM or SIGINT cancels it. A wrong setting exits with one line."""
@@ -40,8 +42,18 @@ def listen_on(address: str, variable: str) -> socket.socket:
 
 
 async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    task = asyncio.create_task(work)
+    task, loop = asyncio.create_task(work), asyncio.get_running_loop()
+
+    def stop() -> None:
+        task.cancel()
+        loop.call_later(_INSIST_AFTER_S, insist)
+
+    def insist() -> None:
+        """Python 3.11's `wait_for` can swallow a cancellation, and that task would run on."""
+        for each in asyncio.all_tasks():
+            each.cancel()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        loop.add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError):
         await task

@@ -46,10 +46,13 @@ class ApiSettings(ControlSettings, kw_only=True, frozen=True):
     regions: str = ""
     """`name=URL` of each region's api, this one's too."""
     peer_key_file: str | None = None
+    behind_tls: bool = False
+    """Callers reach it by HTTPS, through a proxy."""
 
 
 class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
     pool_size: Annotated[int, Meta(ge=0)] = 4
+    template_pools: str = ""
     operation_timeout_s: Annotated[float, Meta(gt=0)] = 180
     transfer_timeout_s: Annotated[float, Meta(gt=0)] = 900
     collect_after_s: Annotated[float, Meta(ge=0)] = 3600
@@ -142,3 +145,11 @@ def by_region(field: str, text: str) -> dict[str, str]:
     if not all(re.fullmatch(REGION_PATTERN, region) and value for region, _, value in pairs):
         raise SettingsError(f"{variable_name(field)} must be region=URL, separated by commas")
     return {region: value for region, _, value in pairs}
+
+
+def pool_sizes(text: str) -> dict[str, int]:
+    """Of `tenant/template=2,tenant/other=0`."""
+    words = text.replace(",", " ").split()
+    if not all(re.fullmatch(r"[^/=]+/[^/=:]+=(100|[0-9]{1,2})", each) for each in words):
+        raise SettingsError("SANDLOT_TEMPLATE_POOLS must be TENANT/TEMPLATE=N, with N up to 100")
+    return {name: int(size) for name, _, size in (each.partition("=") for each in words)}

@@ -6,13 +6,13 @@ import msgspec
 from cyclopts import App
 
 from sandlot_cli import output
-from sandlot_cli.admin import fleet, history
+from sandlot_cli.admin import deployment, fleet, history, kubernetes
 from sandlot_cli.admin.access import DataDir, Json, show, with_store
 from sandlot_cli.errors import CliError
 from sandlot_shared.placement import Quota
 from sandlot_shared.store import Store, host_lists, projections, quotas, tenants
 
-app = App(name="admin", help="Manage tenants, keys, workers, lists of hosts and projections.")
+app = App(name="admin", help="Manage tenants, keys, workers and deployments.")
 tenant = App(name="tenant", help="Tenants, which see nothing of each other.")
 key = App(name="key", help="API keys.")
 hosts = App(name="hosts", help="Named lists of hosts, which a network policy names as @NAME.")
@@ -24,6 +24,10 @@ app.command(fleet.invite)
 app.command(fleet.drain)
 app.command(fleet.forget)
 app.command(history.usage)
+app.command(deployment.bootstrap)
+app.command(deployment.migrate)
+app.command(deployment.rotate_key)
+app.command(kubernetes.app)
 tenant.command(history.stream)
 
 

@@ -29,9 +29,11 @@ def show(
         output.print_table([heading, *rows])
 
 
-def with_store(data_dir: Path | None, work: Callable[[Store], Awaitable[T]]) -> T:
+def with_store(
+    data_dir: Path | None, work: Callable[[Store], Awaitable[T]], patience_s: float = 0
+) -> T:
     async def run() -> T:
-        store = await open_store(settings.database_url, settings.region, patience_s=0)
+        store = await open_store(settings.database_url, settings.region, patience_s)
         try:
             return await work(store)
         finally:

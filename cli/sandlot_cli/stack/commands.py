@@ -92,6 +92,29 @@ def join(
     )
 
 
+def leave(*, data_dir: Path | None = None, timeout: float = 3600, undo: Flag = False) -> None:
+    """Move this machine's sandboxes to other workers, or else suspend them, and take no new ones.
+
+    Parameters
+    ----------
+    data_dir
+        The worker's data folder.
+    timeout
+        Stop waiting after so many seconds. The drain goes on.
+    undo
+        Take sandboxes again, as the worker also does when it starts.
+    """
+    become_root()
+    from sandlot_cli.stack import leaving
+
+    host = configure(discovery.data_dir_in_use(data_dir)).host
+    if undo:
+        leaving.stay(host)
+    else:
+        leaving.leave(host, timeout)
+        print("No sandbox runs here any more.")
+
+
 def down(*, data_dir: Path | None = None, purge: Flag = False, force: Flag = False) -> None:
     """Suspend every sandbox, and stop the local stack.
 

@@ -90,6 +90,7 @@ def configure(
     try:
         for kind in (SchedulerSettings, WorkerSettings):
             settings.load(kind, _FILLED_LATER | chosen)
+        settings.pool_sizes(chosen.get("SANDLOT_TEMPLATE_POOLS", ""))
         opened_ranges(settings.load(ApiSettings, _FILLED_LATER | chosen))
         snapshotter = settings.load(SnapshotterSettings, _FILLED_LATER | chosen)
         if snapshotter.store_url:

@@ -41,7 +41,7 @@ def suspend_all(runtime: Runtime, host: HostSettings) -> dict[str, str]:
         reason = str(error)
     except OUTAGES as error:
         reason = f"the database is not answering: {error}"
-    return dict.fromkeys(_with_a_vm(host), reason)
+    return dict.fromkeys(with_a_vm(host), reason)
 
 
 class _Drain:
@@ -58,13 +58,13 @@ class _Drain:
     async def run(self) -> dict[str, str]:
         plan = {program.name: program.environ for program in self._runtime.plan()}
         if "scheduler" not in plan:
-            joined = "this host has only a worker; first run `sandlot admin drain` for it"
+            joined = "this host has only a worker; first run `sandlot leave`"
             raise Broken(joined if plan else "the stack's processes are gone")
         self._worker_id = plan["worker"]["SANDLOT_WORKER_ID"]
 
         def is_hopeless(_: object) -> bool:
             silent_s = time.monotonic() - self._database_heard_at
-            return silent_s > _PATIENCE_S or not _with_a_vm(self._host)
+            return silent_s > _PATIENCE_S or not with_a_vm(self._host)
 
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(OUTAGES),
@@ -147,7 +147,7 @@ class _Drain:
                 self._failures[sandbox.id] = f"its worker, {sandbox.reserved_on}, is silent"
 
 
-def _with_a_vm(host: HostSettings) -> list[str]:
+def with_a_vm(host: HostSettings) -> list[str]:
     """The sandboxes whose VMs run on this host, found without the help of any service."""
     layout = Layout(host)
     found = []

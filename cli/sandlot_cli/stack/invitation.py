@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from sandlot_cli.deploy import keyring
 from sandlot_cli.errors import CliError
 from sandlot_shared import keys
-from sandlot_shared.bus import accounts, subjects
+from sandlot_shared.bus import accounts
 from sandlot_shared.settings import ControlSettings, SettingsError, WorkerId
 
 _PREFIX = "sandlot-invitation-1."
@@ -27,10 +28,6 @@ class Invitation(msgspec.Struct, kw_only=True):
 
 
 def make_invitation(settings: ControlSettings, worker_id: str, environ: Mapping[str, str]) -> str:
-    try:
-        msgspec.convert(worker_id, WorkerId)
-    except msgspec.ValidationError:
-        raise CliError("a worker's id is 1 to 63 lower-case letters, digits and dashes") from None
     seed_file, store_url = (
         environ.get(f"SANDLOT_{name}") for name in ("NATS_ACCOUNT_SEED_FILE", "STORE_URL")
     )
@@ -39,22 +36,17 @@ def make_invitation(settings: ControlSettings, worker_id: str, environ: Mapping[
             "set SANDLOT_NATS_ACCOUNT_SEED_FILE and SANDLOT_STORE_URL: a worker on another host "
             "needs a NATS server and a store that it can reach"
         )
-    permissions = {
-        "worker": subjects.worker_permissions(settings.region, worker_id),
-        "snapshotter": subjects.snapshotter_permissions(settings.region, worker_id),
-    }
     try:
         seed = Path(seed_file).read_text(errors="replace")
+        key = keys.read_key(settings.encryption_key_file)
+        files = keyring.of_worker(settings.region, worker_id, key, seed)
         invitation = Invitation(
             region=settings.region,
             worker_id=worker_id,
-            worker_key=keys.worker_key(keys.read_key(settings.encryption_key_file), worker_id),
+            worker_key=bytes.fromhex(files["worker.key"]),
             nats_url=settings.nats_url,
             nats_ca=Path(settings.nats_ca_file).read_text() if settings.nats_ca_file else None,
-            credentials={
-                name: accounts.issue_credentials(seed, f"{name}-{worker_id}", allowed)
-                for name, allowed in permissions.items()
-            },
+            credentials={name: files[f"{name}.creds"] for name in ("worker", "snapshotter")},
             store_url=store_url,
             peer_stores=environ.get("SANDLOT_PEER_STORES", ""),
         )

@@ -80,3 +80,8 @@ def install(packages: Iterable[str]) -> None:
         sparing = ("--no-install-recommends", "--no-upgrade", "--no-remove")
         if run("install", "--yes", *sparing, *names):
             raise CliError(f"apt-get could not install {', '.join(names)}; its reason is above")
+
+
+if __name__ == "__main__":
+    # For an image or a host that is to run a worker, beside servers from elsewhere.
+    install(sorted({*guest_image.HOST_PACKAGES.values(), *machines.HOST_PACKAGES.values()}))

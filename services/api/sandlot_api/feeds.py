@@ -125,7 +125,7 @@ class _Feed:
                     noticed.clear()
                     if await self._pass_on() < _BATCH:
                         await noticed.wait()
-                        gathering_s = (len(self.subscribers) - 1) * _GATHERING_S_PER_SUBSCRIBER
+                        gathering_s = len(self.subscribers) * _GATHERING_S_PER_SUBSCRIBER
                         await asyncio.sleep(min(gathering_s, _LONGEST_GATHERING_S))
         except Exception as error:
             log.warning("a feed broke off", error=repr(error))

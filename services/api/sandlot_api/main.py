@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import structlog
 import uvicorn
@@ -64,13 +65,23 @@ async def serve(settings: ApiSettings) -> None:
         edge = Edge(Front(Forwarder(app, backend), backend), backend)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(directory.run())
-            await _serve_http(edge, listen_on(settings.listen, "SANDLOT_LISTEN"))
+            await _serve_http(
+                _as_https(edge) if settings.behind_tls else edge,
+                listen_on(settings.listen, "SANDLOT_LISTEN"),
+            )
     finally:
         await bus.close()
         store.pool.terminate()
 
 
-async def _serve_http(app: Edge, listener: socket.socket) -> None:
+def _as_https(app: Edge) -> Any:
+    async def secured(scope: Any, receive: Any, send: Any) -> None:
+        await app(scope | {"scheme": "https" if scope["type"] == "http" else "wss"}, receive, send)
+
+    return secured
+
+
+async def _serve_http(app: Any, listener: socket.socket) -> None:
     server = _Server(
         uvicorn.Config(
             app,

@@ -14,7 +14,7 @@ from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.subjects import sender
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.messages import Heartbeat, Report, Welcome
-from sandlot_shared.settings import SchedulerSettings
+from sandlot_shared.settings import SchedulerSettings, pool_sizes
 from sandlot_shared.store import Store, layers, sandboxes, templates, workers
 
 log = structlog.get_logger()
@@ -37,6 +37,7 @@ class Heartbeats:
         egress: EgressDesk,
     ) -> None:
         self._settings = settings
+        self._template_pools = pool_sizes(settings.template_pools)
         self._store = store
         self._topology = topology
         self._reconciler = reconciler
@@ -88,7 +89,9 @@ class Heartbeats:
             welcome = replace(
                 welcome,
                 discard=await layers.unused(store, heartbeat.layers),
-                template_pools=await templates.pools(store),
+                template_pools=await templates.pools(store, self._template_pools),
+                is_drained=heartbeat.status.draining
+                and not await sandboxes.reserved_on(store, worker_id),
                 lease_s=self._settings.worker_grace_s * _LEASE_SHARE,
                 answered_at=datetime.now(UTC),
                 disowned={

@@ -5,7 +5,9 @@ from pathlib import Path
 
 from sandlot_shared.settings import SettingsError
 
-_S3_URL = re.compile(r"s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[\w=-][\w.=-]*)*/?", re.ASCII)
+_S3_URL = re.compile(
+    r"s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[\w=-][\w.=-]*)*/?(\?region=[a-z0-9-]+)?", re.ASCII
+)
 
 
 def store_location(store_url: str | None, data_dir: str) -> Path | str:

@@ -61,6 +61,7 @@ def open_objects(store_url: str | None, data_dir: str) -> "Objects":
         store = S3Store(
             url.netloc,
             prefix=url.path.strip("/") or None,
+            config={"region": url.query.removeprefix("region=")} if url.query else None,
             client_options={
                 "allow_http": _endpoint().startswith("http://"),
                 "connect_timeout": timedelta(seconds=4),

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
 
@@ -34,6 +35,7 @@ from sandlot_worker.gateway.outside import Outside
 from sandlot_worker.journal import Journal
 from sandlot_worker.lease import Lease
 from sandlot_worker.machines import Host, HostError
+from sandlot_worker.notices import Notices
 from sandlot_worker.presence import Presence
 from sandlot_worker.records import Records
 
@@ -82,6 +84,8 @@ class Worker:
         self._lease.on_change = self._berths.follow_lease
         self._certificate = ""
         self._pool_size = 0
+        self._notices = Notices(host_settings.data_dir)
+        self._was_drained = False
         self._foreign_database = asyncio.Event()
 
     async def run(self) -> None:
@@ -108,6 +112,8 @@ class Worker:
         self._bus.on_gap.append(self._heartbeat.nudge)
         self._host.on_pool_change = self._on_pool_change
         await persist("heartbeat", self._beat)
+        with suppress(OSError):  # A full disk must not keep it from its sandboxes.
+            self._notices.working.touch()
         log.info("working", vmm=self._host.vmm_name, accelerator=self._host.accelerator)
         stream, consumer = self._bus.subjects.order_stream, worker_name(self._worker_id)
         try:
@@ -143,6 +149,7 @@ class Worker:
 
     async def _beat(self) -> None:
         self._size_pool()
+        self._presence.is_draining = self._notices.leaving.exists()
         asked_at = time.monotonic()
         welcome = await self._presence.beat(self._berths.holdings(), self._database_id)
         self._pool_size = welcome.pool_size
@@ -153,9 +160,18 @@ class Worker:
         self._warden.take_lease(self._lease.until, self._berths.fenced())
         self._warden.take_lists(welcome.host_lists)
         self._berths.save_activity()
+        self._answer_drain(welcome.is_drained and not self._berths.live_sizes())
         room = self._presence.room_for_pool(self._berths.live_sizes()) - self._presence.pool_target
         self._host.set_template_pools(welcome.template_pools, max(room, 0))
         await self._host.tidy_shelf(welcome.discard)
+
+    def _answer_drain(self, is_drained: bool) -> None:
+        """Only at the second time: a placement may have been under way at the first."""
+        if is_drained and self._was_drained:
+            self._notices.empty.touch()
+        elif self._was_drained:
+            self._notices.empty.unlink(missing_ok=True)
+        self._was_drained = is_drained
 
     def _size_pool(self) -> None:
         target = min(self._pool_size, self._presence.room_for_pool(self._berths.live_sizes()))
@@ -194,9 +210,12 @@ async def serve(settings: WorkerSettings) -> None:
         host = await Host.open(host_settings, log.info)
     except HostError as error:
         raise SettingsError(str(error)) from None
+    notices = Notices(host_settings.data_dir)
     try:
+        notices.clear()
         await Worker(settings, host_settings, host).run()
     finally:
+        notices.working.unlink(missing_ok=True)
         await host.close()
 
 

@@ -37,6 +37,7 @@ class Presence:
         self._worker_id = settings.worker_id
         self._sending: set[asyncio.Task[None]] = set()
         self.pool_target = 0
+        self.is_draining = False
         memory_mib = settings.worker_memory_mib or _physical_memory_mib()
         lent_mib = int(memory_mib * settings.memory_overcommit)
         self._status = WorkerStatus(
@@ -72,6 +73,7 @@ class Presence:
             self._status,
             pool_ready=self._host.pool_ready,
             pool_target=self.pool_target,
+            draining=self.is_draining,
             public_layers=tuple(self._host.public_layers()),
         )
         heartbeat = Heartbeat(

@@ -88,7 +88,7 @@ async def values(store: Store, key: bytes, tenant_id: str, names: Iterable[str])
     """Of those that exist."""
     query = "SELECT name, sealed FROM secrets WHERE tenant_id = $1 AND name = ANY($2)"
     return {
-        name: keys.open_env(key, _holder(tenant_id, name), sealed)[name]
+        name: keys.open_env(key, holder(tenant_id, name), sealed)[name]
         for name, sealed in await store.pool.fetch(query, tenant_id, list(names))
     }
 
@@ -99,12 +99,12 @@ async def erase(store: Store, tenant_id: str, name: str) -> None:
         raise Refusal(Code.NOT_FOUND, f"there is no secret {name}")
 
 
-def _holder(tenant_id: str, name: str) -> str:
+def holder(tenant_id: str, name: str) -> str:
     return f"secret:{tenant_id}:{name}"
 
 
 def _sealed(key: bytes, tenant_id: str, name: str, value: str) -> bytes:
-    return keys.seal_env(key, _holder(tenant_id, name), {name: value})
+    return keys.seal_env(key, holder(tenant_id, name), {name: value})
 
 
 def _info(row: asyncpg.Record) -> wire.SecretInfo:

@@ -77,10 +77,24 @@ async def describe(
     return found
 
 
-async def pools(store: Store) -> dict[str, int]:
-    """How many clones of which layers each worker is to keep ready."""
+async def pools(store: Store, operators: dict[str, int]) -> dict[str, int]:
+    """How many clones of which layers each worker is to keep ready.
+
+    The operator's sizes, by `tenant/template`, win over the tenants' own.
+    """
     query = "SELECT layer_id, pool_size FROM current_tags WHERE tag = $1 AND pool_size > 0"
-    return {row[0]: row[1] for row in await store.pool.fetch(query, wire.DEFAULT_TAG)}
+    sizes = {row[0]: row[1] for row in await store.pool.fetch(query, wire.DEFAULT_TAG)}
+    if operators:
+        rows = await store.pool.fetch(
+            """
+            SELECT layer_id, wanted FROM unnest($2::text[]) AS wanted
+            JOIN tenants ON name = split_part(wanted, '/', 1)
+            JOIN current_tags ON (tenant_id, template, tag) = (id, split_part(wanted, '/', 2), $1)
+            """,
+            *(wire.DEFAULT_TAG, list(operators)),
+        )
+        sizes |= {row[0]: operators[row[1]] for row in rows}
+    return {layer_id: size for layer_id, size in sizes.items() if size}
 
 
 def _versions(sandbox: Sandbox | None) -> dict[str, Snapshot]:

@@ -14,6 +14,8 @@ from sandlot_shared.store.database import Connection, Store
 # Several heartbeats may be late before a worker gets no more sandboxes.
 LIVE_FOR = timedelta(seconds=15)
 
+_DRAINING = "(draining OR status->>'draining' IS NOT DISTINCT FROM 'true')"
+
 # A status seldom changes, and each placement reads them all.
 _decode_status = lru_cache(4096)(msgspec.json.Decoder(WorkerStatus).decode)
 
@@ -47,9 +49,9 @@ async def note_heartbeat(
 
 async def list_workers(store: Store) -> list[Worker]:
     rows = await store.pool.fetch(
-        """
+        f"""
         SELECT id, status, live_until > now() AND NOT lost,
-            coalesce(slots_used, 0), coalesce(memory_used_mib, 0), draining
+            coalesce(slots_used, 0), coalesce(memory_used_mib, 0), {_DRAINING}
         FROM workers LEFT JOIN capacity ON holder = 'worker ' || id ORDER BY id
         """
     )
@@ -91,7 +93,7 @@ async def welcome_back(store: Store, worker_id: str) -> None:
 
 
 async def being_drained(store: Store) -> list[str]:
-    query = "SELECT id FROM workers WHERE draining AND live_until > now()"
+    query = f"SELECT id FROM workers WHERE {_DRAINING} AND live_until > now()"
     return [row[0] for row in await store.pool.fetch(query)]
 
 

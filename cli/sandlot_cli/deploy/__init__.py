@@ -1,0 +1,1 @@
+"""What services need when something other than `sandlot up` starts them."""

@@ -1,0 +1,59 @@
+"""A region's keys and credentials as files, each by its name."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+from sandlot_cli.errors import CliError
+from sandlot_shared import keys
+from sandlot_shared.bus import accounts, subjects
+from sandlot_shared.settings import WorkerId
+
+KEY, SEED = "encryption.key", "account.seed"
+NATS_FILES = ("trust.conf", "account.pub")
+
+
+def of_region(region: str, existing: Mapping[str, str]) -> dict[str, str]:
+    """Keeps the two from which all else follows, and the rest unless the seed is new."""
+    seed = existing.get(SEED) or accounts.new_account_seed()
+    scheduler = subjects.scheduler_permissions(region)
+    try:
+        # Credentials are issued anew each time, since a release may change their permissions.
+        return {
+            KEY: _checked_key(existing.get(KEY) or keys.new_key().hex()),
+            SEED: seed,
+            "trust.conf": (SEED in existing and existing.get("trust.conf"))
+            or accounts.server_trust(seed),
+            "account.pub": accounts.account_key(seed),
+            "api.creds": accounts.issue_credentials(seed, "api", subjects.api_permissions(region)),
+            "scheduler.creds": accounts.issue_credentials(seed, "scheduler", scheduler),
+            "tenants.creds": accounts.issue_credentials(
+                accounts.tenants_seed(seed), "scheduler", scheduler
+            ),
+            "leaf.creds": accounts.issue_credentials(seed, "leaf", subjects.leaf_permissions()),
+        }
+    except accounts.InvalidSeedError as error:
+        raise CliError(f"{SEED}: {error}") from None
+
+
+def of_worker(region: str, worker_id: str, key: bytes, seed: str) -> dict[str, str]:
+    """These open nothing that is meant for another."""
+    try:
+        msgspec.convert(worker_id, WorkerId)
+    except msgspec.ValidationError:
+        raise CliError("a worker's id is 1 to 63 lower-case letters, digits and dashes") from None
+    permissions = {
+        "worker": subjects.worker_permissions(region, worker_id),
+        "snapshotter": subjects.snapshotter_permissions(region, worker_id),
+    }
+    return {"worker.id": f"{worker_id}\n", "worker.key": keys.worker_key(key, worker_id).hex()} | {
+        f"{name}.creds": accounts.issue_credentials(seed, f"{name}-{worker_id}", allowed)
+        for name, allowed in permissions.items()
+    }
+
+
+def _checked_key(text: str) -> str:
+    if not re.fullmatch(f"[0-9a-fA-F]{{{2 * keys.KEY_BYTES}}}", text.strip()):
+        raise CliError(f"{KEY} must hold {2 * keys.KEY_BYTES} hex digits")
+    return text

@@ -1,0 +1,54 @@
+"""The EKS reference, against its providers' schemas and mocks. Nothing here reaches AWS."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+import yaml
+
+from scripts.tools import prefix_of
+from tests.deploy.kubernetes import CHART
+from tests.deploy.programs import INFRA, tool
+from tests.egress.internet import no_route_out
+
+
+@pytest.fixture
+def tofu(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tofu")
+    shutil.copytree(INFRA, folder / "infra")
+    # conda-forge files the providers under Terraform's registry, and OpenTofu looks under its own.
+    needed = tool("tofu", "providers", cwd=folder / "infra/eks/region", env={"HOME": str(folder)})
+    mirror = folder / "mirror" / re.search(r"provider\[([^/]+)/", needed.stdout)[1]
+    (theirs,) = (prefix_of("tofu") / "plugins").iterdir()
+    shutil.copytree(theirs, mirror, copy_function=os.symlink)
+
+    def run(module, *arguments):
+        options = {"cwd": folder / "infra/eks" / module, "env": {"HOME": str(folder)}}
+        tool("tofu", "init", f"-plugin-dir={mirror.parent}", **options)
+        return tool("tofu", *arguments, **options).stdout
+
+    with no_route_out():
+        yield run
+
+
+@pytest.mark.parametrize("example", ["one-region", "two-regions"])
+def test_the_examples_are_valid(tofu, example):
+    assert json.loads(tofu(example, "validate", "-json"))["diagnostics"] == []
+
+
+def test_the_module_applies_to_mocks_and_the_chart_takes_its_values(tofu):
+    tofu("region", "fmt", "-check", "-recursive", "..")
+    lines = map(json.loads, tofu("region", "test", "-json", "-verbose").splitlines())
+    (state,) = (each["test_state"] for each in lines if "test_state" in each)
+    made = {each["type"]: each["values"] for each in state["values"]["root_module"]["resources"]}
+    release, identity = made["helm_release"], made["aws_eks_pod_identity_association"]
+    arguments = ("template", release["name"], CHART, "-n", release["namespace"], "--values", "-")
+    rendered = yaml.safe_load_all(tool("helm", *arguments, input=release["values"][0]).stdout)
+    (workers,) = (each for each in rendered if each and each["kind"] == "DaemonSet")
+    pod = workers["spec"]["template"]["spec"]
+    assert pod["serviceAccountName"] == identity["service_account"]
+    assert workers["metadata"]["namespace"] == identity["namespace"]
+    assert pod["nodeSelector"] == made["aws_eks_node_group"]["labels"]
+    assert "disks" in [each["name"] for each in pod["initContainers"]]
