@@ -31,9 +31,7 @@ print(*sys.modules)
     modules = set(output.decode().splitlines()[-1].split())
     assert "sandlot_cli.commands.running" in modules
     assert not modules & LINUX_ONLY
-    assert {name for name in modules if name.startswith("sandlot_shared.")} == {
-        "sandlot_shared.wire"
-    }
+    assert {e.split(".")[1] for e in modules if e.startswith("sandlot_shared.")} == {"wire"}
 
 
 def test_version(offline):

@@ -39,6 +39,7 @@ LONG_POLL_S = 50.0
 # The server reports on a transfer once it has lasted a second.
 _PROGRESS_AFTER_S = 1.0
 _PROGRESS_EVERY_S = 0.5
+_LARGEST_PAGE = 1000
 
 
 class AsyncClient:
@@ -201,6 +202,8 @@ class AsyncClient:
 
     async def _first(self, limit: int | None, call: Call, page_type: type[Page[T]]) -> list[T]:
         found: list[T] = []
+        if limit is not None:
+            call = replace(call, query={**call.query, "limit": min(limit, _LARGEST_PAGE)})
         async with aclosing(self._items(call, page_type)) as items:
             while limit is None or len(found) < limit:
                 if (item := await anext(items, None)) is None:
