@@ -38,6 +38,15 @@ def print_table(rows: Iterable[Sequence[str]]) -> None:
         print(_COLUMN_GAP.join(padded).rstrip())
 
 
+def show(
+    found: object, json: bool, heading: tuple[str, ...], rows: Sequence[Sequence[str]]
+) -> None:
+    if json:
+        print_json(found)
+    else:
+        print_table([heading, *rows])
+
+
 def print_fields(record: object) -> None:
     fields = msgspec.to_builtins(record)
     print_table((name, text) for name, value in fields.items() if (text := describe(value)))

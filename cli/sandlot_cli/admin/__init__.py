@@ -7,7 +7,7 @@ from cyclopts import App
 
 from sandlot_cli import output
 from sandlot_cli.admin import deployment, fleet, history, kubernetes
-from sandlot_cli.admin.access import DataDir, Json, show, with_store
+from sandlot_cli.admin.access import DataDir, Json, with_store
 from sandlot_cli.errors import CliError
 from sandlot_shared.placement import Quota
 from sandlot_shared.store import Store, host_lists, projections, quotas, tenants
@@ -48,7 +48,7 @@ def list_tenants(*, data_dir: DataDir = None, json: Json = False) -> None:
     """List the tenants."""
     found = with_store(data_dir, tenants.list_tenants)
     rows = [(each.id, each.name, output.age(each.created_at)) for each in found]
-    show(found, json, ("ID", "NAME", "CREATED"), rows)
+    output.show(found, json, ("ID", "NAME", "CREATED"), rows)
 
 
 @tenant.command(name="quota")
@@ -84,7 +84,7 @@ def set_quota(
 
     limits = msgspec.structs.asdict(with_store(data_dir, change))
     rows = [(field, "off" if value is None else str(value)) for field, value in limits.items()]
-    show(limits, json, ("LIMIT", "VALUE"), rows)
+    output.show(limits, json, ("LIMIT", "VALUE"), rows)
 
 
 def _limit(field: str, text: str) -> float | None:
@@ -119,7 +119,7 @@ def list_keys(*, data_dir: DataDir = None, json: Json = False) -> None:
         (each.id, each.tenant, output.age(each.created_at), "revoked" if each.revoked_at else "")
         for each in found
     ]
-    show(found, json, ("ID", "TENANT", "CREATED", "STATE"), rows)
+    output.show(found, json, ("ID", "TENANT", "CREATED", "STATE"), rows)
 
 
 @key.command(name="revoke")
@@ -140,7 +140,7 @@ def set_hosts(name: str, /, *entry: str, data_dir: DataDir = None) -> None:
 def list_hosts(*, data_dir: DataDir = None, json: Json = False) -> None:
     """List the lists."""
     found = with_store(data_dir, host_lists.load)
-    show(found, json, ("NAME", "ENTRIES"), [(name, " ".join(found[name])) for name in found])
+    output.show(found, json, ("NAME", "ENTRIES"), [(name, " ".join(found[name])) for name in found])
 
 
 @hosts.command(name="rm")

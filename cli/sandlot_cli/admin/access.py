@@ -1,13 +1,12 @@
 """What the administrator's commands share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from cyclopts import Parameter
 
-from sandlot_cli import output
 from sandlot_cli.errors import CliError
 from sandlot_cli.stack import control_settings
 from sandlot_shared.errors import Refusal
@@ -18,15 +17,6 @@ T = TypeVar("T")
 
 DataDir = Annotated[Path | None, Parameter(help="The local stack's data folder.")]
 Json = Annotated[bool, Parameter(negative="", help="Print JSON.")]
-
-
-def show(
-    found: object, json: bool, heading: tuple[str, ...], rows: Sequence[Sequence[str]]
-) -> None:
-    if json:
-        output.print_json(found)
-    else:
-        output.print_table([heading, *rows])
 
 
 def with_store(

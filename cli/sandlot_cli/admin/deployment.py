@@ -12,7 +12,6 @@ from sandlot_shared import keys
 from sandlot_shared.settings import ServiceSettings, SettingsError, load
 from sandlot_shared.store import Store, rekeying, tenants
 
-FIRST_TENANT = "default"
 DATABASE_PATIENCE_S = 120
 
 
@@ -55,7 +54,9 @@ def bootstrap(folder: Path, /, *, worker: str | None = None) -> None:
 
 def migrate(*, data_dir: DataDir = None) -> None:
     """Wait for the database, bring its tables up to date, and add the tenant `default`."""
-    with_store(data_dir, lambda s: tenants.ensure_tenant(s, FIRST_TENANT), DATABASE_PATIENCE_S)
+    with_store(
+        data_dir, lambda s: tenants.ensure_tenant(s, tenants.FIRST_TENANT), DATABASE_PATIENCE_S
+    )
     print("The database is up to date.")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 
 from sandlot_cli import output
-from sandlot_cli.admin.access import DataDir, Json, show, with_store
+from sandlot_cli.admin.access import DataDir, Json, with_store
 from sandlot_cli.errors import CliError
 from sandlot_cli.stack import control_settings
 from sandlot_cli.stack.invitation import make_invitation
@@ -31,7 +31,7 @@ def list_workers(*, data_dir: DataDir = None, json: Json = False) -> None:
         )
         for each in found
     ]
-    show(found, json, ("ID", "STATE", "VMM", "SLOTS", "MEMORY", "POOL"), rows)
+    output.show(found, json, ("ID", "STATE", "VMM", "SLOTS", "MEMORY", "POOL"), rows)
 
 
 def invite(worker: str, /, *, data_dir: DataDir = None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cyclopts import App
 
 from sandlot_cli.admin.access import with_store
-from sandlot_cli.admin.deployment import DATABASE_PATIENCE_S, FIRST_TENANT, region_of_environment
+from sandlot_cli.admin.deployment import DATABASE_PATIENCE_S, region_of_environment
 from sandlot_cli.deploy import enrolment, keyring
 from sandlot_cli.deploy.cluster import Cluster
 from sandlot_cli.stack.files import write_file
@@ -34,7 +34,7 @@ def prepare(release: str, /, *, account: Path) -> None:
     async def first_key(store: Store) -> None:
         if not has_key:
             issued = await tenants.issue_key(
-                store, await tenants.ensure_tenant(store, FIRST_TENANT)
+                store, await tenants.ensure_tenant(store, tenants.FIRST_TENANT)
             )
             cluster.write_secret(f"{release}-api-key", {"key": issued.key})
 

@@ -12,7 +12,7 @@ from sandlot import (
     UnavailableError,
 )
 from sandlot_cli.errors import CliError
-from sandlot_cli.output import print_json, warn
+from sandlot_cli.output import print_json, print_table, warn
 
 T = TypeVar("T")
 
@@ -36,6 +36,15 @@ def for_each_reference(
             warn(error.message if reference in error.message else f"{reference}: {error.message}")
         else:
             yield reference, result
+
+
+def remove_named(kind: str, names: Sequence[str], delete: Callable[[str], object]) -> int:
+    """Prints those that are gone, and returns the exit status."""
+    if not names:
+        raise CliError(f"name at least one {kind}")
+    removed = [each for each, _ in for_each_reference(names, delete)]
+    print_table([each] for each in removed)
+    return int(len(removed) < len(names))
 
 
 def print_operations(successes: Iterable[tuple[str, Operation]], wait: bool, json: bool) -> int:

@@ -7,11 +7,9 @@ from cyclopts import Parameter
 
 from sandlot import AsyncClient
 from sandlot_cli.commands.policy import NO_POLICY, Policy
-from sandlot_cli.commands.timers import Timers
+from sandlot_cli.commands.timers import NO_TIMERS, Timers
 from sandlot_cli.errors import CliError
 from sandlot_shared import wire
-
-_NO_TIMERS = Timers()
 
 
 def mcp(
@@ -23,7 +21,7 @@ def mcp(
         str, Parameter(help="The tools reach only sandboxes with the metadata mcp=LABEL.")
     ] = "default",
     policy: Policy = NO_POLICY,
-    timers: Timers = _NO_TIMERS,
+    timers: Timers = NO_TIMERS,
 ) -> None:
     if find_spec("mcp") is None:
         raise CliError("this needs the extra `mcp`: run `pip install '.[mcp]'` in the checkout")

@@ -7,11 +7,11 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import Client, Sandbox
-from sandlot_cli.commands.batch import for_each_reference
+from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, Reference, flag
 from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.errors import CliError
-from sandlot_cli.output import age, print_fields, print_json, print_table
+from sandlot_cli.output import age, print_fields, print_json, show
 
 SecretName = Annotated[str, Parameter(help="The secret's name.")]
 
@@ -56,18 +56,11 @@ def set_secret(name: SecretName, /, *, json: Json = False) -> None:
 def list_secrets(*, json: Json = False) -> None:
     """List the secrets, without their values."""
     found = Client.default().secrets.list()
-    if json:
-        print_json(found)
-    else:
-        rows = [(each.name, str(each.version), age(each.updated_at)) for each in found]
-        print_table([("NAME", "VERSION", "UPDATED"), *rows])
+    rows = [(each.name, str(each.version), age(each.updated_at)) for each in found]
+    show(found, json, ("NAME", "VERSION", "UPDATED"), rows)
 
 
 @secret.command(name="rm")
 def remove_secrets(*name: SecretName) -> int:
     """Delete secrets. Requests that would have carried one are refused."""
-    if not name:
-        raise CliError("name at least one secret")
-    removed = [each for each, _ in for_each_reference(name, Client.default().secrets.delete)]
-    print_table([each] for each in removed)
-    return int(len(removed) < len(name))
+    return remove_named("secret", name, lambda each: Client.default().secrets.delete(each))

@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import Client
-from sandlot_cli.commands.batch import for_each_reference
+from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import (
     EventTypes,
     Json,
@@ -15,7 +15,7 @@ from sandlot_cli.commands.options import (
     parse_metadata,
 )
 from sandlot_cli.errors import CliError
-from sandlot_cli.output import age, print_json, print_table
+from sandlot_cli.output import age, print_json, show
 
 Name = Annotated[str, Parameter(help="The webhook's name.")]
 
@@ -47,25 +47,19 @@ def set_webhook(
 def list_webhooks(*, json: Json = False) -> None:
     """List the webhooks."""
     found = Client.default().webhooks.list()
-    if json:
-        print_json(found)
-    else:
-        rows = [(each.name, each.state, each.url, ",".join(each.types) or "all") for each in found]
-        print_table([("NAME", "STATE", "URL", "TYPES"), *rows])
+    rows = [(each.name, each.state, each.url, ",".join(each.types) or "all") for each in found]
+    show(found, json, ("NAME", "STATE", "URL", "TYPES"), rows)
 
 
 @app.command
 def log(name: Name, /, *, limit: Limit = None, json: Json = False) -> None:
     """Show the attempts to deliver, newest first."""
     found = Client.default().webhooks.deliveries(name, limit=limit or 100)
-    if json:
-        print_json(found)
-        return
     rows = [
         (age(e.at), e.event_id or "-", e.type or "-", str(e.attempt), e.error or str(e.status))
         for e in found
     ]
-    print_table([("WHEN", "EVENT", "TYPE", "ATTEMPT", "ANSWER"), *rows])
+    show(found, json, ("WHEN", "EVENT", "TYPE", "ATTEMPT", "ANSWER"), rows)
 
 
 @app.command
@@ -85,8 +79,4 @@ def replay(
 @app.command(name="rm")
 def remove_webhooks(*name: Name) -> int:
     """Delete webhooks, with their logs."""
-    if not name:
-        raise CliError("name at least one webhook")
-    removed = [each for each, _ in for_each_reference(name, Client.default().webhooks.delete)]
-    print_table([each] for each in removed)
-    return int(len(removed) < len(name))
+    return remove_named("webhook", name, lambda each: Client.default().webhooks.delete(each))

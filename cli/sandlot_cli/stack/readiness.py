@@ -25,7 +25,6 @@ from sandlot_shared.store import OUTAGES, open_store, tenants
 
 T = TypeVar("T")
 
-TENANT = "default"
 _CRASH_LOOP_DEATHS = 4
 _OUTSIDE_PATIENCE_S = 10
 # Recovery of the database, or the first boot of a guest, on a busy host with an emulated CPU.
@@ -99,7 +98,8 @@ class Readiness:
             if given:
                 write_file(path, given)
             elif not (path.exists() and await tenants.authenticate(store, path.read_text())):
-                issued = await tenants.issue_key(store, await tenants.ensure_tenant(store, TENANT))
+                tenant_id = await tenants.ensure_tenant(store, tenants.FIRST_TENANT)
+                issued = await tenants.issue_key(store, tenant_id)
                 write_file(path, issued.key)
             return path.read_text()
         finally:

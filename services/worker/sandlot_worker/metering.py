@@ -2,9 +2,9 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
 from sandlot_shared.events import UsageSampled
+from sandlot_worker.host.processes import stat_fields
 from sandlot_worker.journal import Journal
 from sandlot_worker.machines import Machine
 
@@ -40,6 +40,6 @@ class CpuMeter:
 def _ticks(machine: Machine) -> int:
     if not machine.ended.done():
         with suppress(FileNotFoundError, ProcessLookupError):
-            fields = Path(f"/proc/{machine.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            fields = stat_fields(machine.pid)
             return int(fields[11]) + int(fields[12])
     return 0

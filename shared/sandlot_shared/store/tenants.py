@@ -11,6 +11,8 @@ from sandlot_shared.ids import Kind, new_id, region_of
 from sandlot_shared.store.database import Store
 from sandlot_shared.subscriptions import Filter
 
+FIRST_TENANT = "default"
+
 # Some E2B clients accept no other shape than this prefix and 40 hex digits.
 _KEY_PREFIX = "e2b_"
 _KEY_BYTES = 20

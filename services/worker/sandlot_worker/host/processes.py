@@ -28,8 +28,12 @@ class ProcessId(Struct, frozen=True):
 
     @classmethod
     def of(cls, pid: int) -> Self:
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
-        return cls(pid, int(after_name.split()[19]), boot_id())
+        return cls(pid, int(stat_fields(pid)[19]), boot_id())
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """Those after the program's name, which may hold spaces and brackets."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def boot_id() -> str:
