@@ -102,7 +102,8 @@ def test_a_terminal_has_a_size_job_control_and_a_login_shell(box):
     shell.write("stty size; echo $0 $TERM\n")
     assert "30 100" in read_until(pieces, "-bash xterm-256color")
     shell.resize(TerminalSize(50, 10))
-    shell.write("stty size; sh -c 'echo at-$((1+1)); sleep 600'\n")
+    # The program that prints is the one that waits: a shell can lose a Ctrl-C as it starts another.
+    shell.write("stty size; echo at-$((1+1)) > /tmp/at; tail -f /tmp/at\n")
     assert "10 50" in read_until(pieces, "at-2")
     shell.write("\x03")
     shell.write("echo status=$?; seq 5000; exit 7\n")
