@@ -34,7 +34,7 @@ def test_the_shell_feels_like_ssh(tmux, box):
     )
     type_and_see(r"printf '\e[31m%s\e[0m\n' red; stty size", "20 90")
     shows("\x1b[31mred")
-    type_and_see("sh -c 'echo at-$((1+1)); sleep 600'", "at-2")
+    type_and_see("echo at-$((1+1)) > /tmp/at; tail -f /tmp/at", "at-2")
     tmux("send-keys", "C-c")
     type_and_see("echo status=$?", "status=130")
     type_and_see("seq 1000 | less", "18\n19\n:")
