@@ -4,62 +4,111 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import cyclopts
 import structlog
 from msgspec.structs import replace
 
-from bench import create, e2b, egress, inside, scale, subscribers, suspend
-from bench.bare import bare_host
+from bench import (
+    burst,
+    commands,
+    create,
+    e2b,
+    egress,
+    idle,
+    inside,
+    plot,
+    profile,
+    scale,
+    subscribers,
+    suspend,
+)
+from bench.bare import Bare, bare_host
 from bench.runsc import Runsc
 from bench.samples import Samples
-from bench.stack import running_stack
+from bench.stack import Stack, running_stack
 from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.guest_image import ensure_guest_image
-from tests.egress.internet import small_internet
+from tests.collector import collector
+from tests.egress.internet import Internet, small_internet
 
-Section = Literal["create", "suspend", "egress", "inside", "e2b", "subscribers", "scale"]
+OnDefaultStack = Literal[
+    "create", "ls", "idle", "suspend", "egress", "inside", "e2b", "subscribers"
+]
+Section = Literal[OnDefaultStack, "burst", "profile", "up", "scale"]
 
 
-def main(rounds: int = 36, only: Section | None = None) -> None:
-    """Let nothing else run meanwhile."""
+def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> None:
+    """Measures these sections, or all. Let nothing else run meanwhile.
+
+    Parameters
+    ----------
+    picture
+        A PNG file for the latencies of `create`.
+    """
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
-    samples = Samples()
-    vmm = "no VM" if only == "scale" else _measure_with_vms(samples, rounds, only)
-    if only in (None, "scale"):
+    wanted, samples = set(sections or get_args(Section)), Samples()
+    if picture and "create" not in wanted:
+        sys.exit("--picture needs the section `create`")
+    vmm = "no VM" if wanted == {"scale"} else _measure_with_vms(samples, rounds, wanted)
+    if "scale" in wanted:
         scale.measure(samples, rounds)
-    print(f"\n{os.cpu_count()} cores, {os.uname().machine}, {vmm}\n")
-    sys.exit(0 if samples.report() else 1)
+    machine = f"{os.cpu_count()} cores, {os.uname().machine}, {vmm}"
+    print(f"\n{machine}\n")
+    passed = samples.report()
+    if picture:
+        plot.draw(samples, machine, picture)
+    sys.exit(0 if passed else 1)
 
 
-def _measure_with_vms(samples: Samples, rounds: int, only: Section | None) -> str:
-    """Returns which VMM it was."""
-    settings = load(HostSettings)
+def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
+    """Returns which VMM it was. One stack runs at a time."""
+    few = max(1, rounds // 12)
     # Not /tmp, which can be a tmpfs: that would make every fsync free.
     with tempfile.TemporaryDirectory(prefix="sandlot-bench-", dir="/var/tmp") as scratch:
         folder = Path(scratch)
-        with (
-            small_internet(folder) as internet,
-            running_stack(folder, internet.settings) as stack,
-            bare_host(replace(settings, data_dir=str(folder / "bare"))) as bare,
-        ):
-            worker = stack.worker()
-            if only in (None, "create"):
-                runsc = Runsc(folder / "runsc", ensure_guest_image(settings).rootfs)
-                os.sync()
-                create.measure(samples, stack, bare, runsc, rounds)
-            if only in (None, "suspend"):
-                suspend.measure(samples, stack, bare, max(1, rounds * 5 // 12))
-            if only in (None, "egress"):
-                egress.measure(samples, stack, internet, rounds)
-            if only in (None, "inside"):
-                inside.measure(samples, stack, bare, rounds)
-            if only in (None, "e2b"):
-                e2b.measure(samples, stack, rounds)
-            if only in (None, "subscribers"):
-                subscribers.measure(samples, stack, rounds)
-    return f"{worker['vmm']} {worker['vmm_version']} ({worker['accelerator']})"
+        settings = replace(load(HostSettings), data_dir=str(folder / "bare"))
+        with small_internet(folder) as internet, bare_host(settings) as bare:
+            if wanted.intersection(get_args(OnDefaultStack)):
+                with running_stack(folder, internet.settings) as stack:
+                    _measure_on_default_stack(samples, stack, bare, internet, rounds, wanted)
+            if "burst" in wanted:
+                with running_stack(folder / "burst", {"pool_size": burst.POOL}) as stack:
+                    burst.measure(samples, stack, bare, few)
+            if "profile" in wanted:
+                with (
+                    collector() as collected,
+                    running_stack(folder / "traced", {"otlp_endpoint": collected.url}) as stack,
+                ):
+                    profile.measure(samples, stack, collected.spans, rounds)
+            if "up" in wanted:
+                commands.measure_up(samples, folder / "up", few)
+            return bare.vmm
+
+
+def _measure_on_default_stack(
+    samples: Samples, stack: Stack, bare: Bare, internet: Internet, rounds: int, wanted: set[str]
+) -> None:
+    if "create" in wanted:
+        rootfs = ensure_guest_image(load(HostSettings)).rootfs
+        runsc = Runsc(stack.data_dir.with_name("runsc"), rootfs)
+        os.sync()
+        create.measure(samples, stack, bare, runsc, rounds)
+    if "ls" in wanted:
+        commands.measure_ls(samples, stack, rounds)
+    if "idle" in wanted:
+        idle.measure(samples, stack, rounds)
+    if "suspend" in wanted:
+        suspend.measure(samples, stack, bare, max(1, rounds * 5 // 12))
+    if "egress" in wanted:
+        egress.measure(samples, stack, internet, rounds)
+    if "inside" in wanted:
+        inside.measure(samples, stack, bare, rounds)
+    if "e2b" in wanted:
+        e2b.measure(samples, stack, rounds)
+    if "subscribers" in wanted:
+        subscribers.measure(samples, stack, rounds)
 
 
 cyclopts.run(main)

@@ -18,16 +18,17 @@ class Bare:
     def __init__(self, runner: asyncio.Runner, host: Host) -> None:
         self.run = runner.run
         self._host = host
+        self.vmm = f"{host.vmm_name} {host.vmm_version} ({host.accelerator})"
 
     def prepare_base(self, size: Size) -> None:
         self.run(self._host.prepare_base(size))
 
-    def fill_pool(self, size: Size) -> None:
+    def fill_pool(self, size: Size, count: int = 1) -> None:
         async def fill() -> None:
             changed = asyncio.Event()
             self._host.on_pool_change = changed.set
-            self._host.set_pool(size, 1)
-            while not self._host.pool_ready:
+            self._host.set_pool(size, count)
+            while self._host.pool_ready < count:
                 await changed.wait()
                 changed.clear()
 
@@ -55,6 +56,15 @@ class Bare:
 
         self.run(once())
 
+    def launch_at_once(self, count: int, lap: Callable[[], None]) -> None:
+        async def burst() -> None:
+            ids = (new_id(Kind.SANDBOX, "bare") for _ in range(count))
+            machines = await asyncio.gather(*(self._host.launch(each, Size()) for each in ids))
+            lap()
+            await asyncio.gather(*(machine.destroy() for machine in machines))
+
+        self.run(burst())
+
 
 @contextmanager
 def bare_host(settings: HostSettings) -> Iterator[Bare]:
@@ -70,6 +80,6 @@ def bare_host(settings: HostSettings) -> Iterator[Bare]:
 
 
 async def run_true(machine: Machine) -> None:
-    start = calls.StartCommand(id=uuid.uuid4().hex, fingerprint="", shell="true", attach=True)
+    start = calls.StartCommand(id=uuid.uuid4().hex, fingerprint="", argv=["true"], attach=True)
     answers = [answer async for answer in machine.agent.call(start)]
     assert answers[-1] == calls.Exit("exited", 0), answers

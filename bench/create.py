@@ -1,5 +1,6 @@
-"""Create until running, and until `true` has returned, from each source."""
+"""Create until running, and until `true` has returned, from each source; pause and wake."""
 
+import time
 from itertools import count
 
 import msgspec
@@ -12,12 +13,14 @@ from sandlot import Sandbox
 from sandlot_shared.sizes import Size
 
 RUNSC = "runsc run true"
+THROUGH_SHELL = "warm_pool: create + true, through bash"
 
 # The pool holds the default size alone, and a size gets a base snapshot once it is used twice.
 _POOLED = Size()
 _SNAPSHOTTED = Size(disk_mib=_POOLED.disk_mib + 1)
 _NEVER_SEEN = (Size(disk_mib=disk_mib) for disk_mib in count(_POOLED.disk_mib + 2))
 _MOST_WARM_UPS = 30
+_QUIET_S = 0.1
 
 
 def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: int) -> None:
@@ -30,6 +33,7 @@ def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: in
             if box.source == "base_snapshot":
                 break
     runsc.run_true()
+    sleeper = _create(stack, _POOLED)
 
     for number in range(rounds):
         _settle(stack, bare)
@@ -37,15 +41,36 @@ def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: in
             runsc.run_true()
             lap()
         _time_both(samples, stack, bare, "warm_pool", _POOLED)
+        _settle(stack, bare)
+        with samples.timing(THROUGH_SHELL) as lap, _create(stack, _POOLED) as box:
+            box.run("true", check=True)
+            lap()
+        _settle(stack, bare)
+        _time_pause_and_wake(samples, sleeper)
         if number % 3 == 0:
             _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
         if number % 12 == 0:
             _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN))
+    sleeper.delete()
 
-    samples.compare("warm_pool: create", RUNSC, at_most=0.25)
-    samples.compare("warm_pool: create + true", RUNSC, at_most=0.5)
-    for source in ("warm_pool", "base_snapshot", "boot"):
-        samples.compare(f"{source}: create + true", f"{source}, bare VMM: start + true")
+    samples.compare("warm_pool: create", RUNSC, at_most=0.12)
+    p90 = samples.percentile("warm_pool: create", 90) / samples.percentile(RUNSC)
+    samples.judge(f"warm_pool: create, p90 / {RUNSC}", p90, at_most=0.2)
+    samples.compare("warm_pool: create + true", RUNSC, at_most=0.25)
+    samples.compare(THROUGH_SHELL, RUNSC)
+    samples.compare("warm_pool, bare VMM: start + true", RUNSC)
+    for source, at_most in ("warm_pool", None), ("base_snapshot", 1.2), ("boot", None):
+        samples.compare(f"{source}: create + true", f"{source}, bare VMM: start + true", at_most)
+    for name in ("pause", "wake from pause"):
+        samples.compare(name, RUNSC, at_most=0.1)
+
+
+def _time_pause_and_wake(samples: Samples, box: Sandbox) -> None:
+    for name, step in ("pause", box.pause), ("wake from pause", box.wake):
+        time.sleep(_QUIET_S)
+        with samples.timing(name) as lap:
+            step()
+            lap()
 
 
 def _time_both(samples: Samples, stack: Stack, bare: Bare, source: str, size: Size) -> None:
@@ -56,7 +81,7 @@ def _time_both(samples: Samples, stack: Stack, bare: Bare, source: str, size: Si
     ):
         assert box.source == source, box.source
         lap()
-        box.run("true", check=True)
+        box.run(["true"], check=True)
         lap()
     _settle(stack, bare)
     with samples.timing(f"{source}, bare VMM: start", f"{source}, bare VMM: start + true") as lap:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from bench.processes import status_mib
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
@@ -132,4 +133,4 @@ def _gateway_memory_mib(stack: Stack, field: str) -> float:
     worker = stack.pid("worker")
     children = Path(f"/proc/{worker}/task/{worker}/children").read_text().split()
     (pid,) = (p for p in children if b"gateway" in Path(f"/proc/{p}/cmdline").read_bytes())
-    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+    return status_mib(int(pid), field)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from bench.bare import Bare, run_true
+from bench.processes import reset_peak, status_mib
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
@@ -25,15 +26,15 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
         stack.wait_for_pool()
         for _ in range(3 * rounds):
             with samples.timing("command") as lap:
-                box.run("true", check=True)
+                box.run(["true"], check=True)
                 lap()
             with samples.timing("command, agent") as lap:
                 bare.run(run_true(machine))
                 lap()
-        statuses = [Path(f"/proc/{stack.pid(name)}/status") for name in _SERVICES]
-        for status in statuses:
-            status.with_name("clear_refs").write_text("5")  # Resets the peak.
-        before = [_peak_mib(status) for status in statuses]
+        pids = [stack.pid(name) for name in _SERVICES]
+        for pid in pids:
+            reset_peak(pid)
+        before = [status_mib(pid, "VmHWM") for pid in pids]
         for _ in range(_TRANSFERS):
             with samples.timing("upload") as lap:
                 box.files.upload(source, "large")
@@ -47,8 +48,9 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
             with samples.timing("download, agent") as lap:
                 bare.run(_download(machine))
                 lap()
-        for name, status, earlier in zip(_SERVICES, statuses, before, strict=True):
-            samples.judge(f"the {name}'s growth in MiB", _peak_mib(status) - earlier, at_most=32)
+        for name, pid, earlier in zip(_SERVICES, pids, before, strict=True):
+            growth_mib = status_mib(pid, "VmHWM") - earlier
+            samples.judge(f"the {name}'s growth in MiB", growth_mib, at_most=32)
     for name in ("command", "upload", "download"):
         samples.compare(name, f"{name}, agent", at_most=1.5)
 
@@ -68,7 +70,3 @@ async def _download(machine: Machine) -> None:
     async for answer in machine.agent.call(calls.ReadFile(b"large")):
         size_bytes += len(answer.data) if isinstance(answer, calls.Chunk) else 0
     assert size_bytes == _TRANSFER_MIB * 2**20, size_bytes
-
-
-def _peak_mib(status: Path) -> float:
-    return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 1024

@@ -36,9 +36,12 @@ class Samples:
                 self._values.setdefault(name, [])
                 self._failures[name] += 1
 
+    def values(self, name: str) -> list[float]:
+        return sorted(self._values[name])
+
     def percentile(self, name: str, percent: int = 50) -> float:
         """By nearest rank, so with few samples p99 is the slowest."""
-        values = sorted(self._values[name])
+        values = self.values(name)
         return values[math.ceil(len(values) * percent / 100) - 1] if values else math.nan
 
     def compare(self, name: str, baseline: str, at_most: float | None = None) -> None:

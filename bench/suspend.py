@@ -1,8 +1,7 @@
 """Suspend, wake and fork: their cost should follow what changed, not the size of the guest."""
 
-from pathlib import Path
-
 from bench.bare import Bare
+from bench.processes import status_mib
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
@@ -32,7 +31,7 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
             with samples.timing(f"wake, {mib} MiB", f"wake, {mib} MiB: wake + true") as lap:
                 box.wake()
                 lap()
-                box.run("true", check=True)
+                box.run(["true"], check=True)
                 lap()
             box.run(_CHANGE, check=True)
             with samples.timing(f"suspend, {mib} MiB: until stored") as lap:
@@ -57,7 +56,7 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
         wake = f"wake, {mib} MiB"
         samples.compare(f"{wake}: wake + true", f"{wake}, bare VMM: restore + true", at_most=1.3)
     label = f"snapshotter's peak MiB, after storing {_LARGE_MIB} MiB"
-    samples.judge(label, _peak_mib(stack.pid("snapshotter")), 200)
+    samples.judge(label, status_mib(stack.pid("snapshotter"), "VmHWM"), 200)
 
 
 def _measure_forks(samples: Samples, stack: Stack, parent: Sandbox, rounds: int) -> None:
@@ -70,10 +69,3 @@ def _measure_forks(samples: Samples, stack: Stack, parent: Sandbox, rounds: int)
                 lap()
                 for child in children:
                     child.delete()
-
-
-def _peak_mib(pid: int) -> float:
-    status = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(status["VmHWM"].split()[0]) / 1024
