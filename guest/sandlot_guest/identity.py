@@ -28,10 +28,12 @@ class Identity:
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         if hostname:
             socket.sethostname(hostname.decode())
+        # The files are written while the answer travels. Any next request waits for them.
+        connection.send(DONE_FRAME)
+        if hostname:
             _overwrite(b"/etc/hostname", hostname + b"\n")
             _overwrite(b"/etc/machine-id", machine_id + b"\n")
             _overwrite(b"/etc/hosts", _hosts_naming(hostname))
-        connection.send(DONE_FRAME)
 
 
 def _hosts_naming(hostname: bytes) -> bytes:

@@ -41,7 +41,7 @@ _FILES = {
     **{f"usr/sbin/{name}": (_POWER_OFF, 0o755) for name in ("poweroff", "halt", "reboot")},
 }
 
-RECIPE = repr((1, _PACKAGES, _LEFT_OUT, _FILES, wire.MIN_DISK_MIB))
+RECIPE = repr((2, _PACKAGES, _LEFT_OUT, _FILES, wire.MIN_DISK_MIB))
 
 
 def build_rootfs(
@@ -69,6 +69,8 @@ def build_rootfs(
     )
     add_user = ("useradd", "--create-home", "--uid=1000", "--shell=/bin/bash", "user")
     run([*launcher, "chroot", tree, *add_user])
+    # Each program then opens one file for its locale, not twelve: an eighth of a shell's start.
+    run([*launcher, "chroot", tree, "localedef", "--add-to-archive", "/usr/lib/locale/C.utf8"])
     _configure(tree)
     progress("writing the disk")
     run(filesystem_command(tree, target / ROOTFS, size_mib))

@@ -15,6 +15,7 @@ from sandlot_worker.host.blocking import in_thread
 from sandlot_worker.machines.adoption import adopt_machines
 from sandlot_worker.machines.bases import Bases
 from sandlot_worker.machines.capture import Capture
+from sandlot_worker.machines.claiming import from_pool, hand_over
 from sandlot_worker.machines.layout import Layout
 from sandlot_worker.machines.lineage import Ancestry, Inheritance
 from sandlot_worker.machines.machine import Machine
@@ -33,8 +34,6 @@ HOST_PACKAGES = {
     "losetup": "mount",
     "skopeo": "skopeo",
 }
-
-_CLAIM_TIMEOUT_S = 10
 
 log = structlog.get_logger()
 
@@ -89,15 +88,11 @@ class Host:
 
         `instance` tells apart the machines of one sandbox.
         """
-        if (machine := self._pool.take(size)) is not None:
-            try:
-                async with starting(machine, _CLAIM_TIMEOUT_S):
-                    await machine.set_paused(False)
-                    return await _hand_over(machine, sandbox_id, instance)
-            except Failed as failure:
-                log.warning("a clone from the warm pool failed", why=failure.message)
-        clone = await self._clone(sandbox_id, size, instance)
-        return clone or await self._boot(sandbox_id, size, instance)
+        return (
+            await from_pool(self._pool.take(size), sandbox_id, instance)
+            or await self._clone(sandbox_id, size, instance)
+            or await self._boot(sandbox_id, size, instance)
+        )
 
     async def capture(self, machine: Machine, layer_id: str, *, then_resume: bool) -> float:
         """Put the machine's state on the shelf, durably. Returns the milliseconds it was frozen.
@@ -216,7 +211,7 @@ class Host:
                 return None
             try:
                 async with self._bases.clone(base, "base_snapshot") as machine:
-                    return await _hand_over(machine, sandbox_id, instance)
+                    return await hand_over(machine, sandbox_id, instance)
             except Failed as failure:
                 log.warning("a restore failed", base=base.digest, why=failure.message)
                 return None
@@ -226,7 +221,7 @@ class Host:
             machine = self._starter.new(size, "boot")
             async with starting(machine, timeout_s):
                 await self._starter.boot(machine)
-                return await _hand_over(machine, sandbox_id, instance)
+                return await hand_over(machine, sandbox_id, instance)
 
         self._bases.note_boot(size)
         had_base = self.has_base(size)
@@ -235,9 +230,3 @@ class Host:
             if not had_base and (restored := await self._clone(sandbox_id, size, instance)):
                 return restored
             return await again_if_stalled(attempt)
-
-
-async def _hand_over(machine: Machine, sandbox_id: str, instance: str) -> Machine:
-    await machine.agent.prepare(sandbox_id)
-    machine.claim(sandbox_id, instance)
-    return machine

@@ -77,12 +77,22 @@ class Machine:
     async def resume(self) -> None:
         """If the guest then does not answer, this raises, and `paused` is false all the same."""
         async with self.control:
-            await self.set_paused(False)
             try:
-                await self.agent.prepare(None)
+                await self.run_and_prepare(None)
             except (AgentDisconnected, Refusal) as error:
                 message = f"the VM runs, but its agent does not answer: {error}"
                 raise Failed(Cause.GUEST_UNRESPONSIVE, message) from error
+
+    async def run_and_prepare(self, hostname: str | None) -> None:
+        """The request is on its way to the guest while the VMM starts the CPUs."""
+        running = asyncio.create_task(self._set_paused(False))
+        prepared = asyncio.create_task(self.agent.prepare(hostname))
+        try:
+            await uninterrupted(running)
+            await prepared
+        finally:
+            if not prepared.cancel() and not prepared.cancelled():
+                prepared.exception()  # Else asyncio logs it as never retrieved.
 
     async def set_paused(self, paused: bool) -> None:
         """Stop or start the CPUs, without a word to the guest."""

@@ -73,8 +73,9 @@ class Pool:
         base = await self._bases.ensure(self._size)
         async with self._bases.clone(base, "warm_pool", patience_s=_PATIENCE_S) as machine:
             await rehearse(machine)
-            # Paused, it takes no CPU, and the claim has one thing less to do.
+            # Paused, it takes no CPU, and the claim has less to do.
             machine.parts.set_background(False)
+            machine.parts.cell.network.hold_egress()
         if machine.size != self._size or len(self._ready) >= self._count:
             await machine.destroy()
             return

@@ -20,8 +20,7 @@ async def rehearse(machine: Machine) -> None:
     """Leaves the machine paused."""
     agent = machine.agent
     for hostname in _HOSTNAMES:
-        await machine.set_paused(False)
-        await agent.prepare(hostname)
+        await machine.run_and_prepare(hostname)
         await _run(agent, shell="echo rehearsal; /bin/true")
         await _run(agent, argv=["true"])
         await _run(agent, shell="true")

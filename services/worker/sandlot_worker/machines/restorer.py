@@ -8,12 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
-import structlog
 
 from sandlot_shared import layers
 from sandlot_shared.crash_points import crash_point
 from sandlot_shared.errors import Cause, Failed
 from sandlot_shared.sizes import Size
+from sandlot_worker.machines.claiming import from_pool
 from sandlot_worker.machines.layer_memory import LayerMemory
 from sandlot_worker.machines.lineage import Ancestry, Inheritance
 from sandlot_worker.machines.machine import Machine
@@ -21,10 +21,6 @@ from sandlot_worker.machines.shelf import ShelfKeeper
 from sandlot_worker.machines.starter import RESTORE_TIMEOUT_S, Starter, again_if_stalled, starting
 from sandlot_worker.machines.template_pools import TemplatePools
 from sandlot_worker.vmm.interface import SavedState
-
-_CLAIM_TIMEOUT_S = 10
-
-log = structlog.get_logger()
 
 
 class LayerMissing(Exception):
@@ -52,15 +48,9 @@ class Restorer:
         with self._keeper.pinned(layer_id):
             size, ancestry = self._examine(layer_id, memory)
             self._keeper.note_use(layer_id)
-            if memory and new_identity and (machine := self._pools.take(layer_id)):
-                try:
-                    async with starting(machine, _CLAIM_TIMEOUT_S):
-                        await machine.set_paused(False)
-                        await machine.agent.prepare(sandbox_id)
-                        _claim(machine, sandbox_id, instance)
-                    return machine
-                except Failed as failure:
-                    log.warning("a clone from a template's pool failed", why=failure.message)
+            clone = self._pools.take(layer_id) if memory and new_identity else None
+            if machine := await from_pool(clone, sandbox_id, instance):
+                return machine
             folder = self._shelf.folder(layer_id)
             inheritance = Inheritance(ancestry, [folder])
             if not memory:
