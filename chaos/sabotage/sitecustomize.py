@@ -20,10 +20,7 @@ def _without_the_lease():
 def _without_reservations():
     from sandlot_shared.store import projections
 
-    async def reserve_nothing(*_):
-        pass
-
-    projections.move_reservation = reserve_nothing
+    projections.reservation = lambda *_: []
 
 
 _SAFEGUARD = os.environ.get("SANDLOT_CHAOS_WITHOUT")

@@ -3,11 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cache
+from typing import TypeVar
 
 import structlog
 import tenacity
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 
 def log_retry(message: str) -> Callable[[tenacity.RetryCallState], None]:
@@ -18,15 +22,33 @@ def log_retry(message: str) -> Callable[[tenacity.RetryCallState], None]:
     return before_sleep
 
 
+async def retried(policy: tenacity.AsyncRetrying, step: Callable[[], Awaitable[T]]) -> T:
+    """The policy begins at the first failure: starting it costs as much as a query."""
+    try:
+        return await step()
+    except Exception as error:
+        failures = [error]
+
+    async def again() -> T:
+        if failures:
+            raise failures.pop()
+        return await step()
+
+    return await policy.copy()(again)
+
+
 async def persist(name: str, step: Callable[[], Awaitable[None]]) -> None:
     """Try `step` until it succeeds: a service waits out any outage of those that it needs."""
-    async for attempt in tenacity.AsyncRetrying(
+    await retried(_for_ever(name), step)
+
+
+@cache
+def _for_ever(name: str) -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(Exception),
         wait=tenacity.wait_exponential(0.05, max=2),
         before_sleep=log_retry(f"{name} failed"),
-    ):
-        with attempt:
-            await step()
+    )
 
 
 class Routine:

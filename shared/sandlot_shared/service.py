@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import signal
 import socket
 import sys
@@ -23,6 +24,8 @@ _INSIST_AFTER_S = 10
 def run_service(name: str, kind: type[S], serve: Callable[[S], Coroutine[Any, Any, None]]) -> None:
     """Run `serve` until SIGTERM or SIGINT cancels it. A wrong setting exits with one line."""
     faulthandler.enable()
+    # What was imported lives for ever, and a collection that visited it would stall a request.
+    gc.freeze()
     try:
         settings = load(kind)
         telemetry.configure(name, settings)

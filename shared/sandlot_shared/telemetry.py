@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import structlog
 from opentelemetry import metrics, trace
@@ -85,13 +85,18 @@ def export_metrics(service: str, endpoint: str | None, listen: str | None) -> No
 @contextmanager
 def span(name: str, parent: str | None = None, **fields: str | None) -> Iterator[None]:
     """A span, under `parent` if that is given, whose fields also go on every log line in it."""
-    context = _propagator.extract({"traceparent": parent}) if parent else None
     known = {key: value for key, value in fields.items() if value is not None}
-    with (
-        _tracer.start_as_current_span(name, context, attributes=known),
-        structlog.contextvars.bound_contextvars(**known),
-    ):
-        yield
+    traced: AbstractContextManager[object] = nullcontext()
+    # Even a span that goes nowhere takes time, and a create has many.
+    if parent or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        context = _propagator.extract({"traceparent": parent}) if parent else None
+        traced = _tracer.start_as_current_span(name, context, attributes=known)
+    tokens = structlog.contextvars.bind_contextvars(**known)
+    try:
+        with traced:
+            yield
+    finally:
+        structlog.contextvars.reset_contextvars(**tokens)
 
 
 def traceparent() -> str | None:

@@ -54,7 +54,7 @@ async def test_racing_placements_never_overfill_a_worker(store):
     places = (streams.execute(store, each, place_command(each)) for each in ids)
     results = await asyncio.gather(*places, return_exceptions=True)
     assert sum(isinstance(each, projections.Overbooked) for each in results) == 2 * STATUS.slots
-    assert len(await sandboxes.waiting(store)) == 2 * STATUS.slots
+    assert await sandboxes.count_waiting(store) == 2 * STATUS.slots
     assert (await workers.list_workers(store))[0].slots_used == STATUS.slots
 
 

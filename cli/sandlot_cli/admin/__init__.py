@@ -78,7 +78,7 @@ def set_quota(
 
     async def change(store: Store) -> Quota:
         tenant_id = await tenants.find_tenant(store, name)
-        quota = (await quotas.accounts(store, [tenant_id]))[tenant_id].quota
+        quota = (await quotas.account(store, tenant_id)).quota
         await quotas.put(store, tenant_id, quota := msgspec.structs.replace(quota, **changes))
         return quota
 

@@ -13,9 +13,8 @@ from sandlot_shared import telemetry, wire
 from sandlot_shared.errors import Refusal
 from sandlot_shared.events import Options
 from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.lifecycle import commands
+from sandlot_shared.lifecycle import Sandbox, commands
 from sandlot_shared.store import idempotency, progress, sandboxes, streams
-from sandlot_shared.store.database import Connection
 
 log = structlog.get_logger()
 
@@ -27,6 +26,7 @@ class Intent:
     sandbox_id: str
     command: commands.Create | commands.Request
     companions: Sequence[streams.Companion] = ()
+    loaded: Sandbox | None = None
 
 
 def command(caller: Caller, kind: wire.OperationKind, options: Options) -> commands.Request:
@@ -71,16 +71,14 @@ async def submit(
 ) -> wire.Operation:
     then = intent.command.then if isinstance(intent.command, commands.Create) else None
     sandbox_id, operation_id = intent.sandbox_id, (then or intent.command).operation_id
-
-    async def alongside(connection: Connection) -> None:
-        if claim:
-            await idempotency.take(connection, claim, operation_id)
-        for companion in intent.companions:
-            await companion(connection)
-
     with caller.backend.notices.watch(operation_id) as ended:
         change = await streams.execute(
-            caller.store, sandbox_id, intent.command, companion=alongside
+            caller.store,
+            sandbox_id,
+            intent.command,
+            loaded=intent.loaded,
+            plain=[idempotency.taking(claim, operation_id)] if claim else [],
+            companions=intent.companions,
         )
         operation = change.operations[operation_id]
         log.info("accepted", kind=operation.kind, sandbox_id=sandbox_id, operation_id=operation_id)

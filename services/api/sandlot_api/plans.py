@@ -51,4 +51,4 @@ async def request(
     caller: Caller, reference: str, kind: wire.OperationKind, options: Options
 ) -> Intent:
     found = await caller.sandbox(reference)
-    return Intent(found.id, operations.command(caller, kind, options))
+    return Intent(found.id, operations.command(caller, kind, options), loaded=found)

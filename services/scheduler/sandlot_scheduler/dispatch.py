@@ -1,5 +1,6 @@
 """Records the scheduler's decisions, and sends the orders that follow from them."""
 
+import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -19,6 +20,8 @@ from sandlot_shared.transfers import Transfer
 
 log = structlog.get_logger()
 
+_QUICK_REPORT_S = 0.5
+
 
 class Dispatcher:
     def __init__(
@@ -28,19 +31,17 @@ class Dispatcher:
         self._bus = bus
         self._encryption_key = encryption_key
         self._transfer_timeout_s = settings.transfer_timeout_s
+        self._just_ordered: dict[str, Sandbox] = {}
         self.on_room: Callable[[], None] = lambda: None
         """Called when a sandbox that waits for capacity may now fit."""
         self.on_fork: Callable[[], None] = lambda: None
         """Called when a fork may be able to go on."""
 
     async def apply(
-        self,
-        sandbox: Sandbox,
-        command: commands.Command,
-        companion: streams.Companion | None = None,
+        self, sandbox: Sandbox, command: commands.Command, *companions: streams.Companion
     ) -> Sandbox:
         change = await streams.execute(
-            self._store, sandbox.id, command, loaded=sandbox, companion=companion
+            self._store, sandbox.id, command, loaded=sandbox, companions=companions
         )
         if not change.events:
             return change.sandbox
@@ -114,7 +115,13 @@ class Dispatcher:
                 database_id=self._store.database_id,
                 traceparent=telemetry.traceparent() or order.traceparent,
             )
+            self._just_ordered[sandbox.id] = sandbox
+            asyncio.get_running_loop().call_later(_QUICK_REPORT_S, self.take_ordered, sandbox.id)
             await self._send(self._bus.subjects.orders(sandbox.worker_id), order)
+
+    def take_ordered(self, sandbox_id: str) -> Sandbox | None:
+        """As it was a moment ago, when its order went out. The record may have moved on."""
+        return self._just_ordered.pop(sandbox_id, None)
 
     async def _send(self, subject: str, order: Order | Transfer) -> None:
         try:

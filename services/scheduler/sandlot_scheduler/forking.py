@@ -66,6 +66,6 @@ class Forker:
                 child, parent.tenant_id, spec, create_id, fork.traceparent, options
             )
             try:
-                await streams.execute(self._store, child, create, companion=alongside)
+                await streams.execute(self._store, child, create, companions=[alongside])
             except Refusal:
                 return  # The parent has just been deleted.

@@ -1,6 +1,7 @@
 """The scheduler's process: which message or timer sets off which step."""
 
 import asyncio
+from collections.abc import Sequence
 from functools import partial
 
 import structlog
@@ -23,7 +24,7 @@ from sandlot_scheduler.topology import Topology
 from sandlot_shared import keys, telemetry
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
-from sandlot_shared.events import OperationRequested, Recorded
+from sandlot_shared.events import OperationRequested, Recorded, SandboxPlaced
 from sandlot_shared.lifecycle import commands
 from sandlot_shared.messages import ActivityBatch, Report
 from sandlot_shared.retries import Routine, persist
@@ -51,6 +52,8 @@ _TICK_S = 1.0
 _SLOW_TICK_S = 2.0
 _TIDY_S = 600.0
 _MOST_LAG_S = 10
+# Relaying it would slow the start, and by then a warm start's outcome has taken it along.
+_PLACEMENT_WAITS_S = 0.05
 
 
 class Scheduler:
@@ -80,7 +83,7 @@ class Scheduler:
     async def run(self) -> None:
         bus, subjects = self._bus, self._bus.subjects
         await persist("creating streams", self._topology.ensure)
-        await bus.client.subscribe(subjects.appended, SCHEDULER, cb=self._on_appended)
+        await bus.client.subscribe(subjects.appended, SCHEDULER, cb=self._on_announced)
         await bus.client.subscribe(subjects.heartbeats(), SCHEDULER, cb=self._heartbeats.receive)
         await bus.client.subscribe(subjects.ping, SCHEDULER, cb=self._on_ping)
         await bus.client.subscribe(subjects.secrets(), SCHEDULER, cb=self._egress.answer_secrets)
@@ -130,8 +133,14 @@ class Scheduler:
         await webhooks.forget_old_deliveries(self._store)
         await self._collector.sweep_public()
 
-    async def _on_appended(self, _: Msg | None = None) -> None:
+    async def _on_announced(self, _: Msg) -> None:
         self._relay.nudge()
+
+    async def _on_appended(self, events: Sequence[object]) -> None:
+        if any(isinstance(each, SandboxPlaced) for each in events):
+            asyncio.get_running_loop().call_later(_PLACEMENT_WAITS_S, self._relay.nudge)
+        else:
+            self._relay.nudge()
 
     def _on_relayed(self, relayed: list[Recorded]) -> None:
         tenant_ids = {each.tenant_id for each in relayed}

@@ -12,13 +12,19 @@ from sandlot_scheduler.isolation import isolated
 from sandlot_shared import telemetry
 from sandlot_shared.lifecycle import Sandbox, commands
 from sandlot_shared.placement import Account, NoRoom, Worker, over_quota, place, turn_of
-from sandlot_shared.store import Store, quotas, sandboxes, workers
+from sandlot_shared.retries import retried
+from sandlot_shared.store import Store, placing, workers
 from sandlot_shared.store.projections import Overbooked
 
 Holder = TypeVar("Holder", Worker, Account)
 
 # Then it looks again, so that a newcomer does not wait out another tenant's burst.
 _PLACEMENTS_PER_LOOK = 32
+_IF_OVERBOOKED = tenacity.AsyncRetrying(
+    retry=tenacity.retry_if_exception_type(Overbooked),
+    stop=tenacity.stop_after_attempt(5),
+    reraise=True,
+)
 
 
 class Placer:
@@ -26,20 +32,15 @@ class Placer:
         self._store = store
         self._dispatcher = dispatcher
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(Overbooked),
-        stop=tenacity.stop_after_attempt(5),
-        reraise=True,
-    )
     async def place_waiting(self) -> None:
         """One that does not fit lets smaller ones pass, and fails at its deadline."""
+        await retried(_IF_OVERBOOKED, self._look)
+
+    async def _look(self) -> None:
+        waiting, fleet, accounts = await placing.view(self._store)
         queues = defaultdict[str, deque[Sandbox]](deque)
-        for sandbox in sorted(await sandboxes.waiting(self._store), key=_turn_within_tenant):
+        for sandbox in sorted(waiting, key=_turn_within_tenant):
             queues[sandbox.tenant_id].append(sandbox)
-        if not queues:
-            return
-        fleet = {each.id: each for each in await workers.list_workers(self._store)}
-        accounts = await quotas.accounts(self._store, queues)
         turns = sorted((turn_of(queue[0], accounts[key]), key) for key, queue in queues.items())
         placed = 0
         while turns and placed < _PLACEMENTS_PER_LOOK:

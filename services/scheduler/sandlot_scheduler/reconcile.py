@@ -24,11 +24,14 @@ class Reconciler:
 
     async def record(self, command: commands.Observe | commands.ObserveTransfer) -> None:
         report = command.report
-        try:
-            sandbox = await sandboxes.load(self._store, report.sandbox_id)
-        except Refusal:
-            log.warning("a report names an unknown sandbox", sandbox_id=report.sandbox_id)
-            return
+        sandbox = self._dispatcher.take_ordered(report.sandbox_id)
+        # An append finds out if that state is old. To append nothing takes the present one.
+        if sandbox is None or not decide(sandbox, command, datetime.now(UTC)):
+            try:
+                sandbox = await sandboxes.load(self._store, report.sandbox_id)
+            except Refusal:
+                log.warning("a report names an unknown sandbox", sandbox_id=report.sandbox_id)
+                return
         active = sandbox.active
         if active:
             crash_point(f"scheduler.answered.{active.kind}.{active.stage}")

@@ -66,6 +66,8 @@ class Bus:
         """Only for speed: the relay also looks by itself."""
         with suppress(nats.errors.Error):
             await self.client.publish(self.subjects.appended)
+        # The client writes in a task of its own, which would otherwise wait for the caller's work.
+        await asyncio.sleep(0)
 
     async def consume(
         self,

@@ -24,7 +24,7 @@ async def append(store: Store, worker_id: str, batch: list[Noted]) -> None:
         batch,
     )
     for announce in store.after_append:
-        await announce()
+        await announce(batch)
 
 
 async def forget_old(store: Store, age_s: float) -> None:

@@ -1,6 +1,6 @@
 """The connection to PostgreSQL."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -36,7 +36,8 @@ class Store:
     pool: "asyncpg.Pool[asyncpg.Record]"
     region: str
     database_id: str
-    after_append: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
+    after_append: list[Callable[[Sequence[object]], Awaitable[None]]] = field(default_factory=list)
+    """Called with what was committed."""
 
     async def close(self) -> None:
         await self.pool.close()

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.statements import Statement
 
 RETENTION = timedelta(hours=24)
 
@@ -20,17 +21,10 @@ class Claim:
     fingerprint: str
 
 
-async def take(connection: Connection, claim: Claim, operation_id: str) -> None:
-    """Waits for a transaction that holds the same key, and raises `KeyTaken` if it commits."""
-    taken = await connection.fetchval(
-        "INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING 1",
-        claim.tenant_id,
-        claim.key,
-        claim.fingerprint,
-        operation_id,
-    )
-    if not taken:
-        raise KeyTaken(claim.key)
+def taking(claim: Claim, operation_id: str) -> Statement:
+    """It waits for a transaction that holds the same key, and fails if that commits."""
+    values = claim.tenant_id, claim.key, claim.fingerprint, operation_id
+    return Statement("INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4)", values)
 
 
 async def earlier_operation_id(store: Store, claim: Claim) -> str | None:

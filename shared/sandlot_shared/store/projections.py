@@ -1,6 +1,7 @@
 """Writes the rows that derive from events, as they are appended or all over again."""
 
 from collections.abc import Iterable
+from itertools import compress
 
 from sandlot_shared import wire
 from sandlot_shared.events import SandboxPlaced
@@ -9,6 +10,7 @@ from sandlot_shared.lifecycle.timers import due_at
 from sandlot_shared.lifecycle.views import fold
 from sandlot_shared.store import layers, replay, sandboxes, snapshots, templates
 from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.statements import Statement, as_one
 
 TABLES = ("sandboxes", "operations", "capacity", "snapshots", "template_tags", "layer_uses")
 
@@ -17,89 +19,94 @@ class Overbooked(Exception):
     """The worker or the tenant's quota filled up between the choice and its transaction."""
 
 
-async def write(
-    connection: Connection,
-    before: Sandbox | None,
-    sandbox: Sandbox,
-    operations: Iterable[wire.Operation],
-) -> None:
-    await snapshots.write(connection, before, sandbox)
-    await templates.write(connection, before, sandbox)
-    await layers.write_uses(connection, before, sandbox)
-    await connection.execute(
-        """
-        WITH touched AS (
-            INSERT INTO operations (id, tenant_id, document)
-            SELECT document->>'id', $2, document FROM jsonb_array_elements($11) AS document
-            ON CONFLICT (id) DO UPDATE SET document = excluded.document
-        )
+def main_rows(sandbox: Sandbox, operations: Iterable[wire.Operation]) -> list[Statement]:
+    """Those that every event changes."""
+    of_operations = """
+        INSERT INTO operations (id, tenant_id, document)
+        SELECT document->>'id', $1, document FROM jsonb_array_elements($2) AS document
+        ON CONFLICT (id) DO UPDATE SET document = excluded.document
+    """
+    of_sandbox = """
         INSERT INTO sandboxes (
-            id, tenant_id, name, state, metadata, created_at,
-            reserved_on, waiting_since, active_since, document, stage, due_at,
-            at_rest, idle_timeout_s
+            id, tenant_id, name, created_at, state, metadata, reserved_on, waiting_since,
+            active_since, document, stage, due_at, at_rest, idle_timeout_s
         )
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $12, $13, $14, $15)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
         ON CONFLICT (id) DO UPDATE SET (
-            state, metadata, reserved_on, waiting_since, active_since, document, stage, due_at,
-            at_rest, idle_timeout_s
-        ) = ($4, $5, $7, $8, $9, $10, $12, $13, $14, $15)
-        """,
+            state, metadata, reserved_on, waiting_since,
+            active_since, document, stage, due_at, at_rest, idle_timeout_s
+        ) = ($5, $6, $7, $8, $9, $10, $11, $12, $13, $14)
+    """
+    columns = (
         sandbox.id,
         sandbox.tenant_id,
         sandbox.spec.name,
+        sandbox.created_at,
         sandbox.state,
         sandbox.spec.metadata,
-        sandbox.created_at,
         sandbox.reserved_on,
         sandbox.waiting.requested_at if sandbox.waiting else None,
         sandbox.active.started_at if sandbox.active else None,
         sandbox,
-        list(operations),
         sandbox.active.stage if sandbox.active else None,
         due_at(sandbox),
         sandboxes.mark_at_rest(sandbox),
         sandbox.spec.timers.idle_timeout_s,
     )
+    return [
+        Statement(of_operations, (sandbox.tenant_id, list(operations))),
+        Statement(of_sandbox, columns),
+    ]
 
 
-async def move_reservation(connection: Connection, before: Sandbox | None, after: Sandbox) -> None:
+def changes_snapshot_rows(before: Sandbox | None, after: Sandbox) -> bool:
+    """Templates' versions are snapshots too."""
+    uses = before.layer_uses if before else {}
+    return uses != after.layer_uses or snapshots.rows(before) != snapshots.rows(after)
+
+
+async def write_snapshot_rows(
+    connection: Connection, before: Sandbox | None, after: Sandbox
+) -> None:
+    await snapshots.write(connection, before, after)
+    await templates.write(connection, before, after)
+    await layers.write_uses(connection, before, after)
+
+
+def reservation(before: Sandbox | None, after: Sandbox) -> list[Statement]:
     """The row locks on the two holders are what keeps two placements from sharing a slot."""
-    held = before.reserved_on if before else None
-    if held == after.reserved_on:
-        return
-    if held:
-        await _reserve(connection, after, held, -1)
-    if after.reserved_on:
-        fits_worker, fits_quota = await _reserve(connection, after, after.reserved_on, 1)
-        # A VM that comes back with its worker is there already, whatever the limits are by now.
-        placed = after.active if not after.has_vm else None
-        if placed and not (fits_worker and (fits_quota or placed.is_rescue)):
-            raise Overbooked(after.reserved_on)
+    held, wanted = before.reserved_on if before else None, after.reserved_on
+    if held == wanted:
+        return []
+    slots = {worker_id: change for worker_id, change in ((held, -1), (wanted, 1)) if worker_id}
+    # A VM that comes back with its worker is there already, whatever the limits are by now.
+    placed = after.active if wanted and not after.has_vm else None
+    return [_reserve(after, slots, bool(placed), bool(placed and not placed.is_rescue))]
 
 
-async def _reserve(
-    connection: Connection, sandbox: Sandbox, worker_id: str, slots: int
-) -> tuple[bool, bool]:
-    """Whether the worker, and the tenant, are still within their limits."""
-    of_worker, of_tenant = await connection.fetch(
+def _reserve(
+    sandbox: Sandbox, slots: dict[str, int], within_worker: bool, within_quota: bool
+) -> Statement:
+    """`slots` is the change on each worker."""
+    changes = [
+        (f"worker {worker_id}", change, within_worker and change > 0)
+        for worker_id, change in sorted(slots.items())
+    ]
+    changes.append((f"tenant {sandbox.tenant_id}", sum(slots.values()), within_quota))
+    holders, counts, checks = zip(*changes, strict=True)
+    checked = list(compress(holders, checks))
+    return Statement(
         """
-        INSERT INTO capacity VALUES ('worker ' || $1, $3, $4), ('tenant ' || $2, $3, $4)
+        INSERT INTO capacity
+        SELECT holder, slots, slots * $3::bigint
+        FROM unnest($1::text[], $2::integer[]) AS changes (holder, slots)
         ON CONFLICT (holder) DO UPDATE SET
-            slots_used = capacity.slots_used + $3,
-            memory_used_mib = capacity.memory_used_mib + $4
-        RETURNING (
-            SELECT slots_used <= (status->'slots')::integer
-                AND memory_used_mib <= (status->'memory_mib')::bigint
-            FROM workers WHERE id = $1
-        ), (
-            SELECT slots_used > (quota->'sandboxes')::bigint
-                OR memory_used_mib > (quota->'memory_mib')::bigint
-            FROM tenants WHERE id = $2
-        )
+            slots_used = capacity.slots_used + excluded.slots_used,
+            memory_used_mib = capacity.memory_used_mib + excluded.memory_used_mib
+        RETURNING CASE WHEN holder = ANY($4) THEN check_capacity(capacity) END
         """,
-        *(worker_id, sandbox.tenant_id, slots, slots * sandbox.spec.size.memory_mib),
+        (holders, counts, sandbox.spec.size.memory_mib, checked),
     )
-    return bool(of_worker[0]), not of_tenant[1]
 
 
 async def rebuild(store: Store) -> int:
@@ -114,10 +121,12 @@ async def rebuild(store: Store) -> int:
             await connection.execute(f"DELETE FROM {table}")
         async for history in replay.histories(connection):
             sandbox, operations = fold(None, history)
-            await write(connection, None, sandbox, operations.values())
-            for worker_id in {e.worker_id for e, _ in history if isinstance(e, SandboxPlaced)}:
-                await _reserve(
-                    connection, sandbox, worker_id, int(worker_id == sandbox.reserved_on)
-                )
+            await write_snapshot_rows(connection, None, sandbox)
+            statements = main_rows(sandbox, operations.values())
+            if worker_ids := {e.worker_id for e, _ in history if isinstance(e, SandboxPlaced)}:
+                slots = {each: int(each == sandbox.reserved_on) for each in worker_ids}
+                statements.append(_reserve(sandbox, slots, False, False))
+            text, values = as_one(statements)
+            await connection.execute(text, *values)
             count += 1
     return count

@@ -1,23 +1,24 @@
 """Tenants' quotas, with what each has reserved."""
 
-from collections.abc import Collection
+from typing import Any
 
 import msgspec
 
 from sandlot_shared.placement import Account, Quota
 from sandlot_shared.store.database import Store
 
+ALL = """
+    SELECT id, coalesce(quota, '{}'), coalesce(slots_used, 0), coalesce(memory_used_mib, 0)
+    FROM tenants LEFT JOIN capacity ON holder = 'tenant ' || id
+"""
 
-async def accounts(store: Store, tenant_ids: Collection[str]) -> dict[str, Account]:
-    rows = await store.pool.fetch(
-        """
-        SELECT id, coalesce(quota, '{}'), coalesce(slots_used, 0), coalesce(memory_used_mib, 0)
-        FROM unnest($1::text[]) AS id
-        LEFT JOIN tenants USING (id) LEFT JOIN capacity ON holder = 'tenant ' || id
-        """,
-        list(tenant_ids),
-    )
-    return {row[0]: Account(msgspec.json.decode(row[1], type=Quota), *row[2:]) for row in rows}
+
+async def account(store: Store, tenant_id: str) -> Account:
+    return from_row(await store.pool.fetchrow(f"{ALL} WHERE id = $1", tenant_id))
+
+
+def from_row(row: Any) -> Account:
+    return Account(msgspec.json.decode(row[1], type=Quota), *row[2:])
 
 
 async def put(store: Store, tenant_id: str, quota: Quota) -> None:

@@ -14,7 +14,7 @@ from sandlot_shared.messages import Phase, Report
 from sandlot_shared.store.conditions import Conditions
 from sandlot_shared.store.database import Store
 
-_sandbox_decoder = msgspec.json.Decoder(Sandbox)
+decode = msgspec.json.Decoder(Sandbox).decode
 _operation_decoder = msgspec.json.Decoder(wire.Operation)
 
 
@@ -69,11 +69,6 @@ async def search(
     if not include_deleted and "deleted" not in states:
         where.add("state <> 'deleted'")
     return await _select(store, where.page(before, limit, oldest_first), *where.values)
-
-
-async def waiting(store: Store) -> list[Sandbox]:
-    """Those that wait for capacity, longest first."""
-    return await _select(store, "waiting_since IS NOT NULL ORDER BY waiting_since")
 
 
 async def count_waiting(store: Store) -> int:
@@ -178,7 +173,7 @@ async def operations(store: Store, operation_ids: Sequence[str]) -> list[wire.Op
 
 async def _select(store: Store, clause: str, *values: object) -> list[Sandbox]:
     rows = await store.pool.fetch(f"SELECT document FROM sandboxes WHERE {clause}", *values)
-    return [_sandbox_decoder.decode(row["document"]) for row in rows]
+    return [decode(row["document"]) for row in rows]
 
 
 def _not_found(reference: str) -> Refusal:

@@ -18,7 +18,7 @@ _decoder = msgspec.json.Decoder(wire.SnapshotInfo)
 
 
 async def write(connection: Connection, before: Sandbox | None, after: Sandbox) -> None:
-    old, new = _rows(before), _rows(after)
+    old, new = rows(before), rows(after)
     if dropped := list(old.keys() - new.keys()):
         await connection.execute("DELETE FROM snapshots WHERE id = ANY($1)", dropped)
     for snapshot_id, (name, snapshot) in new.items():
@@ -81,7 +81,7 @@ async def search(
     return await _select(store, where.page(before, limit), *where.values)
 
 
-def _rows(sandbox: Sandbox | None) -> dict[str, tuple[str | None, Snapshot | None]]:
+def rows(sandbox: Sandbox | None) -> dict[str, tuple[str | None, Snapshot | None]]:
     rows: dict[str, tuple[str | None, Snapshot | None]] = {}
     if sandbox:
         for pending in sandbox.operations:

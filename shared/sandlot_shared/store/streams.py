@@ -1,6 +1,7 @@
 """The one way to change a sandbox: load, decide, and append with its projections."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -12,14 +13,26 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.events import SCHEMA_VERSION, Event
 from sandlot_shared.lifecycle import Sandbox, commands, decide
 from sandlot_shared.lifecycle.views import fold
+from sandlot_shared.retries import retried
 from sandlot_shared.store import projections, sandboxes, variables
 from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.idempotency import KeyTaken
+from sandlot_shared.store.projections import Overbooked
+from sandlot_shared.store.statements import Statement, as_one
 
 Companion = Callable[[Connection], Awaitable[None]]
 
 
 class VersionConflict(Exception):
     """Another writer appended to the stream first."""
+
+
+_ON_CONFLICT = tenacity.AsyncRetrying(
+    retry=tenacity.retry_if_exception_type((VersionConflict, asyncpg.DeadlockDetectedError)),
+    wait=tenacity.wait_random_exponential(0.001, max=0.05),
+    stop=tenacity.stop_after_delay(20),
+    reraise=True,
+)
 
 
 @dataclass(frozen=True)
@@ -36,56 +49,81 @@ async def execute(
     command: commands.Command,
     *,
     loaded: Sandbox | None = None,
-    companion: Companion | None = None,
+    plain: Sequence[Statement] = (),
+    companions: Sequence[Companion] = (),
 ) -> Change:
     """Carry out a command, deciding it anew whenever another writer came first.
 
-    `loaded` saves the first read. `companion` writes plain state in the same transaction.
-    Raises `Refusal`, or `projections.Overbooked` if a placement no longer fits.
+    `loaded` saves the first read. `plain` and `companions` write plain state in the same
+    transaction. Raises `Refusal`, `KeyTaken`, or `Overbooked` if a placement no longer fits.
     """
-    async for attempt in tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type((VersionConflict, asyncpg.DeadlockDetectedError)),
-        wait=tenacity.wait_random_exponential(0.001, max=0.05),
-        stop=tenacity.stop_after_delay(20),
-        reraise=True,
-    ):
-        with attempt:
-            before, loaded = loaded, None
-            if before is None and not isinstance(command, commands.Create):
-                before = await sandboxes.load(store, sandbox_id)
-            change = await _decide_and_append(store, before, command, companion)
+
+    async def attempt() -> Change:
+        nonlocal loaded
+        before, loaded = loaded, None
+        if before is None and not isinstance(command, commands.Create):
+            before = await sandboxes.load(store, sandbox_id)
+        now = datetime.now(UTC)
+        events = decide(before, command, now)
+        sandbox, operations = fold(before, ((event, now) for event in events))
+        change = Change(before, sandbox, events, operations)
+        if events:
+            with telemetry.span("store.append"), _violations_explained(sandbox):
+                await _append(store, change, now, plain, companions)
+        return change
+
+    change = await retried(_ON_CONFLICT, attempt)
     if change.events:
         for announce in store.after_append:
-            await announce()
+            await announce(change.events)
     return change
 
 
-async def _decide_and_append(
-    store: Store, before: Sandbox | None, command: commands.Command, companion: Companion | None
-) -> Change:
-    now = datetime.now(UTC)
-    events = decide(before, command, now)
-    sandbox, operations = fold(before, ((event, now) for event in events))
-    if events:
-        try:
-            async with store.pool.acquire() as connection, connection.transaction():
-                if companion:
-                    await companion(connection)
-                await _insert(connection, sandbox, events, now)
-                await projections.write(connection, before, sandbox, operations.values())
-                await projections.move_reservation(connection, before, sandbox)
-                for holder in _spent_secrets(sandbox, operations.values()):
-                    await variables.erase_env(connection, holder)
-        except asyncpg.UniqueViolationError as error:
-            if error.constraint_name == "events_stream_version":
+async def _append(
+    store: Store,
+    change: Change,
+    now: datetime,
+    plain: Sequence[Statement],
+    companions: Sequence[Companion],
+) -> None:
+    before, sandbox, operations = change.before, change.sandbox, change.operations.values()
+    record = [_insert(sandbox, change.events, now), *plain]
+    rows = [*projections.main_rows(sandbox, operations), *projections.reservation(before, sandbox)]
+    spent = list(_spent_secrets(sandbox, operations))
+    if not (companions or spent or projections.changes_snapshot_rows(before, sandbox)):
+        text, values = as_one(record + rows)
+        await store.pool.execute(text, *values)
+        return
+    async with store.pool.acquire() as connection, connection.transaction():
+        for companion in companions:
+            await companion(connection)
+        text, values = as_one(record)
+        await connection.execute(text, *values)
+        await projections.write_snapshot_rows(connection, before, sandbox)
+        text, values = as_one(rows)
+        await connection.execute(text, *values)
+        for holder in spent:
+            await variables.erase_env(connection, holder)
+
+
+@contextmanager
+def _violations_explained(sandbox: Sandbox) -> Iterator[None]:
+    try:
+        yield
+    except (asyncpg.UniqueViolationError, asyncpg.CheckViolationError) as error:
+        match error.constraint_name:
+            case "events_stream_version":
                 raise VersionConflict(sandbox.id) from None
-            if error.constraint_name == "sandboxes_name":
+            case "idempotency_keys_pkey":
+                raise KeyTaken from None
+            case "overbooked":
+                raise Overbooked(str(error)) from None
+            case "sandboxes_name":
                 message = f"name: another sandbox is called {sandbox.spec.name}"
                 raise Refusal(Code.NAME_TAKEN, message) from None
-            if error.constraint_name == "snapshots_name":
+            case "snapshots_name":
                 raise Refusal(Code.NAME_TAKEN, "name: another snapshot has this name") from None
-            raise
-    return Change(before, sandbox, events, operations)
+        raise
 
 
 def _spent_secrets(sandbox: Sandbox, operations: Iterable[wire.Operation]) -> Iterator[str]:
@@ -95,10 +133,8 @@ def _spent_secrets(sandbox: Sandbox, operations: Iterable[wire.Operation]) -> It
     yield from (each.id for each in operations if each.kind == "fork" and each.finished_at)
 
 
-async def _insert(
-    connection: Connection, sandbox: Sandbox, events: list[Event], now: datetime
-) -> None:
-    await connection.execute(
+def _insert(sandbox: Sandbox, events: list[Event], now: datetime) -> Statement:
+    return Statement(
         """
         INSERT INTO events (
             stream_id, version, tenant_id, type, schema_version, operation_id, at, traceparent, data
@@ -107,11 +143,13 @@ async def _insert(
         FROM jsonb_array_elements($7) WITH ORDINALITY AS batch (data, place)
         ORDER BY place
         """,
-        sandbox.id,
-        sandbox.version - len(events),
-        sandbox.tenant_id,
-        SCHEMA_VERSION,
-        now,
-        telemetry.traceparent(),
-        events,
+        (
+            sandbox.id,
+            sandbox.version - len(events),
+            sandbox.tenant_id,
+            SCHEMA_VERSION,
+            now,
+            telemetry.traceparent(),
+            events,
+        ),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
+from typing import Any
 
 import msgspec
 
@@ -15,6 +16,11 @@ from sandlot_shared.store.database import Connection, Store
 LIVE_FOR = timedelta(seconds=15)
 
 _DRAINING = "(draining OR status->>'draining' IS NOT DISTINCT FROM 'true')"
+ALL = f"""
+    SELECT id, status, live_until > now() AND NOT lost,
+        coalesce(slots_used, 0), coalesce(memory_used_mib, 0), {_DRAINING}
+    FROM workers LEFT JOIN capacity ON holder = 'worker ' || id ORDER BY id
+"""
 
 # A status seldom changes, and each placement reads them all.
 _decode_status = lru_cache(4096)(msgspec.json.Decoder(WorkerStatus).decode)
@@ -48,14 +54,11 @@ async def note_heartbeat(
 
 
 async def list_workers(store: Store) -> list[Worker]:
-    rows = await store.pool.fetch(
-        f"""
-        SELECT id, status, live_until > now() AND NOT lost,
-            coalesce(slots_used, 0), coalesce(memory_used_mib, 0), {_DRAINING}
-        FROM workers LEFT JOIN capacity ON holder = 'worker ' || id ORDER BY id
-        """
-    )
-    return [Worker(row[0], _decode_status(bytes(row[1])), *row[2:]) for row in rows]
+    return [from_row(row) for row in await store.pool.fetch(ALL)]
+
+
+def from_row(row: Any) -> Worker:
+    return Worker(row[0], _decode_status(bytes(row[1])), *row[2:])
 
 
 async def address_of(store: Store, worker_id: str) -> str:

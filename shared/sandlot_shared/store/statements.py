@@ -1,0 +1,35 @@
+"""Statements as values, so that several can share one round trip."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
+
+_PARAMETER = re.compile(r"\$(\d+)")
+
+
+class Statement(NamedTuple):
+    text: str
+    values: Sequence[object]
+
+
+def as_one(statements: Sequence[Statement]) -> Statement:
+    """They run in no set order, and none sees what another writes, so each needs its own table."""
+    text = _joined(tuple((each.text, len(each.values)) for each in statements))
+    return Statement(text, list(chain.from_iterable(each.values for each in statements)))
+
+
+@cache
+def _joined(statements: tuple[tuple[str, int], ...]) -> str:
+    texts, taken = [], 0
+    for text, count in statements:
+        texts.append(_renumbered(text, taken))
+        taken += count
+    main, *others = texts
+    parts = ", ".join(f"part_{number} AS ({text})" for number, text in enumerate(others))
+    return f"WITH {parts} {main}" if others else main
+
+
+def _renumbered(text: str, by: int) -> str:
+    return _PARAMETER.sub(lambda found: f"${int(found[1]) + by}", text)
