@@ -91,13 +91,14 @@ def configure(
         for kind in (SchedulerSettings, WorkerSettings):
             settings.load(kind, _FILLED_LATER | chosen)
         settings.pool_sizes(chosen.get("SANDLOT_TEMPLATE_POOLS", ""))
-        opened_ranges(settings.load(ApiSettings, _FILLED_LATER | chosen))
+        api = settings.load(ApiSettings, _FILLED_LATER | chosen)
+        opened_ranges(api)
         snapshotter = settings.load(SnapshotterSettings, _FILLED_LATER | chosen)
         if snapshotter.store_url:
             chosen["SANDLOT_STORE_URL"] = str(store_location(snapshotter.store_url, str(data_dir)))
         configuration = Configuration(
             environ=chosen,
-            region=settings.load(ApiSettings, _FILLED_LATER | chosen).region,
+            region=api.region,
             listen=address,
             host=settings.load(HostSettings, chosen),
             outside=settings.load(Outside, chosen),
