@@ -9,8 +9,9 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandlot_cli.stack.packages import WORKER_NEEDS
 from sandlot_shared.settings import HostSettings
-from sandlot_worker import guest_image, machines
+from sandlot_worker import guest_image
 from sandlot_worker.architectures import X86_64
 from sandlot_worker.guest_image.cache import Cache
 from sandlot_worker.guest_image.tools import SUITE, Progress, bootstrap, run
@@ -22,8 +23,7 @@ KERNEL = "vmlinuz"
 
 _PACKAGES = sorted(
     {
-        *guest_image.HOST_PACKAGES.values(),
-        *machines.HOST_PACKAGES.values(),
+        *WORKER_NEEDS.values(),
         *(X86_64.kernel_package, X86_64.qemu_package, "python3", "kmod", "iproute2", "procps"),
         *("postgresql", "nats-server", "git", "netbase", "ca-certificates"),
     }

@@ -15,6 +15,8 @@ from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.processes import SYSTEM_PATH
 from sandlot_worker import guest_image, machines
 
+WORKER_NEEDS = guest_image.HOST_PACKAGES | machines.HOST_PACKAGES
+
 # The packages' scripts find these first on their PATH. So they start no service, make no cluster,
 # and do not enable Debian's nats-server, which would serve every address without credentials.
 # Unlike a policy-rc.d, this leaves nothing on the host if the installation is interrupted.
@@ -31,7 +33,7 @@ _WAIT_FOR_OTHER_APT_S = 300
 
 
 def missing_packages(outside: Outside) -> list[str]:
-    needs = {**guest_image.HOST_PACKAGES, **machines.HOST_PACKAGES}
+    needs = dict(WORKER_NEEDS)
     if not outside.nats_url:
         needs["nats-server"] = "nats-server"
     missing = absent(needs)
@@ -84,4 +86,4 @@ def install(packages: Iterable[str]) -> None:
 
 if __name__ == "__main__":
     # For an image or a host that is to run a worker, beside servers from elsewhere.
-    install(sorted({*guest_image.HOST_PACKAGES.values(), *machines.HOST_PACKAGES.values()}))
+    install(sorted(set(WORKER_NEEDS.values())))
