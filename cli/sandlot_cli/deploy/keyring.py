@@ -15,7 +15,7 @@ NATS_FILES = ("trust.conf", "account.pub")
 
 
 def of_region(region: str, existing: Mapping[str, str]) -> dict[str, str]:
-    """Keeps the two from which all else follows, and the rest unless the seed is new."""
+    """Keeps an existing key and seed, and trust.conf unless the seed is new."""
     seed = existing.get(SEED) or accounts.new_account_seed()
     scheduler = subjects.scheduler_permissions(region)
     try:
@@ -28,9 +28,7 @@ def of_region(region: str, existing: Mapping[str, str]) -> dict[str, str]:
             "account.pub": accounts.account_key(seed),
             "api.creds": accounts.issue_credentials(seed, "api", subjects.api_permissions(region)),
             "scheduler.creds": accounts.issue_credentials(seed, "scheduler", scheduler),
-            "tenants.creds": accounts.issue_credentials(
-                accounts.tenants_seed(seed), "scheduler", scheduler
-            ),
+            "tenants.creds": tenants_credentials(region, seed),
             "leaf.creds": accounts.issue_credentials(seed, "leaf", subjects.leaf_permissions()),
         }
     except accounts.InvalidSeedError as error:
@@ -53,7 +51,14 @@ def of_worker(region: str, worker_id: str, key: bytes, seed: str) -> dict[str, s
     }
 
 
+def tenants_credentials(region: str, seed: str) -> str:
+    """The scheduler's, in the account that holds tenants' streams."""
+    allowed = subjects.scheduler_permissions(region)
+    return accounts.issue_credentials(accounts.tenants_seed(seed), "scheduler", allowed)
+
+
 def _checked_key(text: str) -> str:
+    """Stricter than `keys.read_key`, which lets spaces stand between the bytes."""
     if not re.fullmatch(f"[0-9a-fA-F]{{{2 * keys.KEY_BYTES}}}", text.strip()):
         raise CliError(f"{KEY} must hold {2 * keys.KEY_BYTES} hex digits")
     return text

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from sandlot_cli.deploy import keyring
 from sandlot_cli.errors import CliError
 from sandlot_cli.stack import nats_server, postgres
 from sandlot_cli.stack.configuration import Configuration, Outside
@@ -122,9 +123,7 @@ def make_plan(
     if path := outside.nats_tenants_credentials_file:
         of_tenants: str | None = _read(_OF_TENANTS, path)
     else:
-        of_tenants = account_seed and accounts.issue_credentials(
-            accounts.tenants_seed(account_seed), "scheduler", subjects.scheduler_permissions(region)
-        )
+        of_tenants = account_seed and keyring.tenants_credentials(region, account_seed)
     as_root = not _can_import(API_USER, services.common)
     control = {"SANDLOT_DATABASE_URL": database_url}
     key = {"SANDLOT_ENCRYPTION_KEY_FILE": encryption_key.hex()}
@@ -168,7 +167,7 @@ def _credentials(
     outside: Outside, account_seed: str | None, name: str, permissions: subjects.Permissions
 ) -> str | None:
     if outside.nats_credentials_file:
-        return _read("SANDLOT_NATS_CREDENTIALS_FILE", outside.nats_credentials_file)
+        return _read(_CREDENTIALS, outside.nats_credentials_file)
     if account_seed is None:
         return None
     try:
