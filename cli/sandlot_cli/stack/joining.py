@@ -67,6 +67,8 @@ class Join(Launch):
         return Plan(programs, services_run_as_root=False)
 
     def _wait_and_announce(self, plan: Plan, supervisor: Process, url: str, worker_id: str) -> None:
+        # Not the file `working`: it names no VMM, a killed worker leaves it behind,
+        # and on a full disk it is never made.
         def working() -> _Working:
             with suppress(FileNotFoundError), self._folder.log("worker").open("rb") as log:
                 log.seek(self._log_start)
