@@ -99,10 +99,11 @@ class Tools:
         return f"deleted {box.id}"
 
     async def _own(self, reference: str) -> AsyncSandbox:
-        box = await AsyncSandbox.get(reference, client=self._client)
-        if not self._label.items() <= (await box.info()).metadata.items():
+        info = await AsyncSandbox(reference, self._client).info()
+        if not self._label.items() <= info.metadata.items():
             raise ToolError(f"{reference} was not made through these tools")
-        return box
+        # By id, since a name may pass to another sandbox after the check.
+        return AsyncSandbox(info.id, self._client)
 
 
 def server_of(tools: Tools) -> MCPServer[Any]:
