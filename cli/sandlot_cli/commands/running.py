@@ -64,6 +64,7 @@ class HowToRun:
 
 
 _LOGIN_SHELL = ("/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l')
+_ADD_TO_OPTIONS = "to let it through, add {}"
 _PLAIN_RUN = HowToRun()
 _PLAIN_SANDBOX = NewSandbox()
 
@@ -102,7 +103,7 @@ def run(
         output = box.stream(command, **options)
         try:
             with output:
-                code = how.relay(output, "to let it through, add {}")
+                code = how.relay(output, _ADD_TO_OPTIONS)
         finally:
             if keep:
                 output.abandon()
@@ -172,9 +173,7 @@ def shell(
     output = box.stream(**options) if how.tty else box.stream(_LOGIN_SHELL, **options)
     try:
         with output:
-            return how.relay(
-                output, add_to_policy(sandbox) if sandbox else "to let it through, add {}"
-            )
+            return how.relay(output, add_to_policy(sandbox) if sandbox else _ADD_TO_OPTIONS)
     finally:
         ignore_interrupts()
         output.abandon()

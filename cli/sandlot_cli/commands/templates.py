@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 from sandlot import Client, OperationFailedError, TemplateInfo
 from sandlot._local_files import read_typed_text
-from sandlot_cli.commands.batch import for_each_reference
+from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, flag, parse_env, repeated
 from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.errors import CliError
@@ -122,11 +122,7 @@ def pool(name: str, count: int, /) -> None:
 @app.command
 def rm(*version: Version) -> int:
     """Delete templates, or single versions. Their sandboxes carry on."""
-    if not version:
-        raise CliError("name at least one template")
-    removed = list(for_each_reference(version, Client.default().templates.delete))
-    print_table([reference] for reference, _ in removed)
-    return int(len(removed) < len(version))
+    return remove_named("template", version, lambda each: Client.default().templates.delete(each))
 
 
 def _show_log(text: str) -> None:
