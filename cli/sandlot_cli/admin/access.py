@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 from cyclopts import Parameter
 
 from sandlot_cli.errors import CliError
-from sandlot_cli.stack import control_settings
+from sandlot_cli.stack.control import control_settings
 from sandlot_shared.errors import Refusal
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store import OUTAGES, Store, open_store

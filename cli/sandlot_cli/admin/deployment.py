@@ -6,7 +6,7 @@ from pathlib import Path
 from sandlot_cli.admin.access import DataDir, with_store
 from sandlot_cli.deploy import keyring
 from sandlot_cli.errors import CliError
-from sandlot_cli.stack import control_settings
+from sandlot_cli.stack.control import control_settings
 from sandlot_cli.stack.files import write_file
 from sandlot_shared import keys
 from sandlot_shared.settings import ServiceSettings, SettingsError, load

@@ -6,7 +6,7 @@ import os
 from sandlot_cli import output
 from sandlot_cli.admin.access import DataDir, Json, with_store
 from sandlot_cli.errors import CliError
-from sandlot_cli.stack import control_settings
+from sandlot_cli.stack.control import control_settings
 from sandlot_cli.stack.invitation import make_invitation
 from sandlot_cli.stack.progress import Progress
 from sandlot_shared.lifecycle import Sandbox

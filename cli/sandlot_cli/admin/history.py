@@ -8,7 +8,7 @@ from sandlot_cli.admin.access import DataDir, Json, with_store
 from sandlot_cli.commands.options import EventTypes, MetadataFilter, Since, Until, parse_metadata
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import show, warn
-from sandlot_cli.stack import control_settings
+from sandlot_cli.stack.control import control_settings
 from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.discovery import data_dir_in_use
 from sandlot_shared import wire
