@@ -1,0 +1,54 @@
+import shutil
+from importlib import resources
+
+import asyncpg
+import msgspec
+import pytest
+
+from sandlot_shared.store import open_store
+from tests.stored.reading import FIXTURES, REGION, rows_of
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def stored(request, tmp_path):
+    """A copy, since the code that reads a data folder may also write to it."""
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+@pytest.fixture
+async def store(servers, stored):
+    """The database as its release left it, then opened, and so migrated, by this one."""
+    url = servers.new_database()
+    connection = await asyncpg.connect(url)
+    try:
+        await _restore(connection, stored)
+    finally:
+        await connection.close()
+    opened = await open_store(url, REGION)
+    yield opened
+    await opened.close()
+
+
+async def _restore(connection, stored):
+    scripts = resources.files("sandlot_shared.store") / "migrations"
+    await connection.execute(
+        "CREATE TABLE migrations (name text PRIMARY KEY, sha256 text NOT NULL)"
+    )
+    for row in rows_of(stored, "migrations"):
+        await connection.execute((scripts / row["name"]).read_text())
+    tables = [path.stem for path in (stored / "database").iterdir()]
+    # Other tables refer to the tenants.
+    for table in sorted(tables, key=lambda name: name != "tenants"):
+        await connection.execute(
+            f"""
+            INSERT INTO {table} OVERRIDING SYSTEM VALUE
+            SELECT * FROM json_populate_recordset(NULL::{table}, $1)
+            """,
+            msgspec.json.encode(rows_of(stored, table)).decode(),
+        )
+    await connection.execute(
+        """
+        SELECT setval('events_insertion_seq', max(insertion))
+        FROM (SELECT insertion FROM events UNION SELECT insertion FROM activity) AS used
+        """
+    )

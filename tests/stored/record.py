@@ -1,0 +1,133 @@
+"""Records a new fixture with this checkout's code: python -m tests.stored.record tests/stored/v2"""
+
+import asyncio
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+
+from sandlot_shared import keys
+from sandlot_shared.layers import DESCRIPTION_FILE, Description
+from sandlot_shared.sizes import Size
+from sandlot_shared.store import open_store
+from sandlot_worker.host.cgroups import Cgroup
+from sandlot_worker.host.processes import ProcessId
+from sandlot_worker.machines.records import Record as MachineRecord
+from sandlot_worker.records import Record, Records
+from tests.server_fixtures import servers
+from tests.snapshotter.conftest import Snapshotter
+from tests.snapshotter.layers import PAGE, PLATFORM
+from tests.stored import histories, reading
+
+SIZE = Size(2, 256, 2048)
+# A letter is a page of its own content, and a dot one of zeros.
+LAYERS = {
+    "image": (None, {"disk": "abcd"}),
+    "base": ("image", {"disk": "aBcd", "memory": "efgh", "device-state": "i"}),
+    "parent": ("base", {"disk": "aBjd", "memory": "klm.", "device-state": "n"}),
+    "child": ("parent", {"disk": ".Bjd.o", "memory": "kpm.", "device-state": "q"}),
+}
+PUBLIC = ("image", "base")
+
+
+async def record(folder, database_url):
+    """Raises `FileExistsError` rather than rewrite a fixture."""
+    folder.mkdir()
+    store = await open_store(database_url, reading.REGION)
+    try:
+        order, report = await histories.fill(store)
+        await _dump(store, folder / "database")
+        facts = {
+            "versions": reading.versions(),
+            "defaults": reading.omitted_defaults(),
+            "projections": await reading.projection_facts(store),
+            "sealed": await reading.sealed_facts(store),
+            "layers": await _store_layers(folder, store.database_id),
+        }
+    finally:
+        await store.close()
+    _write_worker(folder, store.database_id, order, report)
+    (folder / "facts").mkdir()
+    for name, value in facts.items():
+        (folder / "facts" / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
+
+
+async def _dump(store, folder):
+    """A file for each table that has rows: a line of column names, then a line for each row."""
+    folder.mkdir()
+    tables = await store.pool.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    for (table,) in tables:
+        query = f"SELECT to_json(t) FROM (SELECT * FROM {table} ORDER BY {table}) AS t"
+        if rows := [json.loads(row[0]) for row in await store.pool.fetch(query)]:
+            lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+            (folder / f"{table}.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(lines))
+
+
+async def _store_layers(folder, database_id):
+    """The facts are of the files that went in, so they owe nothing to the code that fetches."""
+    with tempfile.TemporaryDirectory() as data_dir:
+        snapshotter = Snapshotter(str(folder / "snapshots"), data_dir)
+        for layer_id in LAYERS:
+            _shelve(snapshotter.shelf, layer_id)
+            if layer_id not in PUBLIC:
+                await snapshotter.store(layer_id, database_id=database_id)
+        kept = reading.worker_layout(folder).shelf.folder("child")
+        kept.mkdir(parents=True)
+        shutil.copy(snapshotter.shelf.folder("child") / DESCRIPTION_FILE, kept)
+        return {each: reading.layer_facts(snapshotter.shelf, each) for each in LAYERS}
+
+
+def _shelve(shelf, layer_id):
+    (parent, files), changed = LAYERS[layer_id], {}
+    shelf.folder(layer_id).mkdir(parents=True)
+    for name, letters in files.items():
+        (shelf.folder(layer_id) / name).write_bytes(b"".join(map(_page, letters)))
+        if parent and (before := LAYERS[parent][1].get(name)):
+            differing = [n for n, letter in enumerate(letters) if letter != before[n : n + 1]]
+            changed[name] = [(n * PAGE, PAGE) for n in differing]
+    description = Description(
+        id=layer_id,
+        public=layer_id in PUBLIC,
+        parent=parent,
+        parent_is_public=parent in PUBLIC,
+        changed=changed,
+        size=SIZE if "memory" in files else None,
+        platform=PLATFORM if "memory" in files else None,
+    )
+    (shelf.folder(layer_id) / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+
+
+def _page(letter):
+    return bytes(PAGE) if letter == "." else f"page {letter}.\n".encode() * (PAGE // 8)
+
+
+def _write_worker(data_dir, database_id, order, report):
+    os.close(reading.worker_layout(data_dir).lock())
+    (data_dir / "worker" / "host.lock").unlink()
+    records = Records(str(data_dir))
+    records.remember_database(database_id)
+    sealed = keys.seal_env(keys.worker_key(reading.KEY, "w2"), order.sandbox_id, {"A": "b"})
+    order = msgspec.structs.replace(order, sealed_env=sealed, database_id=database_id)
+    records.save(Record(order, report, 1234.5))
+    machine = reading.machine_files(data_dir)
+    cgroup = Cgroup(1, "cpu/m1", "memory/m1", "pids/m1")
+    machine.create(
+        MachineRecord(
+            size=SIZE, source="snapshot", platform=PLATFORM, cgroup=cgroup, base_digest="base"
+        )
+    )
+    with mock.patch.object(ProcessId, "of", return_value=ProcessId(4321, 99, "some-boot")):
+        machine.note_process(4321)
+
+
+if __name__ == "__main__":
+    (target,) = sys.argv[1:]
+    with contextmanager(inspect.unwrap(servers))() as started:
+        asyncio.run(record(Path(target), started.new_database()))

@@ -1,0 +1,59 @@
+import json
+import os
+import shutil
+
+from sandlot_shared import keys
+from sandlot_snapshotter import drafts
+from sandlot_worker.records import Records
+from tests.snapshotter.conftest import Snapshotter
+from tests.stored.reading import (
+    KEY,
+    layer_facts,
+    losses,
+    machine_files,
+    plain,
+    recorded,
+    rows_of,
+    worker_layout,
+)
+
+
+def written(path):
+    return json.loads(path.read_bytes())
+
+
+async def test_layers_are_fetched_to_the_recorded_bytes(stored, tmp_path, monkeypatch):
+    # A copy has the same bytes, and needs no volume with reflinks.
+    monkeypatch.setattr(drafts, "reflink", shutil.copyfile)
+    snapshotter = Snapshotter(str(stored / "snapshots"), tmp_path / "empty")
+    snapshotter.shelf.root.mkdir(parents=True)
+    snapshotter.shelf.drafts.mkdir()
+    (cell,) = rows_of(stored, "cell")
+    for layer_id in ("child", "parent"):
+        await snapshotter.fetch(layer_id, database_id=cell["database_id"])
+    expected = recorded(stored, "layers")
+    assert losses(expected, {each: layer_facts(snapshotter.shelf, each) for each in expected}) == []
+
+
+def test_a_shelved_layers_description_loads_whole(stored):
+    shelf = worker_layout(stored).shelf
+    expected = written(stored / "worker/volume/shelf/child/layer.json")
+    assert losses(expected, plain(shelf.describe("child"))) == []
+
+
+def test_the_workers_records_load_whole(stored):
+    (expected,) = map(written, stored.glob("worker/records/*.json"))
+    os.close(worker_layout(stored).lock())
+    records = Records(str(stored))
+    assert records.database_id() == rows_of(stored, "cell")[0]["database_id"]
+    held = list(records.held())
+    assert losses([expected], plain(held)) == []
+    order = held[0].order
+    env = keys.open_env(keys.worker_key(KEY, "w2"), order.sandbox_id, order.sealed_env)
+    assert env == {"A": "b"}
+
+
+def test_a_machines_records_load_whole(stored):
+    expected = [written(stored / f"worker/machines/m1/{e}.json") for e in ("machine", "process")]
+    machine = machine_files(stored)
+    assert losses(expected, plain([machine.record(), machine.process_id()])) == []
