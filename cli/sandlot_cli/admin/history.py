@@ -13,7 +13,7 @@ from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.discovery import data_dir_in_use
 from sandlot_shared import wire
 from sandlot_shared.bus import accounts, subjects
-from sandlot_shared.store import Store, replay, tenants
+from sandlot_shared.store import Store, projections, replay, tenants
 from sandlot_shared.subscriptions import Filter
 
 _FIGURES = ("cpu_seconds", "vcpu_seconds", "memory_gib_seconds", "storage_gib_seconds")
@@ -78,6 +78,11 @@ def stream(
             f"server {settings.nats_url}, stream {names.tenant_stream(tenant_id)}, "
             f"subjects {names.tenant_events(token)}, inbox prefix {names.inbox(tenant_id)}"
         )
+
+
+def rebuild_projections(*, data_dir: DataDir = None) -> None:
+    """Rebuild sandboxes, operations and capacity from the events. Changes wait meanwhile."""
+    print(f"Rebuilt {with_store(data_dir, projections.rebuild)} sandboxes from their events.")
 
 
 def _tenants_seed(data_dir: Path | None) -> str:
