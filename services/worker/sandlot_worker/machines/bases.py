@@ -34,6 +34,7 @@ _MAX_UNASKED_MEMORY_MIB = 4096
 _MAX_REMEMBERED_SIZES = 256
 _FAILURES_OF_A_DAMAGED_BASE = 3
 _BUILD_PATIENCE_S = 10
+_POOL_PATIENCE_S = 4
 
 log = structlog.get_logger()
 
@@ -91,6 +92,16 @@ class Bases:
             base.failures_in_a_row += 1
             raise
         base.failures_in_a_row = 0
+
+    async def clone_for_pool(self, size: Size) -> Machine:
+        """Rehearsed and paused."""
+        base = await self.ensure(size)
+        async with self.clone(base, "warm_pool", patience_s=_POOL_PATIENCE_S) as machine:
+            await rehearse(machine)
+            # Paused, it takes no CPU, and the claim has less to do.
+            machine.parts.set_background(False)
+            machine.parts.cell.network.hold_egress()
+        return machine
 
     async def evict(self, room_for: int = 0) -> None:
         """Remove bases that no longer serve, then the least recently used beyond the bound."""

@@ -54,7 +54,7 @@ class Host:
         self._starter = starter
         self._lock_fd: int | None = lock_fd
         self._bases = Bases(starter)
-        self._pool = Pool(self._bases, lambda: self.on_pool_change())
+        self._pool = Pool(self._bases.clone_for_pool, lambda: self.on_pool_change())
         self._space = Space(starter.layout)
         self._keeper = ShelfKeeper(starter.layout.shelf, self._space, cache_gib)
         self._restorer = Restorer(starter, self._keeper)
@@ -180,7 +180,7 @@ class Host:
         return self._bases.find(size) is not None
 
     def set_pool(self, size: Size, count: int) -> None:
-        self._pool.set_target(size, count)
+        self._pool.set_targets({size: count})
 
     def set_template_pools(self, wanted: Mapping[str, int], room: int) -> None:
         self._restorer.set_pools(wanted, room)

@@ -17,9 +17,9 @@ from sandlot_worker.machines.claiming import from_pool
 from sandlot_worker.machines.layer_memory import LayerMemory
 from sandlot_worker.machines.lineage import Ancestry, Inheritance
 from sandlot_worker.machines.machine import Machine
+from sandlot_worker.machines.pool import Pool
 from sandlot_worker.machines.shelf import ShelfKeeper
 from sandlot_worker.machines.starter import RESTORE_TIMEOUT_S, Starter, again_if_stalled, starting
-from sandlot_worker.machines.template_pools import TemplatePools
 from sandlot_worker.vmm.interface import SavedState
 
 
@@ -33,7 +33,7 @@ class Restorer:
         self._keeper = keeper
         self._shelf = keeper.shelf
         self._memory = LayerMemory(starter.layout.disks)
-        self._pools = TemplatePools(self._clone_for_pool)
+        self._pools = Pool(self._clone_for_pool)
 
     async def restore(
         self,
