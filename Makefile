@@ -34,7 +34,7 @@ test: dev-venv
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools
 	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients
 	@$(AS_ROOT) $(BIN)/python -m sandlot_worker.guest_image.science >/dev/null
-	$(AS_ROOT) $(PYTEST) $(ARGS)
+	$(AS_ROOT) $(PYTEST) -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 test-other-architecture: export SANDLOT_VMM = qemu

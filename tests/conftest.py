@@ -1,3 +1,7 @@
+import os
+
+import pytest
+
 pytest_plugins = [
     "tests.api_fixtures",
     "tests.s3_fixtures",
@@ -5,3 +9,31 @@ pytest_plugins = [
     "tests.stack_fixtures",
     "tests.vm_fixtures",
 ]
+
+# A folder's tests share a stack, and so run in one process. In these, each file has its own.
+_SPLIT_BY_FILE = ("deploy", "fleet", "stack")
+# These begin first, so that none of them is still running alone at the end.
+_LONGEST_FIRST = (
+    *("e2b", "state", "egress", "test_chaos", "inside", "templates", "machines", "test_fleet"),
+    *("guest", "history", "test_eks", "client", "test_regions", "test_installs"),
+)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests wait about half of the time. Each process's stacks take some 2 GiB."""
+    memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
+    return max(1, min(2 * len(os.sched_getaffinity(0)), memory_gib // 4, 8))
+
+
+def _group(item):
+    folder = item.path.parent.name
+    return item.path.stem if folder in _SPLIT_BY_FILE else folder
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    places = {group: place for place, group in enumerate(_LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(_group(item), len(places)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
