@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from sandlot_shared import wire
+from sandlot_shared.background import Background
 from sandlot_shared.retries import Routine
 from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.store import Store, history, webhooks
@@ -53,7 +54,7 @@ class Couriers:
         self._tls = ssl.create_default_context()
         self._tenants: set[str] = set()
         self._next_start = defaultdict[str, float](float)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         # Of the database's connections, most stay free for operations.
         self._turns = asyncio.Semaphore(2)
         self.routine = Routine("webhooks", self._look, _LOOK_EVERY_S)
@@ -66,8 +67,7 @@ class Couriers:
         self._tenants = await webhooks.subscribed_tenants(self._store)
         if self._tenants:
             for claim in await webhooks.claim_due(self._store, self._key, _CLAIM):
-                self._tasks.add(task := asyncio.create_task(self._serve(claim)))
-                task.add_done_callback(self._tasks.discard)
+                self._tasks.start(self._serve(claim))
 
     async def _serve(self, claim: Claim) -> None:
         try:

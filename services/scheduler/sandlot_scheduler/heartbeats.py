@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from sandlot_scheduler.egress import EgressDesk
 from sandlot_scheduler.reconcile import Reconciler
 from sandlot_scheduler.topology import Topology
+from sandlot_shared.background import Background
 from sandlot_shared.bus.subjects import sender
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.messages import Heartbeat, Report, Welcome
@@ -45,15 +46,14 @@ class Heartbeats:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._latest: dict[str, Msg] = {}
         self._mending: set[str] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
 
     async def receive(self, message: Msg) -> None:
         """A heartbeat that still waits for its turn is replaced by a newer one."""
         is_awaited = (worker_id := sender(message.subject)) in self._latest
         self._latest[worker_id] = message
         if not is_awaited:
-            self._tasks.add(task := asyncio.create_task(self._handle(worker_id)))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.start(self._handle(worker_id))
 
     async def _handle(self, worker_id: str) -> None:
         try:

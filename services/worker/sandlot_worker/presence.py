@@ -1,6 +1,5 @@
 """What the worker tells and asks the scheduler."""
 
-import asyncio
 import os
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ import nats.errors
 import structlog
 
 from sandlot_shared import keys, wire
+from sandlot_shared.background import Background
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.messages import ActivityBatch, Heartbeat, Report, Welcome, WorkerStatus
 from sandlot_shared.settings import HostSettings, WorkerSettings
@@ -35,7 +35,7 @@ class Presence:
         self._bus = bus
         self._host = host
         self._worker_id = settings.worker_id
-        self._sending: set[asyncio.Task[None]] = set()
+        self._sending = Background()
         self.pool_target = 0
         self.is_draining = False
         memory_mib = settings.worker_memory_mib or _physical_memory_mib()
@@ -95,9 +95,7 @@ class Presence:
             await self.beat([], database_id, leaving=True)
 
     def report(self, report: Report) -> None:
-        task = asyncio.create_task(self._send(report))
-        self._sending.add(task)
-        task.add_done_callback(self._sending.discard)
+        self._sending.start(self._send(report))
 
     async def send_activity(self, batch: ActivityBatch) -> None:
         await self._bus.store(self._bus.subjects.activity(self._worker_id), batch)

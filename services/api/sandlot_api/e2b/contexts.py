@@ -1,6 +1,5 @@
 """Sends a build its context, after the request that began the build has been answered."""
 
-import asyncio
 import stat
 from collections.abc import AsyncIterator
 
@@ -11,18 +10,17 @@ from sandlot_api import archives, inside
 from sandlot_api.caller import Caller
 from sandlot_api.e2b.compression import gunzipped_if_so
 from sandlot_shared import calls
+from sandlot_shared.background import Background
 from sandlot_shared.store import Store, staging
 
 log = structlog.get_logger()
 
-_sending: set[asyncio.Task[None]] = set()
+_sending = Background()
 
 
 def send_later(caller: Caller, builder_id: str, members: inside.Answers) -> None:
     """If this process ends first, the build fails for want of its upload."""
-    task = asyncio.create_task(_send(caller, builder_id, members))
-    _sending.add(task)
-    task.add_done_callback(_sending.discard)
+    _sending.start(_send(caller, builder_id, members))
 
 
 async def check_archive(store: Store, staged_id: int) -> None:

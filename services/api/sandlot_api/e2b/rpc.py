@@ -17,6 +17,7 @@ from sandlot_api.e2b import bodies, errors, tokens
 from sandlot_api.e2b.bodies import Body, Json
 from sandlot_api.e2b.errors import E2bError, NotRunning
 from sandlot_shared import wire
+from sandlot_shared.background import Background
 from sandlot_shared.lifecycle import Sandbox
 
 Messages = AsyncGenerator[Json, None]
@@ -42,7 +43,7 @@ _CODES = {
     507: "resource_exhausted",
 }
 
-_closing: set[asyncio.Future[None]] = set()
+_closing = Background()
 
 
 @dataclass(frozen=True)
@@ -129,13 +130,8 @@ async def _framed(
     except Exception as error:
         yield _end(errors.translated_inside(error))
     finally:
-        upcoming.add_done_callback(lambda _: _close(rest))
+        upcoming.add_done_callback(lambda _: _closing.start(rest.aclose()))
         upcoming.cancel()
-
-
-def _close(messages: Messages) -> None:
-    _closing.add(task := asyncio.ensure_future(messages.aclose()))
-    task.add_done_callback(_closing.discard)
 
 
 async def _frames(request: HttpRequest) -> AsyncIterator[bytes]:

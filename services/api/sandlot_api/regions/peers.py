@@ -15,6 +15,7 @@ from nacl.secret import Aead
 from nats.aio.msg import Msg
 
 from sandlot_shared import keys
+from sandlot_shared.background import Background
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import API, Subjects
 from sandlot_shared.errors import Code, Refusal
@@ -64,7 +65,7 @@ class Peers:
         self._bus = bus
         self._name = secrets.token_hex(8)
         self._awaited: dict[str, asyncio.Queue[bytes]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering = Background()
         if self.others and not settings.peer_key_file:
             raise SettingsError("SANDLOT_REGIONS needs SANDLOT_PEER_KEY_FILE, the same in each")
         key = keys.read_key(settings.peer_key_file) if settings.peer_key_file else keys.new_key()
@@ -114,8 +115,7 @@ class Peers:
             return
         question = msgspec.msgpack.decode(clear, type=_Question)
         if question.format <= _FORMAT and abs(time.time() - question.asked_at) < _FRESH_S:
-            self._answering.add(task := asyncio.create_task(self._answer(question, message.reply)))
-            task.add_done_callback(self._answering.discard)
+            self._answering.start(self._answer(question, message.reply))
 
     async def _answer(self, question: _Question, reply: str) -> None:
         """If the handler fails, the asker hears silence."""

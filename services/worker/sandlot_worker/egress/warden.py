@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import structlog
 
+from sandlot_shared.background import Background
 from sandlot_shared.egress.rules import lists_in
 from sandlot_shared.events import Activity, EgressDenied
 from sandlot_shared.messages import Order
@@ -53,7 +54,7 @@ class Warden:
         self._lists_heard = asyncio.Event()
         self._lease = messages.Lease(0, [])
         self._gateway: GatewayProcess | None = None
-        self._fetches: set[asyncio.Task[None]] = set()
+        self._fetches = Background()
 
     async def run(self, configuration: messages.Configure) -> None:
         while True:
@@ -137,9 +138,7 @@ class Warden:
 
     def _handle(self, message: messages.ToWorker) -> None:
         if isinstance(message, messages.WantSecrets) and self._gateway:
-            task = asyncio.create_task(self._pass_secrets(self._gateway, message.sandbox_id))
-            self._fetches.add(task)
-            task.add_done_callback(self._fetches.discard)
+            self._fetches.start(self._pass_secrets(self._gateway, message.sandbox_id))
         elif isinstance(message, messages.Decided):
             event, ward = message.event, self._wards.get(message.sandbox_id)
             if not (ward and isinstance(event, EgressDenied)) or _is_news(ward, event):
