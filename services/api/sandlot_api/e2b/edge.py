@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
+from sandlot_api.asgi import Explanation, refuse
 from sandlot_api.caller import Backend
 from sandlot_api.e2b import app, errors, interpreter, tokens
 from sandlot_api.e2b.errors import E2bError
-from sandlot_api.ports.front import Explanation, Front, refuse
+from sandlot_api.ports.front import Front
 from sandlot_api.ports.headers import KEY_HEADER
 from sandlot_api.ports.names import PortName
 

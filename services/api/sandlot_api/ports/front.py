@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from sandlot_api import problems
+from sandlot_api.asgi import Explanation, refuse
 from sandlot_api.caller import Backend, Caller
 from sandlot_api.ports import http, names, websocket
 from sandlot_api.ports.headers import KEY_HEADER, Translation
@@ -17,9 +16,6 @@ from sandlot_shared import wire
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.store import sandboxes, tenants
-
-# A status, a media type, and what to send as JSON.
-Explanation = tuple[int, str, object]
 
 
 class Front:
@@ -88,15 +84,6 @@ class Front:
         if key and await tenants.authenticate(backend.store, key) == sandbox.tenant_id:
             return None
         raise _private()
-
-
-async def refuse(scope: Any, send: Any, explanation: Explanation) -> None:
-    status, media_type, content = explanation
-    body = msgspec.json.encode(content)
-    headers = [(b"content-type", media_type.encode()), (b"content-length", b"%d" % len(body))]
-    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
-    await send({"type": f"{kind}.start", "status": status, "headers": headers})
-    await send({"type": f"{kind}.body", "body": body})
 
 
 def _private() -> Refusal:

@@ -5,6 +5,7 @@ from typing import Any
 
 import h11
 
+from sandlot_api.asgi import target_of
 from sandlot_api.ports.headers import Translation
 from sandlot_api.ports.tunnel import Tunnel
 from sandlot_shared.errors import Code, Refusal
@@ -15,11 +16,6 @@ _EVENTS_PER_TURN = 32
 
 class ClientGone(Exception):
     pass
-
-
-def target_of(scope: Any) -> bytes:
-    query: bytes = scope["query_string"]
-    return bytes(scope["raw_path"]) + (b"?" + query if query else b"")
 
 
 async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Translation) -> None:

@@ -8,8 +8,9 @@ from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Response
 from websockets.uri import WebSocketURI
 
+from sandlot_api.asgi import target_of
 from sandlot_api.ports.headers import Translation
-from sandlot_api.ports.http import ClientGone, target_of
+from sandlot_api.ports.http import ClientGone
 from sandlot_api.ports.tunnel import Tunnel
 from sandlot_shared import wire
 from sandlot_shared.errors import Code, Refusal

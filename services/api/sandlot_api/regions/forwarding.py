@@ -7,9 +7,9 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from sandlot_api.asgi import refuse, respond, target_of
 from sandlot_api.caller import Backend
-from sandlot_api.ports.front import as_problem, refuse
-from sandlot_api.ports.http import target_of
+from sandlot_api.ports.front import as_problem
 from sandlot_api.regions import remote
 from sandlot_api.regions.peers import PART_BYTES
 from sandlot_api.sse import MEDIA_TYPE as EVENT_STREAM
@@ -60,11 +60,8 @@ class Forwarder:
         headers = [
             *answer.headers,
             (wire.HOME_HEADER.lower().encode(), f"{home} {self._peers.urls[home]}".encode()),
-            (b"content-length", b"%d" % len(answer.body)),
         ]
-        kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
-        await send({"type": f"{kind}.start", "status": answer.status, "headers": headers})
-        await send({"type": f"{kind}.body", "body": answer.body})
+        await respond(scope, send, answer.status, headers, answer.body)
 
     async def _answer(self, scope: Any, home: str, body: bytes | None) -> remote.Answer:
         key = dict(scope["headers"]).get(b"authorization", b"").decode("latin-1").partition(" ")[2]
