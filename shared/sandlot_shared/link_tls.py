@@ -13,8 +13,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from sandlot_shared import keys
+from sandlot_shared.settings import split_address
 
 SCHEME = "tls://"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Of a worker's address, with or without the scheme."""
+    return split_address(address.removeprefix(SCHEME))
 
 
 def server_context(worker_key: bytes) -> ssl.SSLContext:

@@ -15,7 +15,6 @@ from sandlot_shared import calls, keys, link, link_tls, telemetry
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.requests import wrong_state
-from sandlot_shared.settings import split_address
 from sandlot_shared.store import OUTAGES, workers
 
 Answers = AsyncGenerator[calls.Answer, None]
@@ -220,7 +219,7 @@ async def _cut_once_lost(caller: Caller, sandbox: Sandbox, connection: link.Link
 
 async def _connect(caller: Caller, worker_id: str, worker_key: bytes) -> link.Link:
     address = await workers.address_of(caller.store, worker_id)
-    host, port = split_address(address.removeprefix(link_tls.SCHEME))
+    host, port = link_tls.host_and_port(address)
     tls = link_tls.client_context(worker_key) if address.startswith(link_tls.SCHEME) else None
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):

@@ -12,7 +12,6 @@ from sandlot_api.caller import Backend, HttpRequest, backend_of
 from sandlot_shared import link_tls, wire
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.placement import Worker
-from sandlot_shared.settings import split_address
 from sandlot_shared.store import workers
 
 _PATIENCE_S = 2
@@ -51,7 +50,7 @@ async def _require_worker(candidates: list[Worker]) -> None:
     """A heartbeat outlives its worker by some seconds, and its listener does not."""
     for worker in random.sample(candidates, min(len(candidates), _WORKERS_TRIED)):
         with suppress(OSError):
-            address = split_address(worker.status.address.removeprefix(link_tls.SCHEME))
+            address = link_tls.host_and_port(worker.status.address)
             _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _PATIENCE_S)
             writer.close()
             return
