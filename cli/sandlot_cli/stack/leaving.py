@@ -9,7 +9,7 @@ from sandlot_cli.stack.progress import Progress
 from sandlot_shared.settings import HostSettings
 from sandlot_worker.machines import HostError
 from sandlot_worker.machines.layout import Layout
-from sandlot_worker.notices import Notices
+from sandlot_worker.status_files import StatusFiles
 
 _POLL_S = 0.25
 # For a service manager to bring a worker back.
@@ -17,15 +17,15 @@ _RESTART_S = 30
 
 
 def leave(host: HostSettings, timeout_s: float) -> None:
-    notices, progress = Notices(host.data_dir), Progress()
+    status_files, progress = StatusFiles(host.data_dir), Progress()
     began = seen_at = time.monotonic()
     while True:
         held, now = with_a_vm(host), time.monotonic()
         # One that is still starting, and holds nothing, need not be waited for.
-        if (held or notices.working.exists()) and _has_worker(host):
+        if (held or status_files.working.exists()) and _has_worker(host):
             seen_at = now
-            notices.leaving.touch()  # Again and again, as a worker that starts clears it.
-            if notices.empty.exists():
+            status_files.leaving.touch()  # Again and again, as a worker that starts clears it.
+            if status_files.empty.exists():
                 return
         elif not held:
             return
@@ -37,8 +37,8 @@ def leave(host: HostSettings, timeout_s: float) -> None:
 
 
 def stay(host: HostSettings) -> None:
-    notices = Notices(host.data_dir)
-    for each in (notices.leaving, notices.empty):
+    status_files = StatusFiles(host.data_dir)
+    for each in (status_files.leaving, status_files.empty):
         each.unlink(missing_ok=True)
 
 

@@ -35,9 +35,9 @@ from sandlot_worker.gateway.outside import Outside
 from sandlot_worker.journal import Journal
 from sandlot_worker.lease import Lease
 from sandlot_worker.machines import Host, HostError
-from sandlot_worker.notices import Notices
 from sandlot_worker.presence import Presence
 from sandlot_worker.records import Records
+from sandlot_worker.status_files import StatusFiles
 
 log = structlog.get_logger()
 
@@ -84,7 +84,7 @@ class Worker:
         self._lease.on_change = self._berths.follow_lease
         self._certificate = ""
         self._pool_size = 0
-        self._notices = Notices(host_settings.data_dir)
+        self._status_files = StatusFiles(host_settings.data_dir)
         self._was_drained = False
         self._foreign_database = asyncio.Event()
 
@@ -113,7 +113,7 @@ class Worker:
         self._host.on_pool_change = self._on_pool_change
         await persist("heartbeat", self._beat)
         with suppress(OSError):  # A full disk must not keep it from its sandboxes.
-            self._notices.working.touch()
+            self._status_files.working.touch()
         log.info("working", vmm=self._host.vmm_name, accelerator=self._host.accelerator)
         stream, consumer = self._bus.subjects.order_stream, worker_name(self._worker_id)
         try:
@@ -149,7 +149,7 @@ class Worker:
 
     async def _beat(self) -> None:
         self._size_pool()
-        self._presence.is_draining = self._notices.leaving.exists()
+        self._presence.is_draining = self._status_files.leaving.exists()
         asked_at = time.monotonic()
         welcome = await self._presence.beat(self._berths.holdings(), self._database_id)
         self._pool_size = welcome.pool_size
@@ -168,9 +168,9 @@ class Worker:
     def _answer_drain(self, is_drained: bool) -> None:
         """Only at the second time: a placement may have been under way at the first."""
         if is_drained and self._was_drained:
-            self._notices.empty.touch()
+            self._status_files.empty.touch()
         elif self._was_drained:
-            self._notices.empty.unlink(missing_ok=True)
+            self._status_files.empty.unlink(missing_ok=True)
         self._was_drained = is_drained
 
     def _size_pool(self) -> None:
@@ -210,12 +210,12 @@ async def serve(settings: WorkerSettings) -> None:
         host = await Host.open(host_settings, log.info)
     except HostError as error:
         raise SettingsError(str(error)) from None
-    notices = Notices(host_settings.data_dir)
+    status_files = StatusFiles(host_settings.data_dir)
     try:
-        notices.clear()
+        status_files.clear()
         await Worker(settings, host_settings, host).run()
     finally:
-        notices.working.unlink(missing_ok=True)
+        status_files.working.unlink(missing_ok=True)
         await host.close()
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-class Notices:
+class StatusFiles:
     def __init__(self, data_dir: str) -> None:
         folder = Path(data_dir, "worker")
         self.working = folder / "working"
