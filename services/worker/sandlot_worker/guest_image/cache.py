@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sandlot_shared.files import sync_path
+
 _DIGEST = "digest"
 _UNFINISHED = ".unfinished"
 # Long enough that going back to the previous release does not mean another download.
@@ -87,16 +89,8 @@ def _build(entry: Path, build: Callable[[Path], None]) -> None:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         (unfinished / _DIGEST).write_text(digest.hexdigest())
         for path in (unfinished, *unfinished.rglob("*")):
-            _flush(path)
+            if not path.is_symlink() and (path.is_file() or path.is_dir()):
+                sync_path(path)
         unfinished.rename(entry)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    if not path.is_symlink() and (path.is_file() or path.is_dir()):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
