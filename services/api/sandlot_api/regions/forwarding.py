@@ -83,9 +83,8 @@ def _home_of(scope: Any) -> tuple[str | None, bool]:
         return region_of(found[1], *_KINDS), is_stream or bool(_STREAMS.fullmatch(found[2]))
     if scope["path"] in ("/v1/events", "/v1/snapshots"):
         query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
-        return region_of(
-            query.get("sandbox_id") or query.get("operation_id", ""), *_KINDS
-        ), is_stream
+        named = query.get("sandbox_id") or query.get("operation_id", "")
+        return region_of(named, *_KINDS), is_stream
     return None, False
 
 
@@ -104,7 +103,6 @@ async def _read(receive: Any) -> tuple[bytes | None, list[Any]]:
         size_bytes += len(message.get("body", b""))
         if not message.get("more_body"):
             is_whole = message["type"] == "http.request" and size_bytes <= _MAX_FORWARDED_BYTES
-            return b"".join(
-                each.get("body", b"") for each in messages
-            ) if is_whole else None, messages
+            body = b"".join(each.get("body", b"") for each in messages) if is_whole else None
+            return body, messages
     return None, messages

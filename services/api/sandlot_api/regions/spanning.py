@@ -19,7 +19,6 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.subscriptions import encode_cursor
 
 T = TypeVar("T")
-Places = dict[str, object]
 
 _OWN_PARAMETERS = ("regions", "cursor", "limit", "wait")
 _LONG_POLL_S = 20

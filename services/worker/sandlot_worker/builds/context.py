@@ -46,15 +46,10 @@ class Context:
         try:
             for number, member in enumerate(self._archive):
                 # tarfile would keep these, and copy the archive's into each later member.
-                member.pax_headers, self._archive.pax_headers, member.uname, member.gname = (
-                    {},
-                    {},
-                    "",
-                    "",
-                )
-                if (
-                    names_bytes := names_bytes + len(member.name + member.linkname)
-                ) > _MAX_NAMES_BYTES:
+                member.pax_headers, self._archive.pax_headers = {}, {}
+                member.uname = member.gname = ""
+                names_bytes += len(member.name + member.linkname)
+                if names_bytes > _MAX_NAMES_BYTES:
                     raise tarfile.ReadError("its names are too long")
                 if member.issparse():
                     raise tarfile.ReadError(f"{member.name[:200]!a} is stored as a sparse file")
@@ -111,10 +106,8 @@ class Context:
             )
             size_bytes = member.size * member.isreg()
             bits = kind | (member.mode & 0o7777 if mode is None else mode)
-            target, modified_s = (
-                _raw(member.linkname) * member.issym(),
-                min(max(member.mtime, 0), 2**33),
-            )
+            target = _raw(member.linkname) * member.issym()
+            modified_s = min(max(member.mtime, 0), 2**33)
             yield calls.Entry(_raw(_normal(path)), bits, size_bytes, modified_s, target, *owner)
             if size_bytes and (content := self._archive.extractfile(member)):
                 while data := content.read(_CHUNK_BYTES):
