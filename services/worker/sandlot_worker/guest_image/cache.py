@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ _KEEP_UNUSED_S = 7 * 24 * 3600
 
 # Never closed: the shared lock on each keeps its entry from being pruned while we live.
 _held: dict[Path, int] = {}
+# Or two threads would both close the descriptor that they replace.
+_replacing = threading.Lock()
 
 
 class Cache:
@@ -72,9 +75,10 @@ def _hold(entry: Path) -> bool:
         os.close(descriptor)
         return False
     os.utime(descriptor)
-    if entry in _held:
-        os.close(_held[entry])
-    _held[entry] = descriptor
+    with _replacing:
+        if entry in _held:
+            os.close(_held[entry])
+        _held[entry] = descriptor
     return True
 
 
