@@ -90,10 +90,12 @@ def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
 def _measure_on_default_stack(
     samples: Samples, stack: Stack, bare: Bare, internet: Internet, rounds: int, wanted: set[str]
 ) -> None:
-    runsc = Runsc(stack.data_dir.with_name("runsc"), ensure_guest_image(load(HostSettings)).rootfs)
-    # Or the writing back of these files and of the guest images would stall some commits.
+    # Or the writing back of new files would stall some commits.
     os.sync()
     if "create" in wanted:
+        rootfs = ensure_guest_image(load(HostSettings)).rootfs
+        runsc = Runsc(stack.data_dir.with_name("runsc"), rootfs)
+        os.sync()
         create.measure(samples, stack, bare, runsc, rounds)
     if "ls" in wanted:
         commands.measure_ls(samples, stack, rounds)

@@ -34,6 +34,14 @@ class Bare:
 
         self.run(asyncio.wait_for(fill(), 120))
 
+    def empty_pool(self) -> None:
+        async def empty() -> None:
+            self._host.set_pool(Size(), 0)
+            while any(self._host.layout.machines.iterdir()):
+                await asyncio.sleep(0.1)
+
+        self.run(asyncio.wait_for(empty(), 120))
+
     @contextmanager
     def machine(self, size: Size) -> Iterator[Machine]:
         self.prepare_base(size)

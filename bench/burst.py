@@ -23,7 +23,7 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
         _settle(stack, bare)
         with samples.timing(f"{name}, bare VMM") as lap:
             bare.launch_at_once(CREATES, lap)
-    bare.fill_pool(Size(), 0)
+    bare.empty_pool()
     samples.compare(name, f"{name}, bare VMM", at_most=1.3)
 
 

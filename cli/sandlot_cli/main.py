@@ -39,7 +39,7 @@ SANDBOX_COMMANDS = {
     "update": ("lifecycle:update", "Change sandboxes' timers and metadata."),
     "network": ("network:network", "Show or replace a sandbox's network policy."),
     "template": ("templates:app", "Build, list, tag or delete templates."),
-    "secret": ("network:secret", "Store, list or delete secrets for the egress gateway."),
+    "secret": ("secrets:secret", "Store, list or delete secrets for the egress gateway."),
     "rm": ("lifecycle:rm", "Delete sandboxes, in whatever state."),
     "events": ("viewing:events", "Show the history, oldest first."),
     "webhook": ("webhooks:app", "Have events sent to a URL; see and replay deliveries."),

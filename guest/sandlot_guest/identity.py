@@ -12,6 +12,7 @@ from sandlot_guest.connection import DONE_FRAME, Connection
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _OWN_ADDRESS = b"127.0.1.1"
+_LARGEST_HOSTS_BYTES = 1024 * 1024
 
 
 class Identity:
@@ -33,16 +34,22 @@ class Identity:
         if hostname:
             _overwrite(b"/etc/hostname", hostname + b"\n")
             _overwrite(b"/etc/machine-id", machine_id + b"\n")
-            _overwrite(b"/etc/hosts", _hosts_naming(hostname))
+            if hosts := _hosts_naming(hostname):
+                _overwrite(b"/etc/hosts", hosts)
 
 
-def _hosts_naming(hostname: bytes) -> bytes:
-    """/etc/hosts with the user's lines kept. sudo stalls on a hostname that is not in it."""
+def _hosts_naming(hostname: bytes) -> bytes | None:
+    """/etc/hosts with the user's lines kept. sudo stalls on a hostname that is not in it.
+
+    None if it is so large that the agent would stall, or run out of memory after its answer.
+    """
     text = b"127.0.0.1\tlocalhost\n"
     with suppress(OSError):
         fd = os.open(b"/etc/hosts", os.O_RDONLY | os.O_NONBLOCK)
         try:
-            text = os.read(fd, os.fstat(fd).st_size)
+            if (size := os.fstat(fd).st_size) > _LARGEST_HOSTS_BYTES:
+                return None
+            text = os.read(fd, size)
         finally:
             os.close(fd)
     lines = [line for line in text.splitlines() if line.split()[:1] != [_OWN_ADDRESS]]

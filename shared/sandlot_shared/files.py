@@ -12,7 +12,11 @@ _CHUNK_BYTES = 1024 * 1024
 
 def reflink(source: Path, target: Path) -> None:
     with source.open("rb") as original, target.open("xb") as copy:
-        fcntl.ioctl(copy, _FICLONE, original.fileno())
+        share_extents(original.fileno(), copy.fileno())
+
+
+def share_extents(source_fd: int, target_fd: int) -> None:
+    fcntl.ioctl(target_fd, _FICLONE, source_fd)
 
 
 def data_chunks(fd: int) -> Iterator[tuple[int, bytes]]:

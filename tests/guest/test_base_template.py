@@ -68,6 +68,13 @@ async def test_prepare_gives_a_new_identity_and_keeps_the_users_hosts(guest):
     assert (result.stdout, result.stderr) == (b"root\n", b"")
 
 
+async def test_prepare_leaves_a_huge_hosts_file_alone(guest):
+    await guest.sh("cp /etc/hosts /root/hosts && truncate -s 2G /etc/hosts", user="root")
+    await guest.agent.prepare("third")
+    told = await guest.sh("hostname; stat -c %s /etc/hosts; cp /root/hosts /etc", user="root")
+    assert told.split() == ["third", str(2 << 30)]
+
+
 async def test_prepare_sets_the_clock(guest):
     await guest.sh("date -s 2001-01-01", user="root")
     before = int(time.time())

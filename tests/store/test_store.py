@@ -49,6 +49,15 @@ async def test_racing_writers_all_land_on_one_stream(store):
     assert [each.version for each in recorded] == list(range(1, 23))
 
 
+async def test_a_stale_placement_is_decided_again_even_if_it_would_overbook(store):
+    *others, last = [await create(store) for _ in range(STATUS.slots)]
+    stale = await sandboxes.load(store, last)
+    for each in (*others, last):
+        await streams.execute(store, each, place_command(each))
+    change = await streams.execute(store, last, place_command(last), loaded=stale)
+    assert change.events == []
+
+
 async def test_racing_placements_never_overfill_a_worker(store):
     ids = [await create(store) for _ in range(3 * STATUS.slots)]
     places = (streams.execute(store, each, place_command(each)) for each in ids)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 
 import msgspec
@@ -41,6 +42,21 @@ async def test_a_paused_guest_does_nothing_until_it_is_resumed(restore):
     await machine.vm.resume()
     assert not machine.vm.paused
     assert await call == "awake"
+
+
+async def test_the_clock_is_right_however_long_a_resume_takes(restore, monkeypatch):
+    machine = await restore()
+    await machine.pause()
+    resume, delay_s = machine.vm.resume, 3
+
+    async def late_resume():
+        await asyncio.sleep(delay_s)
+        await resume()
+
+    monkeypatch.setattr(machine.vm, "resume", late_resume)
+    asked_at = time.time()
+    await machine.resume()
+    assert float(await output_of(machine.agent, "date +%s.%N")) >= asked_at + delay_s
 
 
 async def test_the_console_keeps_only_its_end(restore):

@@ -10,7 +10,7 @@ import structlog
 from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from sandlot_cli.stack.progress import Progress
-from sandlot_cli.stack.runtime import Runtime
+from sandlot_cli.stack.runtime import CRASH_LOOP_DEATHS, Runtime
 from sandlot_shared.errors import Refusal
 from sandlot_shared.ids import Kind, new_id
 from sandlot_shared.lifecycle import Sandbox, commands
@@ -22,7 +22,6 @@ from sandlot_worker.machines.records import MachineFiles
 _POLL_S = 0.1
 # Time for the supervisor to bring a process back, and for a worker to report again.
 _PATIENCE_S = 15
-_CRASH_LOOP_DEATHS = 4
 # Time for the scheduler to hand the capacity that a suspend freed to a sandbox in the queue.
 _PLACEMENT_S = 2
 
@@ -133,7 +132,7 @@ class _Drain:
             if not (process.is_alive() or roster.supervisor.is_alive()):
                 raise Broken(f"{name} is not running, and has no supervisor to restart it")
             deaths = roster.early_deaths.get(name, 0) - self._deaths_before.get(name, 0)
-            if deaths >= _CRASH_LOOP_DEATHS:
+            if deaths >= CRASH_LOOP_DEATHS:
                 raise Broken(f"{name} keeps dying")
 
     async def _check_workers(self, store: Store, placed: Iterable[Sandbox]) -> None:

@@ -18,14 +18,13 @@ from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.progress import Progress
-from sandlot_cli.stack.runtime import Runtime
+from sandlot_cli.stack.runtime import CRASH_LOOP_DEATHS, Runtime
 from sandlot_shared.bus.connection import tls_context
 from sandlot_shared.settings import ControlSettings, ServiceSettings, load
 from sandlot_shared.store import OUTAGES, open_store, tenants
 
 T = TypeVar("T")
 
-_CRASH_LOOP_DEATHS = 4
 _OUTSIDE_PATIENCE_S = 10
 # Recovery of the database, or the first boot of a guest, on a busy host with an emulated CPU.
 _START_PATIENCE_S = 300
@@ -110,7 +109,7 @@ class Readiness:
             if not self._supervisor.is_alive():
                 raise self._failure("the supervisor has ended", "supervisor")
             for name, deaths in self._early_deaths().items():
-                if deaths - self._deaths_before.get(name, 0) >= _CRASH_LOOP_DEATHS:
+                if deaths - self._deaths_before.get(name, 0) >= CRASH_LOOP_DEATHS:
                     raise self._failure(f"{name} keeps dying as it starts", name)
             if state.outcome and (state.seconds_since_start or 0) > patience_s:
                 raise CliError(f"{state.outcome.exception()}. Logs are in {self._folder.logs}")

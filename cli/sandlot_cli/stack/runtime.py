@@ -14,6 +14,9 @@ from sandlot_cli.stack.processes import Process, Program
 
 T = TypeVar("T")
 
+# So many early deaths of one program, and nobody waits for it any longer.
+CRASH_LOOP_DEATHS = 4
+
 
 class Roster(Struct):
     """Written by the supervisor. Each program's latest process, in the order of starting."""

@@ -1,5 +1,6 @@
 """All that a placement looks at, in one round trip."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from sandlot_shared.lifecycle import Sandbox
@@ -33,5 +34,5 @@ async def view(store: Store) -> View:
     return View(
         [sandboxes.decode(each) for each in waiting],
         {row[0]: workers.from_row(row) for row in fleet},
-        {row[0]: quotas.from_row(row) for row in accounts},
+        defaultdict(Account, {row[0]: quotas.from_row(row) for row in accounts}),
     )

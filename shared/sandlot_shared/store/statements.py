@@ -15,7 +15,10 @@ class Statement(NamedTuple):
 
 
 def as_one(statements: Sequence[Statement]) -> Statement:
-    """They run in no set order, and none sees what another writes, so each needs its own table."""
+    """The first runs first, so its error is the one raised. The others run in no set order.
+
+    None sees what another writes, so each needs its own table.
+    """
     text = _joined(tuple((each.text, len(each.values)) for each in statements))
     return Statement(text, list(chain.from_iterable(each.values for each in statements)))
 

@@ -4,9 +4,8 @@ import fcntl
 import os
 from pathlib import Path
 
-from sandlot_shared.files import data_chunks
+from sandlot_shared.files import data_chunks, share_extents
 
-_FICLONE = 0x40049409
 _ALL_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
 
@@ -16,7 +15,7 @@ def unnamed_reflink(source: Path, folder: Path) -> int:
     try:
         os.fchmod(fd, 0o666)
         with source.open("rb") as original:
-            fcntl.ioctl(fd, _FICLONE, original.fileno())
+            share_extents(original.fileno(), fd)
     except BaseException:
         os.close(fd)
         raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from sandlot_worker.vmm.interface import Vm, VmmError
 _CONTROL_TIMEOUT_S = 30
 _LAST_WORDS_TIMEOUT_S = 2
 _CONSOLE_CHARACTERS = 2000
+_TOLERATED_CLOCK_LAG_S = 0.05
 
 log = structlog.get_logger()
 
@@ -85,14 +87,19 @@ class Machine:
 
     async def run_and_prepare(self, hostname: str | None) -> None:
         """The request is on its way to the guest while the VMM starts the CPUs."""
+        asked_at = time.monotonic()
         running = asyncio.create_task(self._set_paused(False))
         prepared = asyncio.create_task(self.agent.prepare(hostname))
         try:
             await uninterrupted(running)
+            lag_s = time.monotonic() - asked_at
             await prepared
         finally:
             if not prepared.cancel() and not prepared.cancelled():
                 prepared.exception()  # Else asyncio logs it as never retrieved.
+        # The time in the request aged while the CPUs stood still.
+        if lag_s > _TOLERATED_CLOCK_LAG_S:
+            await self.agent.prepare(None)
 
     async def set_paused(self, paused: bool) -> None:
         """Stop or start the CPUs, without a word to the guest."""
