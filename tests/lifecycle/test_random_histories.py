@@ -141,7 +141,9 @@ class World:
     def deliver_report(self):
         if self.reports:
             order, outcome = self.random.choice(self.reports[-3:])
-            self.model.report(order, **outcome)
+            is_alive = self.model.sandbox.instance in self.worker.vms.keys() - self.worker.ended
+            recorded = self.model.report(order, **outcome)
+            assert not (is_alive and "sandbox.failed" in recorded)
 
     def deliver_transfer(self):
         if self.transfers:

@@ -49,6 +49,17 @@ def test_a_wake_fetches_what_the_worker_lacks_and_a_failure_leaves_it_suspended(
     assert (sandbox.state, sandbox.layer, sandbox.reserved_on) == ("suspended", layer, None)
 
 
+def test_a_repeated_report_of_a_missing_layer_does_not_fail_the_woken_vm():
+    model = Model().running().suspended()
+    model.request("wake")
+    first = model.place().order
+    model.report(first, phase=Phase.STOPPED, lacks_layer=True)
+    model.transferred()
+    model.report(source="snapshot")
+    assert model.report(first, phase=Phase.STOPPED, lacks_layer=True) == []
+    assert model.sandbox.state == "running"
+
+
 def test_the_end_of_a_replaced_vm_does_not_fail_its_replacement():
     model = Model().running()
     model.stored("snapshot")

@@ -18,8 +18,9 @@ def observe(draft: Draft, report: Report) -> None:
     sandbox, active = draft.sandbox, draft.sandbox.active
     if report.epoch != sandbox.epoch:
         return
-    ended = report.phase == Phase.STOPPED and report.instance == sandbox.instance
-    if ended and sandbox.has_vm and not sandbox.ending:
+    # One that lacked its layer had not begun: after the fetch, the same instance is started.
+    ended = report.phase == Phase.STOPPED and not report.lacks_layer
+    if ended and report.instance == sandbox.instance and sandbox.has_vm and not sandbox.ending:
         # A VM that has ended stays ended, so this holds whichever order the worker saw last.
         _vm_ended(draft, report)
     elif active and active.stage == "worker" and report.version == sandbox.goal_version:
