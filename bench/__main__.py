@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -52,7 +53,7 @@ def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> N
     if picture and "create" not in wanted:
         sys.exit("--picture needs the section `create`")
     vmm = "no VM" if wanted == {"scale"} else _measure_with_vms(samples, rounds, wanted)
-    if "scale" in wanted:
+    if _begins("scale", wanted):
         scale.measure(samples, rounds)
     machine = f"{os.cpu_count()} cores, {os.uname().machine}, {vmm}"
     print(f"\n{machine}\n")
@@ -60,6 +61,13 @@ def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> N
     if picture:
         plot.draw(samples, machine, picture)
     sys.exit(0 if passed else 1)
+
+
+def _begins(section: Section, wanted: set[str]) -> bool:
+    """Says so, since the figures come only at the end."""
+    if section in wanted:
+        print(f"{time.strftime('%X')} Measuring {section}", file=sys.stderr)
+    return section in wanted
 
 
 def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
@@ -73,16 +81,16 @@ def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
             if wanted.intersection(get_args(OnDefaultStack)):
                 with running_stack(folder, internet.settings) as stack:
                     _measure_on_default_stack(samples, stack, bare, internet, rounds, wanted)
-            if "burst" in wanted:
+            if _begins("burst", wanted):
                 with running_stack(folder / "burst", {"pool_size": burst.POOL}) as stack:
                     burst.measure(samples, stack, bare, few)
-            if "profile" in wanted:
+            if _begins("profile", wanted):
                 with (
                     collector() as collected,
                     running_stack(folder / "traced", {"otlp_endpoint": collected.url}) as stack,
                 ):
                     profile.measure(samples, stack, collected.spans, rounds)
-            if "up" in wanted:
+            if _begins("up", wanted):
                 commands.measure_up(samples, folder / "up", few)
             return bare.vmm
 
@@ -92,24 +100,24 @@ def _measure_on_default_stack(
 ) -> None:
     # Or the writing back of new files would stall some commits.
     os.sync()
-    if "create" in wanted:
+    if _begins("create", wanted):
         rootfs = ensure_guest_image(load(HostSettings)).rootfs
         runsc = Runsc(stack.data_dir.with_name("runsc"), rootfs)
         os.sync()
         create.measure(samples, stack, bare, runsc, rounds)
-    if "ls" in wanted:
+    if _begins("ls", wanted):
         commands.measure_ls(samples, stack, rounds)
-    if "idle" in wanted:
+    if _begins("idle", wanted):
         idle.measure(samples, stack, rounds)
-    if "suspend" in wanted:
+    if _begins("suspend", wanted):
         suspend.measure(samples, stack, bare, max(1, rounds * 5 // 12))
-    if "egress" in wanted:
+    if _begins("egress", wanted):
         egress.measure(samples, stack, internet, rounds)
-    if "inside" in wanted:
+    if _begins("inside", wanted):
         inside.measure(samples, stack, bare, rounds)
-    if "e2b" in wanted:
+    if _begins("e2b", wanted):
         e2b.measure(samples, stack, rounds)
-    if "subscribers" in wanted:
+    if _begins("subscribers", wanted):
         subscribers.measure(samples, stack, rounds)
 
 

@@ -58,6 +58,8 @@ def _attached(samples: Samples, stack: Stack, count: int) -> Iterator[None]:
     ours, theirs = multiprocessing.Pipe()
     arguments = (theirs, stack.url, stack.api_key, stack.client.event_cursor(), count)
     (readers := multiprocessing.Process(target=_subscribe, args=arguments, daemon=True)).start()
+    # Or the readers' death would not end the wait.
+    theirs.close()
     ours.recv()
     yield
     _settle(stack)
