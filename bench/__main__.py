@@ -17,6 +17,7 @@ from bench import (
     create,
     e2b,
     egress,
+    floor,
     idle,
     inside,
     plot,
@@ -103,8 +104,9 @@ def _measure_on_default_stack(
     if _begins("create", wanted):
         rootfs = ensure_guest_image(load(HostSettings)).rootfs
         runsc = Runsc(stack.data_dir.with_name("runsc"), rootfs)
-        os.sync()
-        create.measure(samples, stack, bare, runsc, rounds)
+        with floor.skeleton(stack.data_dir.with_name("floor")) as skeleton:
+            os.sync()
+            create.measure(samples, stack, bare, runsc, skeleton, rounds)
     if _begins("ls", wanted):
         commands.measure_ls(samples, stack, rounds)
     if _begins("idle", wanted):

@@ -6,6 +6,7 @@ from itertools import count
 import msgspec
 
 from bench.bare import Bare
+from bench.floor import Pass
 from bench.runsc import Runsc
 from bench.samples import Samples
 from bench.stack import Stack
@@ -23,7 +24,9 @@ _MOST_WARM_UPS = 30
 _QUIET_S = 0.1
 
 
-def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: int) -> None:
+def measure(
+    samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, skeleton: Pass, rounds: int
+) -> None:
     """Subjects and baselines take turns, so that drift in the machine's speed hits all alike."""
     for size in (_POOLED, _SNAPSHOTTED):
         bare.prepare_base(size)
@@ -47,6 +50,7 @@ def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: in
             lap()
         _settle(stack, bare)
         _time_pause_and_wake(samples, sleeper)
+        _time_skeleton(samples, skeleton)
         if number % 3 == 0:
             _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
         if number % 12 == 0:
@@ -63,6 +67,23 @@ def measure(samples: Samples, stack: Stack, bare: Bare, runsc: Runsc, rounds: in
         samples.compare(f"{source}: create + true", f"{source}, bare VMM: start + true", at_most)
     for name in ("pause", "wake from pause"):
         samples.compare(name, RUNSC, at_most=0.1)
+    _judge_floors(samples)
+
+
+def _judge_floors(samples: Samples) -> None:
+    """No code in Sandlot's place could take less than the skeleton and the bare VMM together."""
+    for name in ("start", "start + true"):
+        floor = sum(map(samples.percentile, ("skeleton: create", f"warm_pool, bare VMM: {name}")))
+        samples.judge(f"floor: skeleton + bare {name} / {RUNSC}", floor / samples.percentile(RUNSC))
+    samples.compare("skeleton: pause", RUNSC)
+
+
+def _time_skeleton(samples: Samples, skeleton: Pass) -> None:
+    for kind in ("create", "pause"):
+        time.sleep(_QUIET_S)
+        with samples.timing(f"skeleton: {kind}") as lap:
+            skeleton(kind)
+            lap()
 
 
 def _time_pause_and_wake(samples: Samples, box: Sandbox) -> None:
