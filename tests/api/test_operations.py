@@ -147,6 +147,8 @@ def test_history_pages_in_order_and_streams_without_a_gap(api):
     with api.events("GET", f"/v1/events?sandbox_id={box}", resume) as stream:
         streamed = [next(stream)[2] for _ in range(2)]
         api.do("delete", box)
-        streamed += [next(stream)[2] for _ in range(4)]
-    assert streamed == api.history(sandbox_id=box)[8:]
+        # The VM's last sample of usage comes before, among or after the delete's events.
+        while [each["type"] for each in streamed].count("operation.succeeded") < 2:
+            streamed.append(next(stream)[2])
+    assert streamed == api.history(sandbox_id=box)[8:][: len(streamed)]
     assert streamed[-2]["type"] == "sandbox.deleted"
