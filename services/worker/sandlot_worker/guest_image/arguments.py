@@ -17,6 +17,9 @@ _ALWAYS = (
     "noautogroup",
     # A huge page is copied whole when a clone first writes to it, and snapshotted whole.
     "transparent_hugepage=madvise",
+    # By default these two wake an idle guest three times a second.
+    "sysctl.vm.compaction_proactiveness=0",
+    "sysctl.vm.stat_interval=20",
     # The kernel hands these to the agent as its environment. Without a fixed hash seed,
     # Python would ask for randomness before there is any.
     "PYTHONHOME=/usr",
