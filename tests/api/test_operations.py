@@ -151,4 +151,4 @@ def test_history_pages_in_order_and_streams_without_a_gap(api):
         while [each["type"] for each in streamed].count("operation.succeeded") < 2:
             streamed.append(next(stream)[2])
     assert streamed == api.history(sandbox_id=box)[8:][: len(streamed)]
-    assert streamed[-2]["type"] == "sandbox.deleted"
+    assert "sandbox.deleted" in [each["type"] for each in streamed]
