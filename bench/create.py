@@ -1,6 +1,8 @@
 """Create until running, and until `true` has returned, from each source; pause and wake."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -49,8 +51,10 @@ def measure(
             box.run("true", check=True)
             lap()
         _settle(stack, bare)
-        _time_pause_and_wake(samples, sleeper)
-        _time_skeleton(samples, skeleton)
+        _time_after_quiet(samples, "pause", sleeper.pause)
+        _time_after_quiet(samples, "wake from pause", sleeper.wake)
+        for kind in ("create", "pause"):
+            _time_after_quiet(samples, f"skeleton: {kind}", partial(skeleton, kind))
         if number % 3 == 0:
             _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
         if number % 12 == 0:
@@ -71,27 +75,18 @@ def measure(
 
 
 def _judge_floors(samples: Samples) -> None:
-    """No code in Sandlot's place could take less than the skeleton and the bare VMM together."""
+    """What a create would take if Sandlot's own logic were free."""
     for name in ("start", "start + true"):
         floor = sum(map(samples.percentile, ("skeleton: create", f"warm_pool, bare VMM: {name}")))
         samples.judge(f"floor: skeleton + bare {name} / {RUNSC}", floor / samples.percentile(RUNSC))
     samples.compare("skeleton: pause", RUNSC)
 
 
-def _time_skeleton(samples: Samples, skeleton: Pass) -> None:
-    for kind in ("create", "pause"):
-        time.sleep(_QUIET_S)
-        with samples.timing(f"skeleton: {kind}") as lap:
-            skeleton(kind)
-            lap()
-
-
-def _time_pause_and_wake(samples: Samples, box: Sandbox) -> None:
-    for name, step in ("pause", box.pause), ("wake from pause", box.wake):
-        time.sleep(_QUIET_S)
-        with samples.timing(name) as lap:
-            step()
-            lap()
+def _time_after_quiet(samples: Samples, name: str, step: Callable[[], object]) -> None:
+    time.sleep(_QUIET_S)
+    with samples.timing(name) as lap:
+        step()
+        lap()
 
 
 def _time_both(samples: Samples, stack: Stack, bare: Bare, source: str, size: Size) -> None:

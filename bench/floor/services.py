@@ -16,6 +16,7 @@ import uvloop
 from nats.js.api import RePublish
 
 from sandlot_shared.settings import split_address
+from sandlot_shared.store import open_store
 
 _TABLE = """
 CREATE TABLE IF NOT EXISTS log (id serial, kind text, is_relayed boolean DEFAULT false);
@@ -94,17 +95,8 @@ async def _consume(bus: nats.NATS, subject: str, handle) -> None:
 async def main(role: str) -> None:
     credentials = os.environ["SANDLOT_NATS_CREDENTIALS_FILE"]
     bus = await nats.connect(os.environ["SANDLOT_NATS_URL"], user_credentials=credentials)
-    await {"api": api, "scheduler": scheduler, "worker": worker}[role](await _pool(), bus)
-
-
-@_patiently
-async def _pool() -> asyncpg.Pool:
-    url = os.environ["SANDLOT_DATABASE_URL"]
-    return await asyncpg.create_pool(url, min_size=1, reset=_keep_session)
-
-
-async def _keep_session(_: asyncpg.Connection) -> None:
-    """The pool's reset would be one more round trip."""
+    store = await open_store(os.environ["SANDLOT_DATABASE_URL"], "local", patience_s=60)
+    await {"api": api, "scheduler": scheduler, "worker": worker}[role](store.pool, bus)
 
 
 if __name__ == "__main__":
