@@ -150,5 +150,8 @@ def test_history_pages_in_order_and_streams_without_a_gap(api):
         # The VM's last sample of usage comes before, among or after the delete's events.
         while [each["type"] for each in streamed].count("operation.succeeded") < 2:
             streamed.append(next(stream)[2])
-    assert streamed == api.history(sandbox_id=box)[8:][: len(streamed)]
-    assert "sandbox.deleted" in [each["type"] for each in streamed]
+    recorded = api.history(sandbox_id=box)[8:]
+    assert streamed == recorded[: len(streamed)]
+    assert all(each["type"] == "usage.sampled" for each in recorded[len(streamed) :])
+    lifecycle = [each["type"] for each in streamed if each["type"] != "usage.sampled"]
+    assert (len(lifecycle), lifecycle[-2]) == (6, "sandbox.deleted")
