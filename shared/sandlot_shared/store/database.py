@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 import asyncpg
 import msgspec
@@ -11,11 +11,8 @@ import tenacity
 from sandlot_shared.retries import log_retry
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store.migrate import migrate
-
-if TYPE_CHECKING:
-    Connection: TypeAlias = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
+from sandlot_shared.store.pool import Connection as Connection
+from sandlot_shared.store.pool import Pool
 
 # What a server that is down, starting or stopping raises.
 OUTAGES = (
@@ -33,7 +30,7 @@ _QUERY_TIMEOUT_S = 30
 
 @dataclass
 class Store:
-    pool: "asyncpg.Pool[asyncpg.Record]"
+    pool: Pool
     region: str
     database_id: str
     after_append: list[Callable[[Sequence[object]], Awaitable[None]]] = field(default_factory=list)
@@ -68,7 +65,7 @@ async def open_store(database_url: str, region: str, patience_s: float | None = 
     except BaseException:
         pool.terminate()
         raise
-    return Store(pool, region, cell["database_id"])
+    return Store(Pool(pool), region, cell["database_id"])
 
 
 async def _create_pool(database_url: str) -> "asyncpg.Pool[asyncpg.Record]":
