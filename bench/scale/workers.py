@@ -59,7 +59,7 @@ async def _work(bus: Bus, number: int, database_id: str, held: dict[str, Report]
         report = held[order.sandbox_id] = _done(order)
         if order.goal == Phase.GONE:
             del held[order.sandbox_id]
-        await bus.store(bus.subjects.reports(worker_id), report)
+        await bus.post(bus.subjects.reports(worker_id), report)
 
     await asyncio.sleep(_HEARTBEAT_S * number / WORKERS)
     while not await beat():

@@ -125,6 +125,6 @@ class Dispatcher:
 
     async def _send(self, subject: str, order: Order | Transfer) -> None:
         try:
-            await self._bus.store(subject, order)
+            await self._bus.post(subject, order)
         except nats.errors.Error as error:
             log.warning("could not send an order", error=repr(error))

@@ -113,7 +113,7 @@ class Presence:
 
     async def _send(self, report: Report) -> None:
         try:
-            await self._bus.store(self._bus.subjects.reports(self._worker_id), report)
+            await self._bus.post(self._bus.subjects.reports(self._worker_id), report)
         except nats.errors.Error as error:
             log.warning("a report waits for the next heartbeat", error=repr(error))
 

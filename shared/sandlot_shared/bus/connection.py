@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from types import UnionType
 from typing import Any, TypeVar
 
@@ -13,8 +14,8 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
-from sandlot_shared.retries import persist
 from sandlot_shared.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()
@@ -22,9 +23,8 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 REPLY_TIMEOUT_S = 5.0
-# A restarted server has forgotten the open pull, so this is also the delay after a restart.
-_PULL_TIMEOUT_S = 2.0
-_HANDLERS_AT_ONCE = 32
+# An acknowledgement makes the server write, and the operation's next steps would wait for that.
+_ANSWER_AFTER_S = 0.05
 
 
 class Bus:
@@ -62,12 +62,14 @@ class Bus:
         ack = await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
         return not ack.duplicate
 
+    async def post(self, subject: str, message: Any) -> None:
+        """Into a stream, with no receipt: for what is sent again if it was lost."""
+        await self._publish_now(subject, msgspec.json.encode(message))
+
     async def announce_append(self) -> None:
         """Only for speed: the relay also looks by itself."""
         with suppress(nats.errors.Error):
-            await self.client.publish(self.subjects.appended)
-        # The client writes in a task of its own, which would otherwise wait for the caller's work.
-        await asyncio.sleep(0)
+            await self._publish_now(self.subjects.appended, b"")
 
     async def consume(
         self,
@@ -80,30 +82,30 @@ class Bus:
 
         Handlers run side by side. A message comes again until one has returned for it.
         """
-        subscription = await self.jetstream.pull_subscribe_bind(consumer=consumer, stream=stream)
         decoder = msgspec.json.Decoder(kind)
-        room = asyncio.Semaphore(_HANDLERS_AT_ONCE)
 
         async def deliver(message: Msg) -> None:
             try:
-                await _deliver(message, decoder, handle)
+                answer = await _handled(message, decoder, handle)
+            finally:
+                puller.done()
+            await asyncio.sleep(_ANSWER_AFTER_S)
+            try:
+                await answer()
             except nats.errors.Error as error:
                 log.warning("could not acknowledge", subject=message.subject, error=repr(error))
-            finally:
-                room.release()
 
         async with asyncio.TaskGroup() as handlers:
+            puller = Puller(
+                self.client, stream, consumer, lambda each: handlers.create_task(deliver(each))
+            )
+            self.on_gap.append(puller.pull_anew)
+            await puller.run()
 
-            async def pull() -> None:
-                try:
-                    (message,) = await subscription.fetch(1, timeout=_PULL_TIMEOUT_S)
-                except TimeoutError:
-                    return
-                await room.acquire()
-                handlers.create_task(deliver(message))
-
-            while True:
-                await persist(f"pulling from {stream}", pull)
+    async def _publish_now(self, subject: str, payload: bytes) -> None:
+        await self.client.publish(subject, payload)
+        # The client writes in a task of its own, which would otherwise wait for the caller's work.
+        await asyncio.sleep(0)
 
     async def _on_error(self, error: Exception) -> None:
         log.warning("NATS error", error=repr(error))
@@ -129,19 +131,18 @@ def tls_context(settings: ServiceSettings) -> ssl.SSLContext | None:
         raise SettingsError(f"SANDLOT_NATS_CA_FILE={settings.nats_ca_file}: {error}") from None
 
 
-async def _deliver(
+async def _handled(
     message: Msg, decoder: msgspec.json.Decoder[T], handle: Callable[[str, T], Awaitable[None]]
-) -> None:
+) -> Callable[[], Awaitable[None]]:
+    """Returns the answer for JetStream."""
     try:
         body = decoder.decode(message.data)
     except msgspec.DecodeError as error:
         log.error("dropped an unreadable message", subject=message.subject, error=str(error))
-        await message.term()
-        return
+        return message.term
     try:
         await handle(message.subject, body)
     except Exception:
         log.exception("handling a message failed", subject=message.subject)
-        await message.nak(delay=1)
-    else:
-        await message.ack()
+        return partial(message.nak, delay=1)
+    return message.ack

@@ -1,0 +1,83 @@
+"""Takes messages from a JetStream consumer, with one pull that stays open for several.
+
+The client library's `fetch` pulls anew for each message, or holds one back to fill a batch.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js.api import Header, StatusCode
+
+log = structlog.get_logger()
+
+_PULL_LASTS_S = 2.0
+# Also how many messages a frozen process can keep from the others until they are sent again.
+_PER_PULL = 8
+_MOST_IN_HAND = 32
+_PULL = msgspec.json.encode({"batch": _PER_PULL, "expires": int(_PULL_LASTS_S * 10**9)})
+
+
+class Puller:
+    """`take` gets each message, and its owner calls `done` once for each."""
+
+    def __init__(
+        self, client: Client, stream: str, consumer: str, take: Callable[[Msg], object]
+    ) -> None:
+        self._client = client
+        self._stream = stream
+        self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        self._take = take
+        self._awaited = 0
+        self._in_hand = 0
+        self._used_up = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    def done(self) -> None:
+        self._in_hand -= 1
+        self._has_room.set()
+
+    def pull_anew(self) -> None:
+        """A restarted server has forgotten the open pull."""
+        self._used_up.set()
+
+    async def run(self) -> None:
+        inbox = self._client.new_inbox()
+        subscription = await self._client.subscribe(inbox, cb=self._on_message)
+        try:
+            while True:
+                while self._in_hand + _PER_PULL > _MOST_IN_HAND:
+                    self._has_room.clear()
+                    await self._has_room.wait()
+                await self._pull(inbox)
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def _pull(self, inbox: str) -> None:
+        """Returns once it is used up or has expired."""
+        self._awaited = _PER_PULL
+        self._used_up.clear()
+        # Pulls that waited in the client's buffer would all open at once.
+        if self._client.is_connected:
+            await self._client.publish(self._subject, _PULL, reply=inbox)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PULL_LASTS_S):
+                await self._used_up.wait()
+
+    async def _on_message(self, message: Msg) -> None:
+        if not message.reply:
+            status = (message.headers or {}).get(Header.STATUS)
+            if status != StatusCode.REQUEST_TIMEOUT:
+                log.warning("a pull was refused", stream=self._stream, status=message.headers)
+            return
+        self._in_hand += 1
+        self._take(message)
+        self._awaited -= 1
+        if self._awaited == 0:
+            self._used_up.set()
