@@ -14,6 +14,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     multiarch_triplet: str
     dynamic_loader: str
     elf_machine: int
+    # The number of a system call that the C library has no function for.
+    sched_setattr: int
     kernel_package: str
     # A bzImage wraps a compressed ELF, which the VMMs want bare. An Image boots as it is.
     kernel_format: Literal["bzImage", "Image"]
@@ -36,6 +38,7 @@ X86_64 = Architecture(
     multiarch_triplet="x86_64-linux-gnu",
     dynamic_loader="lib64/ld-linux-x86-64.so.2",
     elf_machine=62,
+    sched_setattr=314,
     kernel_package="linux-image-cloud-amd64",
     kernel_format="bzImage",
     # reboot=t resets by a triple fault. The default is the firmware, which a clone does not have.
@@ -61,6 +64,7 @@ ARM64 = Architecture(
     multiarch_triplet="aarch64-linux-gnu",
     dynamic_loader="lib/ld-linux-aarch64.so.1",
     elf_machine=183,
+    sched_setattr=274,
     kernel_package="linux-image-cloud-arm64",
     kernel_format="Image",
     kernel_arguments=(),

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandlot_worker.architectures import host_architecture
 from sandlot_worker.guest_image import GuestImage
 from sandlot_worker.host.files import bounded_memory_file
 from sandlot_worker.host.namespaces import inside
@@ -61,6 +62,7 @@ def spawn_jailed(
         "devices": list(jail.devices),
         "uid": None if jail.entered_by_command else cell.network.uid,
         "command": list(command),
+        "sched_setattr": host_architecture().sched_setattr,
     }
     log_fd = bounded_memory_file("vmm-log", _LOG_BYTES)
     try:

@@ -19,6 +19,7 @@ _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT = 0x1, 0x2, 0x4, 0x8, 0x20
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _DETACH = 0x2
 _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+_SLICE_NS = 10_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -73,6 +74,17 @@ def _become(uid: int, last_capability: int) -> None:
     os.setresuid(uid, uid, uid)
 
 
+def _take_long_turns(sched_setattr: int) -> None:
+    """Whatever wakes with a shorter slice gets the CPU at once, as a commit that left the disk.
+
+    The VMM's share stays the same. Before Linux 6.12 this changes nothing.
+    """
+    size_and_policy, unchanged = (48).to_bytes(8, sys.byteorder), bytes(8)
+    nice = os.getpriority(os.PRIO_PROCESS, 0).to_bytes(4, sys.byteorder, signed=True) + bytes(4)
+    attributes = size_and_policy + unchanged + nice + _SLICE_NS.to_bytes(8, sys.byteorder)
+    _libc.syscall(sched_setattr, 0, attributes + bytes(16), 0)
+
+
 def main() -> None:
     plan = marshal.loads(bytes.fromhex(sys.argv[1]))
     for path in plan["cgroup_files"]:
@@ -81,6 +93,7 @@ def main() -> None:
     with open("/proc/sys/kernel/cap_last_cap", "rb") as limit:
         last_capability = int(limit.read())
     os.umask(0)
+    _take_long_turns(plan["sched_setattr"])
     _call("unshare", _NEW_MOUNT_IPC_UTS_CGROUP)
     _call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
     options = f"size={plan['spare_bytes']},nr_inodes=1024,mode=755"
