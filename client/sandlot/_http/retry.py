@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception
 
-from sandlot.errors import ApiError, ConnectionFailedError
+from sandlot.errors import ApiError, ConnectionFailedError, SandlotError
 
 T = TypeVar("T")
 
@@ -32,6 +32,17 @@ class Outage:
     async def retry(
         self, attempt: Callable[[], Awaitable[T]], can_repeat: Callable[[], bool] = lambda: True
     ) -> T:
+        try:
+            return await attempt()
+        except SandlotError as error:
+            failures = [error]
+
+        async def again() -> T:
+            if failures:
+                raise failures.pop()
+            return await attempt()
+
+        # Only now, since starting it takes a tenth of a quick call's time.
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: _may_pass(error) and can_repeat()),
             stop=self._is_too_long,
@@ -39,7 +50,7 @@ class Outage:
             sleep=self._sleep,
             reraise=True,
         )
-        return await retrying(attempt)
+        return await retrying(again)
 
     def end(self) -> None:
         self._began = None
