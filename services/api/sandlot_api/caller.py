@@ -11,6 +11,7 @@ import msgspec
 from litestar import Request
 from litestar.connection import ASGIConnection
 
+from sandlot_api.fleet import Fleet
 from sandlot_api.notices import Notices
 from sandlot_api.regions.peers import Peers
 from sandlot_shared import keys
@@ -30,6 +31,7 @@ class Backend:
     store: Store
     bus: Bus
     notices: Notices
+    fleet: Fleet
     encryption_key: bytes
     ports_domain: str
     peers: Peers

@@ -12,6 +12,7 @@ import uvicorn
 from sandlot_api.app import create_app
 from sandlot_api.caller import Backend
 from sandlot_api.e2b.edge import Edge
+from sandlot_api.fleet import Fleet
 from sandlot_api.notices import Notices
 from sandlot_api.ports.front import Front
 from sandlot_api.regions import copying, remote
@@ -53,6 +54,7 @@ async def serve(settings: ApiSettings) -> None:
             store,
             bus,
             notices,
+            Fleet(store),
             key,
             settings.ports_domain,
             Peers(settings, bus),

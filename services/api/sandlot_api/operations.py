@@ -9,11 +9,13 @@ import structlog
 from litestar import Response
 
 from sandlot_api.caller import Caller
+from sandlot_api.notices import Notice
 from sandlot_shared import telemetry, wire
 from sandlot_shared.errors import Refusal
 from sandlot_shared.events import Options
 from sandlot_shared.ids import Kind, new_id
 from sandlot_shared.lifecycle import Sandbox, commands
+from sandlot_shared.lifecycle.views import with_outcome
 from sandlot_shared.store import idempotency, progress, sandboxes, streams
 
 log = structlog.get_logger()
@@ -95,7 +97,7 @@ async def get(caller: Caller, operation_id: str, wait_s: float | None) -> wire.O
 
 
 async def _until_ended(
-    caller: Caller, operation: wire.Operation, ended: asyncio.Event, wait_s: float | None
+    caller: Caller, operation: wire.Operation, ended: Notice, wait_s: float | None
 ) -> wire.Operation:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + (wait_s or 0)
@@ -103,6 +105,8 @@ async def _until_ended(
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await ended.wait()
+        if ended.cause:
+            return with_outcome(operation, ended.cause.event, ended.cause.at)
         ended.clear()
         operation = await sandboxes.operation(caller.store, caller.tenant_id, operation.id)
     return operation

@@ -10,9 +10,8 @@ from sandlot_api.inputs import invalid
 from sandlot_shared import wire
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.events import Options, Spec
-from sandlot_shared.placement import Worker, never_fits
 from sandlot_shared.recipes import Recipe
-from sandlot_shared.store import snapshots, templates, workers
+from sandlot_shared.store import snapshots, templates
 
 _NAMES_SHOWN = 20
 
@@ -25,7 +24,6 @@ class Origin(NamedTuple):
 
 async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.NetworkPolicy) -> Origin:
     """Refuses what no known worker could ever run."""
-    fleet = await workers.list_workers(caller.store)
     if body.image is not None:
         if body.snapshot_id or body.template != wire.DEFAULT_TEMPLATE:
             raise invalid("image", "does not go with a template or a snapshot_id")
@@ -39,15 +37,12 @@ async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.Network
     elif body.template == wire.DEFAULT_TEMPLATE:
         origin = Origin(specs.for_create(body, None, network))
     else:
-        origin = await _template(caller, body, specs.for_create(body, None, network), fleet)
-    if reason := never_fits(origin.spec, fleet):
-        raise Refusal(Code.UNSATISFIABLE, reason)
+        origin = await _template(caller, body, specs.for_create(body, None, network))
+    await caller.backend.fleet.refuse_unless_fits(origin.spec)
     return origin
 
 
-async def _template(
-    caller: Caller, body: wire.CreateSandbox, spec: Spec, fleet: list[Worker]
-) -> Origin:
+async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Origin:
     try:
         holder, version = await templates.resolve(caller.store, caller.tenant_id, body.template)
     except Refusal:
@@ -56,6 +51,7 @@ async def _template(
         message = f"template: there is none called {body.template}; there is {names}"
         raise Refusal(Code.UNSATISFIABLE, message) from None
     spec, saved = specs.of_template(spec, body, holder, version), version.layer.capture
+    fleet = await caller.backend.fleet.read()
     loads = not fleet or any(each.status.compatibility == saved.compatibility for each in fleet)
     # Otherwise its disk boots, and its start command runs again.
     memory = loads and spec.size == holder.spec.size

@@ -17,10 +17,9 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.events import Options, Snapshot, Spec, Timers
 from sandlot_shared.ids import Kind, new_id
 from sandlot_shared.lifecycle import Sandbox, commands
-from sandlot_shared.placement import never_fits
 from sandlot_shared.recipes import Recipe
 from sandlot_shared.sizes import Size
-from sandlot_shared.store import layers, streams, templates, variables, workers
+from sandlot_shared.store import layers, streams, templates, variables
 
 _OF_A_CAPTURE = ("sandbox_id", "tags", "pool_size")
 
@@ -75,8 +74,7 @@ async def plan_recipe(
         recipe=recipe,
         is_builder=True,
     )
-    if reason := never_fits(spec, await workers.list_workers(caller.store)):
-        raise Refusal(Code.UNSATISFIABLE, reason)
+    await caller.backend.fleet.refuse_unless_fits(spec)
     builder_id, create_id = (
         new_id(kind, caller.store.region) for kind in (Kind.SANDBOX, Kind.OPERATION)
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from sandlot_shared import events, wire
 from sandlot_shared.errors import FAULT
@@ -79,11 +80,16 @@ def _operation(
         sandbox_id=sandbox_id,
         created_at=pending.requested_at,
     )
+    return with_outcome(operation, last, at)
+
+
+def with_outcome(operation: wire.Operation, last: object, at: datetime) -> wire.Operation:
+    """As it is after its latest event."""
     if isinstance(last, events.OperationSucceeded):
-        operation.state, operation.result, operation.finished_at = "succeeded", last.result, at
-    elif isinstance(last, events.OperationFailed | events.OperationCanceled):
+        return replace(operation, state="succeeded", result=last.result, finished_at=at)
+    if isinstance(last, events.OperationFailed | events.OperationCanceled):
         cause, message = last.failure.cause, last.failure.message
-        operation.state = "failed" if isinstance(last, events.OperationFailed) else "canceled"
-        operation.error = wire.OperationError(cause, message, FAULT[cause])
-        operation.finished_at = at
+        state = "failed" if isinstance(last, events.OperationFailed) else "canceled"
+        error = wire.OperationError(cause, message, FAULT[cause])
+        return replace(operation, state=state, error=error, finished_at=at)
     return operation
