@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import shutil
 import tempfile
+import uuid
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,11 @@ from tenacity import retry, stop_after_delay, wait_fixed
 from sandlot_cli.stack import nats_server, postgres
 from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.ports import free_port
+from sandlot_scheduler.topology import Topology
+from sandlot_shared.bus import subjects
 from sandlot_shared.bus.accounts import issue_credentials, new_account_seed, server_trust
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.settings import ServiceSettings
 
 POSTGRES_IMAGE = "postgres:15-alpine"
 NATS_IMAGE = "nats:2.10-alpine"
@@ -61,6 +66,20 @@ def servers():
         database_url, nats_url = cleanup.enter_context(start(folder, seed))
         _wait_until_serving(database_url, nats_url)
         yield Servers(folder, write_file(folder / "account.seed", seed), nats_url, database_url)
+
+
+@pytest.fixture
+async def bus(servers):
+    """The scheduler's, in a region of its own, with the streams and the consumers of worker `w`."""
+    region = f"t{uuid.uuid4().hex[:8]}"
+    credentials = servers.credentials(subjects.scheduler_permissions(region))
+    settings = ServiceSettings(
+        region=region, nats_url=servers.nats_url, nats_credentials_file=credentials
+    )
+    await (bus := Bus(settings, subjects.SCHEDULER)).connect()
+    await Topology(bus).ensure("w")
+    yield bus
+    await bus.close()
 
 
 def _docker_has_images():

@@ -1,22 +1,22 @@
 """A SKELETON of api, scheduler and worker. Each row and message is a few bytes, and means nothing.
 
-It has the real path's commits and JetStream hops, in the same order, and of its reads only the
-relay's.
+It has the real path's commits and JetStream hops, in the same order and by the same pool and bus,
+and of its reads only the relay's.
 """
 
 import asyncio
 import os
 import sys
 
-import asyncpg
-import nats
-import tenacity
 import uvicorn
 import uvloop
-from nats.js.api import RePublish
 
-from sandlot_shared.settings import split_address
+from sandlot_scheduler.topology import Topology
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.bus.subjects import SCHEDULER, worker_name
+from sandlot_shared.settings import ControlSettings, load, split_address
 from sandlot_shared.store import open_store
+from sandlot_shared.store.pool import Pool
 
 _TABLE = """
 CREATE TABLE IF NOT EXISTS log (id serial, kind text, is_relayed boolean DEFAULT false);
@@ -24,18 +24,19 @@ CREATE INDEX IF NOT EXISTS unrelayed ON log (id) WHERE NOT is_relayed
 """
 _APPEND = "INSERT INTO log (kind) VALUES ($1)"
 _RELAY = "UPDATE log SET is_relayed = true WHERE NOT is_relayed RETURNING kind"
-_patiently = tenacity.retry(wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(60))
+_END_AND_RELAY = f"WITH ended AS (INSERT INTO log VALUES (DEFAULT, 'ended', true)) {_RELAY}"
+_WORKER = "w"
 
 
-async def api(database: asyncpg.Pool, bus: nats.NATS) -> None:
-    outcomes = await bus.subscribe("stored.ended")
+async def api(database: Pool, bus: Bus) -> None:
+    outcomes = await bus.client.subscribe(bus.subjects.stored_event("operation.succeeded"))
 
     async def app(scope, receive, send) -> None:
         # The outcome of a request that timed out at the start must not end this one early.
         while outcomes.pending_msgs:
             await outcomes.next_msg()
         await database.execute(_APPEND, scope["path"].removeprefix("/"))
-        await bus.publish("appended")
+        await bus.announce_append()
         await outcomes.next_msg(timeout=3)
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})
@@ -47,55 +48,42 @@ async def api(database: asyncpg.Pool, bus: nats.NATS) -> None:
     await uvicorn.Server(config).serve()
 
 
-async def scheduler(database: asyncpg.Pool, bus: nats.NATS) -> None:
-    jetstream = bus.jetstream()
+async def scheduler(database: Pool, bus: Bus) -> None:
+    subjects = bus.subjects
     await database.execute(_TABLE)
-    repeat = RePublish(src="events.>", dest="stored.>")
-    await jetstream.add_stream(name="events", subjects=["events.>"], republish=repeat)
-    for name in ("orders", "reports"):
-        await jetstream.add_stream(name=name, subjects=[name])
+    await Topology(bus).ensure(_WORKER)
 
-    async def relay(_: object = None) -> None:
+    async def relay(_: object) -> None:
         for (kind,) in await database.fetch(_RELAY):
-            if kind != "placed":
-                subject = "events.ended" if kind == "ended" else "events.requested"
-                await jetstream.publish(subject, kind.encode())
+            await bus.store(subjects.event("operation.requested"), kind)
 
-    async def on_request(kind: bytes) -> None:
-        if kind == b"create":
+    async def on_request(_: str, kind: str) -> None:
+        if kind == "create":
             await database.execute(_APPEND, "placed")
-        await jetstream.publish("orders")
+        await bus.post(subjects.orders(_WORKER), kind)
 
-    async def on_report(_: bytes) -> None:
-        await database.execute(_APPEND, "ended")
-        await relay()
+    async def on_report(_: str, kind: str) -> None:
+        await database.fetch(_END_AND_RELAY)
+        await bus.store(subjects.event("operation.succeeded"), kind)
 
-    await bus.subscribe("appended", cb=relay)
+    await bus.client.subscribe(subjects.appended, cb=relay)
     await asyncio.gather(
-        _consume(bus, "events.requested", on_request), _consume(bus, "reports", on_report)
+        bus.consume(subjects.event_stream, SCHEDULER, str, on_request),
+        bus.consume(subjects.report_stream, SCHEDULER, str, on_report),
     )
 
 
-async def worker(_: asyncpg.Pool, bus: nats.NATS) -> None:
-    jetstream = bus.jetstream()
-    await _consume(bus, "orders", lambda _: jetstream.publish("reports"))
+async def worker(_: Pool, bus: Bus) -> None:
+    async def on_order(_: str, kind: str) -> None:
+        await bus.post(bus.subjects.reports(_WORKER), kind)
 
-
-async def _consume(bus: nats.NATS, subject: str, handle) -> None:
-    subscription = await _patiently(bus.jetstream().pull_subscribe)(subject, "floor")
-    while True:
-        try:
-            (message,) = await subscription.fetch(1, timeout=2)
-        except TimeoutError:
-            continue
-        await handle(message.data)
-        await message.ack()
+    await bus.consume(bus.subjects.order_stream, worker_name(_WORKER), str, on_order)
 
 
 async def main(role: str) -> None:
-    credentials = os.environ["SANDLOT_NATS_CREDENTIALS_FILE"]
-    bus = await nats.connect(os.environ["SANDLOT_NATS_URL"], user_credentials=credentials)
-    store = await open_store(os.environ["SANDLOT_DATABASE_URL"], "local", patience_s=60)
+    settings = load(ControlSettings)
+    await (bus := Bus(settings, role)).connect()
+    store = await open_store(settings.database_url, settings.region, patience_s=60)
     await {"api": api, "scheduler": scheduler, "worker": worker}[role](store.pool, bus)
 
 

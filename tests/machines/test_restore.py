@@ -14,7 +14,7 @@ from sandlot_worker.machines import LayerMissing
 from tests.guest.support import Guest
 from tests.machines.footprint import footprint
 from tests.machines.layer_support import IDENTITY, count, start_counter
-from tests.vm_fixtures import output_of
+from tests.vm_fixtures import eventually, output_of
 
 RANDOM = "head -c 16 /dev/urandom | base64"
 
@@ -39,6 +39,18 @@ async def test_children_share_memory_but_neither_writes_nor_randomness_nor_ident
         assert facts[-3] == machine.sandbox_id
     assert len(set(facts)) == 12
     bench.check_changes(await bench.capture(children[-1]), layer)
+
+
+async def test_a_templates_pooled_clones_differ_in_randomness(bench):
+    layer = await bench.capture(await bench.launch())
+    bench.host.set_template_pools({layer: 2}, room=2)
+    try:
+        await eventually(lambda: len(bench.host._restorer._pools) == 2)
+        clones = await asyncio.gather(bench.child(layer), bench.child(layer))
+    finally:
+        bench.host.set_template_pools({}, room=0)
+    assert [each.source for each in clones] == ["warm_pool"] * 2
+    assert len({await output_of(each.agent, RANDOM) for each in clones}) == 2
 
 
 async def test_a_wake_reseeds_and_sets_the_clock_and_a_timeout_skips_the_suspension(bench):

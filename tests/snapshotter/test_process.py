@@ -6,16 +6,12 @@ import re
 import signal
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import msgspec
 import pytest
 
-from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus import subjects
-from sandlot_shared.bus.connection import Bus
-from sandlot_shared.settings import ServiceSettings
 from sandlot_shared.transfers import SnapshotterReport, Transferred
 from tests.snapshotter.conftest import transfer
 from tests.snapshotter.layers import MIB
@@ -52,15 +48,8 @@ class Service:
 
 
 @pytest.fixture
-async def service(servers, data_dir, layers, store_folder, tmp_path):
-    region = f"t{uuid.uuid4().hex[:8]}"
-    credentials = servers.credentials(subjects.scheduler_permissions(region))
-    settings = ServiceSettings(
-        region=region, nats_url=servers.nats_url, nats_credentials_file=credentials
-    )
-    bus = Bus(settings, subjects.SCHEDULER)
-    await bus.connect()
-    await Topology(bus).ensure("w")
+async def service(servers, bus, data_dir, layers, store_folder, tmp_path):
+    region = bus.subjects.region
     own = servers.credentials(subjects.snapshotter_permissions(region, "w"))
     environ = {
         "SANDLOT_REGION": region,
@@ -76,7 +65,6 @@ async def service(servers, data_dir, layers, store_folder, tmp_path):
     yield service
     service.process.terminate()
     code = service.process.wait(60)
-    await bus.close()
     assert code == 0
 
 

@@ -3,42 +3,10 @@ import asyncio
 import asyncpg
 import pytest
 
-from sandlot_shared.events import Spec
-from sandlot_shared.id_kinds import Kind, sibling_id
-from sandlot_shared.ids import new_id
-from sandlot_shared.lifecycle import commands
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store import history, open_store, projections, sandboxes, streams, workers
 from tests.store.samples import STATUS, projection_rows
-
-
-@pytest.fixture
-def database_url(servers):
-    return servers.new_database()
-
-
-@pytest.fixture
-async def store(database_url):
-    opened = await open_store(database_url, "local")
-    await workers.note_heartbeat(opened, "w1", STATUS, live=True)
-    yield opened
-    await opened.close()
-
-
-async def create(store):
-    sandbox_id, spec = new_id(Kind.SANDBOX, "local"), Spec(template="base", queue_timeout_s=1)
-    command = commands.Create(sandbox_id, "tn", spec, sibling_id(Kind.OPERATION, sandbox_id))
-    await streams.execute(store, sandbox_id, command)
-    return sandbox_id
-
-
-def place_command(sandbox_id):
-    return commands.Place(sibling_id(Kind.OPERATION, sandbox_id), "w1")
-
-
-async def request(store, sandbox_id, kind):
-    command = commands.Request(kind, new_id(Kind.OPERATION, "local"))
-    await streams.execute(store, sandbox_id, command)
+from tests.store.steps import create, place_command, request
 
 
 async def test_racing_writers_all_land_on_one_stream(store):

@@ -15,6 +15,7 @@ from sandlot_shared import calls, keys, link, link_tls, telemetry
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.requests import wrong_state
+from sandlot_shared.retries import retried
 from sandlot_shared.store import OUTAGES, workers
 
 Answers = AsyncGenerator[calls.Answer, None]
@@ -43,6 +44,15 @@ class _Moved(Exception):
 
 class _Unreachable(Exception):
     pass
+
+
+_WHILE_OUT_OF_REACH = tenacity.AsyncRetrying(
+    retry=tenacity.retry_if_exception_type((_Moved, _Unreachable)),
+    wait=tenacity.wait_exponential(0.01, max=0.5),
+    # Both, since one try can wait at the worker's gate for a whole suspend.
+    stop=tenacity.stop_after_delay(_PATIENCE_S) & tenacity.stop_after_attempt(4),
+    reraise=True,
+)
 
 
 async def call(
@@ -135,29 +145,26 @@ async def _open(
     wake: bool,
 ) -> tuple[str, Answers]:
     """Looks the sandbox and its worker up at each try: a restart changes the worker's port."""
+
+    async def attempt() -> tuple[str, Answers]:
+        nonlocal reference
+        sandbox = await _ready_for(caller, reference, request, wake)
+        reference = sandbox.id
+        answers = _exchange(caller, sandbox, request, upload)
+        try:
+            await anext(answers)
+        except Refusal as refusal:
+            if refusal.code == Code.WRONG_STATE and not wake:
+                raise _Moved from None  # A pause that the record has yet to show.
+            raise
+        return reference, answers
+
     try:
-        async for attempt in tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type((_Moved, _Unreachable)),
-            wait=tenacity.wait_exponential(0.01, max=0.5),
-            # Both, since one try can wait at the worker's gate for a whole suspend.
-            stop=tenacity.stop_after_delay(_PATIENCE_S) & tenacity.stop_after_attempt(4),
-            reraise=True,
-        ):
-            with attempt:
-                sandbox = await _ready_for(caller, reference, request, wake)
-                reference = sandbox.id
-                answers = _exchange(caller, sandbox, request, upload)
-                try:
-                    await anext(answers)
-                except Refusal as refusal:
-                    if refusal.code == Code.WRONG_STATE and not wake:
-                        raise _Moved from None  # A pause that the record has yet to show.
-                    raise
+        return await retried(_WHILE_OUT_OF_REACH, attempt)
     except _Unreachable:
         raise Refusal(Code.UNAVAILABLE, "the sandbox's worker is not answering") from None
     except _Moved:
         raise Refusal(Code.GUEST_ERROR, "the guest's agent cannot be reached") from None
-    return reference, answers
 
 
 async def _ready_for(caller: Caller, reference: str, request: calls.Call, wake: bool) -> Sandbox:

@@ -64,11 +64,10 @@ class Scheduler:
         self._topology = Topology(bus, settings.stream_replicas)
         self._dispatcher = Dispatcher(settings, store, bus, key)
         self._reconciler = Reconciler(store, self._dispatcher)
-        self._outbox = Relay(store, bus, self._topology)
-        self._relay = Routine("relay", self._outbox.drain, _TICK_S)
+        self._relay = Relay(store, bus, self._topology, _TICK_S)
         self._couriers = Couriers(settings, store, key)
         self._tenant_streams = TenantStreams(settings, store)
-        self._outbox.on_relayed.append(self._on_relayed)
+        self._relay.on_relayed.append(self._on_relayed)
         self._placer = Routine("placement", Placer(store, self._dispatcher).place_waiting, _TICK_S)
         self._forker = Routine("forks", Forker(store, self._dispatcher, key).advance, _SLOW_TICK_S)
         self._collector = Collector(settings, store, bus)
@@ -79,6 +78,7 @@ class Scheduler:
         self._dispatcher.on_fork = self._forker.nudge
         self._dispatcher.on_room = self._placer.nudge
         store.after_append.append(self._on_appended)
+        store.append_by_relay = self._relay.append
 
     async def run(self) -> None:
         bus, subjects = self._bus, self._bus.subjects
@@ -121,8 +121,8 @@ class Scheduler:
     async def _measure(self) -> None:
         endpoint, listen = self._settings.otlp_endpoint, self._settings.metrics_listen
         if endpoint or listen:
-            metrics = Metrics(self._store, lambda: self._outbox.published)
-            self._outbox.on_relayed.append(metrics.count)
+            metrics = Metrics(self._store, lambda: self._relay.published)
+            self._relay.on_relayed.append(metrics.count)
             await Routine("metrics", metrics.measure, _SLOW_TICK_S).run()
 
     async def _tidy(self) -> None:
@@ -152,7 +152,7 @@ class Scheduler:
         try:
             async with asyncio.timeout(_TICK_S):
                 await self._bus.jetstream.stream_info(self._bus.subjects.order_stream)
-                lag_s = await history.outbox_lag_s(self._store, self._outbox.published)
+                lag_s = await history.outbox_lag_s(self._store, self._relay.published)
             trouble = f"its relay is {lag_s:.0f} s behind" if lag_s > _MOST_LAG_S else ""
         except Exception:
             trouble = "JetStream or the database does not answer it"

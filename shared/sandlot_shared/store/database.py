@@ -13,6 +13,7 @@ from sandlot_shared.settings import SettingsError
 from sandlot_shared.store.migrate import migrate
 from sandlot_shared.store.pool import Connection as Connection
 from sandlot_shared.store.pool import Pool
+from sandlot_shared.store.statements import Statement
 
 # What a server that is down, starting or stopping raises.
 OUTAGES = (
@@ -34,6 +35,8 @@ class Store:
     region: str
     database_id: str
     after_append: list[Callable[[Sequence[object]], Awaitable[None]]] = field(default_factory=list)
+    append_by_relay: Callable[[Sequence[Statement]], Awaitable[bool]] | None = None
+    """In a process with a relay. False if it leaves the append to the caller."""
     """Called with what was committed."""
 
     async def close(self) -> None:

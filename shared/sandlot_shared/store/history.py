@@ -1,6 +1,7 @@
 """Reads events in the order of their positions."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import msgspec
 from sandlot_shared.events import SCHEMA_VERSION, Activity, Event, Recorded
 from sandlot_shared.store.conditions import Conditions
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.statements import Statement, then_call
 from sandlot_shared.subscriptions import START, Filter, Place
 
 EVERYTHING = Filter()
@@ -112,6 +114,14 @@ async def next_to_publish(store: Store, published: int, limit: int) -> list[Reco
     """Number what has been committed, and return what follows the last published position."""
     rows = await store.pool.fetch("SELECT * FROM relay_events($1, $2)", published, limit)
     return [_recorded(row) for row in rows]
+
+
+async def append_for_publishing(
+    store: Store, append: Sequence[Statement], published: int, limit: int
+) -> list[Recorded]:
+    """The append and then `next_to_publish`, in one commit."""
+    text, values = then_call(append, Statement("relay_events($1, $2)", (published, limit)))
+    return [_recorded(row) for row in await store.pool.fetch(text, *values)]
 
 
 async def outbox_lag_s(store: Store, published: int) -> float:

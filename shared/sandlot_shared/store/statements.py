@@ -23,6 +23,14 @@ def as_one(statements: Sequence[Statement]) -> Statement:
     return Statement(text, list(chain.from_iterable(each.values for each in statements)))
 
 
+def then_call(statements: Sequence[Statement], call: Statement) -> Statement:
+    """Like `as_one`, and selects from a volatile function, which sees what the first wrote."""
+    first, *others = statements
+    select = f"SELECT * FROM {call.text} WHERE (SELECT count(*) FROM part_0) > 0"
+    counted = Statement(f"{first.text} RETURNING 1", first.values)
+    return as_one([Statement(select, call.values), counted, *others])
+
+
 @cache
 def _joined(statements: tuple[tuple[str, int], ...]) -> str:
     texts, taken = [], 0

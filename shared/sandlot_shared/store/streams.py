@@ -69,14 +69,12 @@ async def execute(
         change = Change(before, sandbox, events, operations)
         if events:
             with telemetry.span("store.append"), _violations_explained(sandbox):
-                await _append(store, change, now, plain, companions)
+                is_relayed = await _append(store, change, now, plain, companions)
+            for announce in () if is_relayed else store.after_append:
+                await announce(events)
         return change
 
-    change = await retried(_ON_CONFLICT, attempt)
-    if change.events:
-        for announce in store.after_append:
-            await announce(change.events)
-    return change
+    return await retried(_ON_CONFLICT, attempt)
 
 
 async def _append(
@@ -85,15 +83,19 @@ async def _append(
     now: datetime,
     plain: Sequence[Statement],
     companions: Sequence[Companion],
-) -> None:
+) -> bool:
+    """Whether the relay has the events already."""
     before, sandbox, operations = change.before, change.sandbox, change.operations.values()
     record = [_insert(sandbox, change.events, now), *plain]
     rows = [*projections.main_rows(sandbox, operations), *projections.reservation(before, sandbox)]
     spent = list(_spent_secrets(sandbox, operations))
     if not (companions or spent or projections.changes_snapshot_rows(before, sandbox)):
+        is_awaited = any(each.finished_at for each in operations)
+        if is_awaited and store.append_by_relay and await store.append_by_relay(record + rows):
+            return True
         text, values = as_one(record + rows)
         await store.pool.execute(text, *values)
-        return
+        return False
     async with store.pool.acquire() as connection, connection.transaction():
         for companion in companions:
             await companion(connection)
@@ -104,6 +106,7 @@ async def _append(
         await connection.execute(text, *values)
         for holder in spent:
             await variables.erase_env(connection, holder)
+    return False
 
 
 @contextmanager

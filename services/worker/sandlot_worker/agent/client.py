@@ -45,8 +45,9 @@ class AgentClient:
         self._idle: list[Connection] = []
         self._tunnels: set[asyncio.Task[None]] = set()
 
-    async def prepare(self, hostname: str | None, *, reseed: bool = False) -> None:
-        """Set the guest's clock. A hostname also gives it that identity, and implies `reseed`."""
+    async def prepare(self, hostname: str | None, *, reseed: bool | None = None) -> None:
+        """Set the guest's clock. A hostname also gives it that identity, and by default reseeds."""
+        reseed = hostname is not None if reseed is None else reseed
         self._keep(await self._ask(lambda: requests.prepare(hostname, reseed), essential=True))
 
     async def trust(self, root_certificate: str) -> None:

@@ -35,7 +35,7 @@ def prepare(hostname: str | None, reseed: bool) -> bytes:
     name = _text("hostname", hostname)
     # Derived, so that a sandbox keeps it through a boot from a disk that was never synced.
     machine_id = hashlib.sha256(b"machine-id " + name).hexdigest()[:32].encode() if name else b""
-    entropy = os.urandom(_ENTROPY_BYTES) if name or reseed else b""
+    entropy = os.urandom(_ENTROPY_BYTES) if reseed else b""
     return _request(protocol.PREPARE, [b"%d" % time.time_ns(), name, machine_id, entropy])
 
 

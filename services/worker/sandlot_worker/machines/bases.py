@@ -94,9 +94,10 @@ class Bases:
         base.failures_in_a_row = 0
 
     async def clone_for_pool(self, size: Size) -> Machine:
-        """Rehearsed and paused."""
+        """Reseeded, rehearsed and paused."""
         base = await self.ensure(size)
         async with self.clone(base, "warm_pool", patience_s=_POOL_PATIENCE_S) as machine:
+            await machine.agent.prepare(None, reseed=True)
             await rehearse(machine)
             # Paused, it takes no CPU, and the claim has less to do.
             machine.parts.set_background(False)
@@ -175,6 +176,7 @@ class Bases:
         try:
             async with starting(machine, timeout_s), patient_for(machine, _BUILD_PATIENCE_S):
                 await self._starter.boot(machine, background=background)
+                await machine.agent.prepare(None, reseed=True)
                 await rehearse(machine)
                 await in_thread(draft.mkdir)
                 await machine.vm.save(draft, None)

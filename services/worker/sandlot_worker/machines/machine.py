@@ -86,10 +86,13 @@ class Machine:
                 raise Failed(Cause.GUEST_UNRESPONSIVE, message) from error
 
     async def run_and_prepare(self, hostname: str | None) -> None:
-        """The request is on its way to the guest while the VMM starts the CPUs."""
+        """The request is on its way to the guest while the VMM starts the CPUs.
+
+        It does not reseed: a clone has randomness of its own before it enters a pool.
+        """
         asked_at = time.monotonic()
         running = asyncio.create_task(self._set_paused(False))
-        prepared = asyncio.create_task(self.agent.prepare(hostname))
+        prepared = asyncio.create_task(self.agent.prepare(hostname, reseed=False))
         try:
             await uninterrupted(running)
             lag_s = time.monotonic() - asked_at

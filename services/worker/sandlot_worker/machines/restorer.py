@@ -115,6 +115,7 @@ class Restorer:
                     await self._load(
                         machine, folder, Inheritance(ancestry, [folder]), may_share=True
                     )
+                    await machine.agent.prepare(None, reseed=True)
                     await machine.set_paused(True)
             self._memory.keep_for(layer_id, machine)
             return machine

@@ -1,0 +1,94 @@
+"""From a commit to JetStream, and from there to a consumer."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import msgspec
+import pytest
+
+from sandlot_scheduler.relay import Relay
+from sandlot_scheduler.topology import Topology
+from sandlot_shared.bus.subjects import SCHEDULER
+from sandlot_shared.events import Recorded
+from sandlot_shared.store import history, sandboxes
+from tests.store.steps import create, request
+from tests.vm_fixtures import eventually
+
+NEVER_S = 3600
+
+
+@asynccontextmanager
+async def running(work):
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+@pytest.fixture
+async def relay(store, bus):
+    """Nothing nudges it."""
+    relay = Relay(store, bus, Topology(bus), NEVER_S)
+    store.append_by_relay = relay.append
+    return relay
+
+
+async def test_an_outcome_is_numbered_in_its_own_commit_with_all_before_it(store, relay):
+    sandbox_id = await create(store)
+    assert (await history.newest(store)).position == 0
+    await request(store, sandbox_id, "delete")
+    version = (await sandboxes.load(store, sandbox_id)).version
+    assert (await history.newest(store)).position == version > 2
+
+
+async def test_racing_outcomes_reach_the_stream_once_each_and_in_order(store, bus, relay):
+    async def nudge(_):
+        relay.nudge()
+
+    store.after_append.append(nudge)
+    stored = await bus.client.subscribe(bus.subjects.stored_event())
+    async with running(relay.run()):
+        ids = [await create(store) for _ in range(20)]
+        # Twice, so that some appends meet a conflict.
+        await asyncio.gather(*(request(store, each, "delete") for each in sorted(ids * 2)))
+        total = await store.pool.fetchval("SELECT count(*) FROM events")
+        messages = [await stored.next_msg(timeout=60) for _ in range(total)]
+    positions = [msgspec.json.decode(each.data, type=Recorded).position for each in messages]
+    assert positions == list(range(1, total + 1))
+
+
+async def test_a_consumer_takes_no_more_than_it_can_hold_and_then_all_the_rest(bus):
+    stream, taken, may_end = bus.subjects.report_stream, [], asyncio.Event()
+
+    async def handle(_, number):
+        taken.append(number)
+        await may_end.wait()
+
+    for number in range(100):
+        await bus.store(bus.subjects.reports("w"), number)
+    async with running(bus.consume(stream, SCHEDULER, int, handle)):
+        await eventually(lambda: len(taken) >= 32)
+        assert (await bus.jetstream.consumer_info(stream, SCHEDULER)).num_pending == 68
+        may_end.set()
+        async with asyncio.timeout(60):
+            while (await bus.jetstream.stream_info(stream)).state.messages:
+                await asyncio.sleep(0.05)
+    assert set(taken) == set(range(100))
+
+
+async def test_a_message_comes_again_after_its_handler_fails_and_an_unreadable_one_does_not(bus):
+    taken = []
+
+    async def handle(_, number):
+        taken.append(number)
+        assert len(taken) > 1
+
+    for message in ("no number", 7):
+        await bus.post(bus.subjects.reports("w"), message)
+    async with running(bus.consume(bus.subjects.report_stream, SCHEDULER, int, handle)):
+        await eventually(lambda: len(taken) == 2)
+        first = (await bus.jetstream.stream_info(bus.subjects.report_stream)).state.first_seq
+    assert taken == [7, 7]
+    assert first > 1
