@@ -50,7 +50,8 @@ def boot() -> None:
     _configure_network()
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     # The agent must answer while commands take all the CPU. They do not inherit its priority.
-    os.sched_setscheduler(0, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
+    # As a batch task it waits for the next tick, and does not cut in after each small write.
+    os.sched_setscheduler(0, os.SCHED_BATCH | os.SCHED_RESET_ON_FORK, os.sched_param(0))
     os.setpriority(os.PRIO_PROCESS, 0, -20)
 
 

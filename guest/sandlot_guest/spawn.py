@@ -12,6 +12,7 @@ from sandlot_guest.input import set_size
 _SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Python ignores these, and a child would inherit that.
 _IGNORED_SIGNALS = (int(signal.SIGPIPE), int(signal.SIGXFSZ))
+_USUAL_SCHEDULING = (os.SCHED_OTHER, os.sched_param(0))
 _EXIT_CODES: dict[int | None, int] = {
     **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), 127),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.ENOEXEC, errno.EISDIR, errno.ETXTBSY), 126),
@@ -77,6 +78,7 @@ def spawn(
                 setsid=True,
                 setsigmask=(),
                 setsigdef=_IGNORED_SIGNALS,
+                scheduler=_USUAL_SCHEDULING,
             )
         opened[:] = [] if their_input is None else [their_input]
         return pid, outputs, our_input if our_input >= 0 else None
