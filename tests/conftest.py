@@ -3,6 +3,7 @@ import os
 import pytest
 
 pytest_plugins = [
+    "tests.head_start",
     "tests.api_fixtures",
     "tests.s3_fixtures",
     "tests.server_fixtures",
@@ -14,8 +15,10 @@ pytest_plugins = [
 _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
 # These begin first, so that none of them is still running alone at the end.
 _LONGEST_FIRST = (
-    *("e2b", "state", "egress", "test_chaos", "inside", "templates", "machines", "test_fleet"),
-    *("guest", "history", "test_eks", "client", "test_regions", "test_installs"),
+    *("e2b", "state", "egress", "test_chaos", "machines", "templates", "test_fleet", "history"),
+    *("guest", "snapshotter", "inside", "client", "contract", "test_regions", "test_installs"),
+    *("vmm", "test_helm", "faults", "cli", "test_recovery", "test_eks", "api", "test_down_and_up"),
+    *("test_private_stack", "test_install_firecracker", "test_refusals", "test_foreground"),
 )
 
 

@@ -1,4 +1,4 @@
-"""One SeaweedFS for the session, on loopback alone. Tests keep apart by a bucket each."""
+"""A SeaweedFS, on loopback alone. Tests keep apart by a bucket each."""
 
 import itertools
 import json
@@ -133,8 +133,9 @@ class S3Server:
                         path.unlink(missing_ok=True)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3():
+    """Not for longer: at rest it takes a twentieth of a core."""
     # Not pytest's folder: a socket's path must be short.
     folder = Path(tempfile.mkdtemp(prefix="sandlot-s3-", dir="/tmp"))
     server = S3Server(folder)

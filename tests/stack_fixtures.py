@@ -25,6 +25,7 @@ from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store import open_store, tenants
+from tests.head_start import give_head_start
 
 # Of the developer's own settings, only these may reach a test's stack.
 _INHERITED = (
@@ -138,6 +139,7 @@ class Stack:
         self.environ["XDG_CONFIG_HOME"] = str(self.folder / "config")
         self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
         self.url = self.api_key = None
+        self.after_down = ExitStack()
 
     def __enter__(self):
         _live_stacks.append(self)
@@ -146,6 +148,7 @@ class Stack:
     def __exit__(self, *_):
         _live_stacks.remove(self)
         self.down(purge=True)
+        self.after_down.close()
         shutil.rmtree(self.folder)
 
     def cli(self, *arguments, check=True, timeout=500, **options):
@@ -250,18 +253,21 @@ def settings_on(servers):
 
 
 @contextmanager
-def running_stack(servers=None, pool=0, **settings):
+def running_stack(servers=None, pool=0, from_nothing=False, **settings):
     """A started stack: on `servers` in a database and region of its own, else on private ones."""
     if servers:
         settings = settings_on(servers) | settings
     with Stack(**settings) as stack:
+        if not from_nothing:
+            give_head_start(stack)
         stack.up(pool=pool)
         yield stack
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def stack(servers):
-    with running_stack(servers, pool=2) as started:
+    """A folder that imports it has one of its own, which ends with its tests."""
+    with running_stack(servers) as started:
         yield started
 
 

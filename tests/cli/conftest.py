@@ -8,6 +8,7 @@ import uuid
 import pytest
 
 import sandlot
+from tests.stack_fixtures import stack as stack
 
 
 class Cli:

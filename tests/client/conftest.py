@@ -7,6 +7,7 @@ import pytest
 import sandlot
 from tests.client.faulty_link import FaultyLink
 from tests.client.flavors import Awaited
+from tests.stack_fixtures import stack as stack
 
 
 @pytest.fixture(params=["blocking", "asyncio"])

@@ -31,7 +31,7 @@ def registry(internet, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def stack(internet, registry):
-    with running_stack(pool=2, private_registries=registry, **internet.settings) as started:
+    with running_stack(private_registries=registry, **internet.settings) as started:
         yield started
 
 

@@ -3,9 +3,12 @@ import socket
 import time
 import zipfile
 
+import pytest
+
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
 from sandlot_shared.calls import Exit
 from sandlot_shared.wire import DEFAULT_DISK_MIB
+from tests.api_fixtures import count
 
 WHEEL = "greet-1.0-py3-none-any.whl"
 
@@ -31,11 +34,13 @@ async def test_plain_pip_install_puts_scripts_on_the_path(guest):
     assert await guest.sh(None, argv=["greet"]) == "hello"
 
 
+@pytest.mark.soak
 async def test_venv_works_and_has_pip(guest):
-    script = (
-        "python -m venv env && ls env/bin/pip && env/bin/python -c 'import sys; print(sys.prefix)'"
-    )
-    assert await guest.sh(script) == "env/bin/pip\n/home/user/env"
+    # An emulated CPU takes over a minute to compile pip.
+    await guest.sh(f"python -m venv {count(ci='--without-pip', soak='')} env")
+    pip = count(ci="env/bin/python -m ensurepip", soak="env/bin/pip")
+    assert (await guest.sh(f"{pip} --version")).startswith("pip ")
+    assert await guest.sh("env/bin/python -c 'import sys; print(sys.prefix)'") == "/home/user/env"
 
 
 async def test_git_and_curl_work(guest):

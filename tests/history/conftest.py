@@ -18,7 +18,7 @@ METRICS = "127.0.0.1:9464"
 @pytest.fixture(scope="package")
 def stack():
     settings = {"webhook_private_cidrs": OPENED, "metrics_listen": METRICS}
-    with no_route_out(), running_stack(pool=2, **settings) as started:
+    with no_route_out(), running_stack(pool=1, **settings) as started:
         yield started
 
 

@@ -31,7 +31,7 @@ def reaches(least, name, **labels):
 
 
 def test_prometheus_sees_latency_hits_denials_and_the_queue(stack, tenant, client):
-    reaches(2, "pool_ready")
+    reaches(1, "pool_ready")
     wanted = [
         ("creates_total", {}),
         ("operation_duration_seconds_count", {"kind": "create", "state": "succeeded"}),

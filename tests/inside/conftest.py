@@ -4,6 +4,7 @@ import pytest
 
 from sandlot import Sandbox
 from tests.cli.conftest import cli as cli
+from tests.stack_fixtures import stack as stack
 
 
 @pytest.fixture(scope="package")

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -48,7 +49,13 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
     venv = folder / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    run(*pip, "install", "--constraint", source / "constraints.txt", package(source), umask=0o022)
+    options = ["--constraint", source / "constraints.txt"]
+    if package is as_git_url:
+        # The wheel's test shows that the dependencies are complete. This one borrows them.
+        (site_packages,) = venv.glob("lib/*/site-packages")
+        (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        options = ["--no-deps", "--ignore-installed"]
+    run(*pip, "install", *options, package(source), umask=0o022)
     shutil.rmtree(source)
 
     with Stack(command=[venv / "bin/sandlot"]) as stack:

@@ -8,7 +8,7 @@ from tests.state.workspace import Workspace, empty_shelf, stored_files
 
 def test_memory_and_files_last_through_a_whole_life(servers):
     asked = load(HostSettings)
-    with running_stack(servers, pool=1) as stack, Api(stack) as api:
+    with running_stack(servers, pool=1, from_nothing=True) as stack, Api(stack) as api:
 
         @eventually
         def worker_with_a_full_pool():

@@ -79,7 +79,8 @@ def small_store(tmp_path):
 
 
 def test_a_full_store_or_disk_fails_the_suspend_and_the_next_command_runs(servers, small_store):
-    with running_stack(servers, store_url=small_store, volume_gib=5) as stack, Api(stack) as api:
+    settings = {"store_url": small_store, "volume_gib": 5}
+    with running_stack(servers, from_nothing=True, **settings) as stack, Api(stack) as api:
         box = Workspace(api)
         box.do("snapshots")
         volume = stack.data_dir / "worker" / "volume"

@@ -6,8 +6,6 @@ from sandlot_shared.errors import Refusal
 from sandlot_shared.events import Spec
 from sandlot_shared.sizes import Size
 from sandlot_shared.store import workers
-from tests.store.conftest import database_url as database_url
-from tests.store.conftest import store as store
 from tests.store.samples import STATUS
 
 

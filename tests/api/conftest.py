@@ -1,0 +1,1 @@
+from tests.stack_fixtures import stack as stack
