@@ -31,8 +31,14 @@ Chosen = list[tuple[str, tarfile.TarInfo]]
 class _Member(tarfile.TarInfo):
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
-        """tarfile reads an extended header into memory, however large it claims to be."""
-        member = super().frombuf(buf, encoding, errors)
+        try:
+            member = super().frombuf(buf, encoding, errors)
+        except tarfile.HeaderError as error:
+            # tarfile would take it for the archive's end, and leave out the files after it.
+            if any(buf):
+                raise tarfile.ReadError("a member's header is damaged") from error
+            raise
+        # tarfile reads an extended header into memory, however large it claims to be.
         if member.size < 0 or (member.type in _EXTENDED and member.size > _MAX_HEADER_BYTES):
             raise tarfile.ReadError("a member's header is too large")
         return member
