@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from sandlot_cli.errors import CliError
+from sandlot_cli.stack import logs
 from sandlot_cli.stack.configuration import configure
 from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.invitation import Invitation
@@ -63,6 +64,8 @@ class Join(Launch):
         )
         check_outside_nats(programs[0].environ)
         with suppress(FileNotFoundError):
+            # A rotation during the wait would take the awaited line away.
+            logs.rotate(self._folder.log("worker"), logs.LIMIT_BYTES // 2)
             self._log_start = self._folder.log("worker").stat().st_size
         return Plan(programs, services_run_as_root=False)
 
