@@ -19,8 +19,8 @@ _STEPS = (
     ("order over JetStream", "vm.launch", "start"),
     ("the VM: resume, set clock and identity", "vm.launch", "end"),
     ("egress, the worker's record, report over JetStream", "scheduler.record", "start"),
-    ("record the outcome", "scheduler.record", "end"),
-    ("relay, JetStream, read the outcome, answer", None, None),
+    ("record and number the outcome", "scheduler.record", "end"),
+    ("JetStream, answer", None, None),
 )
 
 

@@ -35,9 +35,9 @@ class Store:
     region: str
     database_id: str
     after_append: list[Callable[[Sequence[object]], Awaitable[None]]] = field(default_factory=list)
+    """Called with what was committed, unless the relay appended it."""
     append_by_relay: Callable[[Sequence[Statement]], Awaitable[bool]] | None = None
     """In a process with a relay. False if it leaves the append to the caller."""
-    """Called with what was committed."""
 
     async def close(self) -> None:
         await self.pool.close()
