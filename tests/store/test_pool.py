@@ -1,6 +1,7 @@
 """The connection that is kept between statements."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import asyncpg
 import pytest
@@ -20,6 +21,14 @@ async def test_one_that_the_server_has_closed_is_replaced(store, database_url):
         await eventually(lambda: store.pool._kept._con is None or store.pool._kept.is_closed())
         assert await store.pool.fetchval(BACKEND) != kept
     await other.close()
+
+
+async def test_it_goes_to_a_waiter_when_all_others_are_taken(store):
+    async with AsyncExitStack() as taken:
+        for _ in range(store.pool._pool.get_max_size() - 1):
+            await taken.enter_async_context(store.pool.acquire())
+        both = asyncio.gather(store.pool.fetchval("SELECT 1"), store.pool.fetchval("SELECT 2"))
+        assert await asyncio.wait_for(both, 60) == [1, 2]
 
 
 async def test_statements_that_fail_or_are_canceled_give_theirs_back(store):

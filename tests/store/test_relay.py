@@ -10,11 +10,15 @@ from sandlot_scheduler.relay import Relay
 from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.subjects import SCHEDULER
 from sandlot_shared.events import Recorded
-from sandlot_shared.store import history, sandboxes
-from tests.store.steps import create, request
+from sandlot_shared.lifecycle import commands
+from sandlot_shared.store import history, sandboxes, streams
+from tests.store.steps import create, place_command, request
 from tests.vm_fixtures import eventually
 
 NEVER_S = 3600
+IS_BLOCKED = """
+SELECT true FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
+"""
 
 
 @asynccontextmanager
@@ -41,6 +45,19 @@ async def test_an_outcome_is_numbered_in_its_own_commit_with_all_before_it(store
     await request(store, sandbox_id, "delete")
     version = (await sandboxes.load(store, sandbox_id)).version
     assert (await history.newest(store)).position == version > 2
+
+
+async def test_an_outcome_that_waits_for_a_capacity_row_holds_up_no_numbering(store, relay):
+    sandbox_id = await create(store)
+    await streams.execute(store, sandbox_id, place_command(sandbox_id))
+    async with store.pool.acquire() as other, other.transaction():
+        await other.execute("SELECT FROM capacity FOR UPDATE")
+        ending = asyncio.create_task(streams.execute(store, sandbox_id, commands.Expire(0, 0)))
+        async with asyncio.timeout(20):
+            while not await store.pool.fetchval(IS_BLOCKED):
+                await asyncio.sleep(0.05)
+            assert await history.next_to_publish(store, 0, 100)
+    assert (await ending).sandbox.reserved_on is None
 
 
 async def test_racing_outcomes_reach_the_stream_once_each_and_in_order(store, bus, relay):

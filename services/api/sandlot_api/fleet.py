@@ -21,7 +21,7 @@ class Fleet:
         return self._workers
 
     async def refuse_unless_fits(self, spec: Spec) -> None:
-        """Memory never refuses. What it wrongly lets pass fails at its placement."""
+        """Memory never refuses. What it wrongly lets pass waits in the queue, and times out."""
         is_recent = self._workers and time.monotonic() < self._read_at + _REMEMBERED_S
         if is_recent and not never_fits(spec, self._workers):
             return

@@ -52,11 +52,14 @@ class Pool:
         except BaseException:
             await self._pool.release(connection)
             raise
-        if self._kept or self._is_closing:
+        if self._kept or self._is_closing or self._may_be_awaited():
             await self._pool.release(connection)
         else:
             self._kept = connection
         return result
+
+    def _may_be_awaited(self) -> bool:
+        return self._pool.get_size() == self._pool.get_max_size() and not self._pool.get_idle_size()
 
     def _take_kept(self) -> Connection | None:
         kept, self._kept = self._kept, None

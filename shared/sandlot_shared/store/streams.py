@@ -87,11 +87,13 @@ async def _append(
     """Whether the relay has the events already."""
     before, sandbox, operations = change.before, change.sandbox, change.operations.values()
     record = [_insert(sandbox, change.events, now), *plain]
-    rows = [*projections.main_rows(sandbox, operations), *projections.reservation(before, sandbox)]
+    reservation = projections.reservation(before, sandbox)
+    rows = [*projections.main_rows(sandbox, operations), *reservation]
     spent = list(_spent_secrets(sandbox, operations))
     if not (companions or spent or projections.changes_snapshot_rows(before, sandbox)):
-        is_awaited = any(each.finished_at for each in operations)
-        if is_awaited and store.append_by_relay and await store.append_by_relay(record + rows):
+        # The relay would hold the numbering's lock while a reservation waits for shared rows.
+        suits_relay = not reservation and any(each.finished_at for each in operations)
+        if suits_relay and store.append_by_relay and await store.append_by_relay(record + rows):
             return True
         text, values = as_one(record + rows)
         await store.pool.execute(text, *values)
