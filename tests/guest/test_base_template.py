@@ -35,8 +35,8 @@ async def test_plain_pip_install_puts_scripts_on_the_path(guest):
 
 
 @pytest.mark.soak
-async def test_venv_works_and_has_pip(guest):
-    # An emulated CPU takes over a minute to compile pip.
+async def test_venv_works_and_pip_is_at_hand(guest):
+    # Only a soak installs pip there: an emulated CPU takes over a minute to compile it.
     await guest.sh(f"python -m venv {count(ci='--without-pip', soak='')} env")
     pip = count(ci="env/bin/python -m ensurepip", soak="env/bin/pip")
     assert (await guest.sh(f"{pip} --version")).startswith("pip ")

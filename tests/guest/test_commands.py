@@ -27,6 +27,7 @@ async def test_a_command_inherits_nothing_of_the_agent(guest):
     assert int(fields["CapPrm"], 16) == int(fields["SigBlk"], 16) == 0
     assert int(fields["SigIgn"], 16) % 2**31 == 0  # The C library keeps two higher ones.
     assert await guest.sh("nice") == "0"
+    assert "SCHED_OTHER\n" in await guest.sh("chrt -p $$")
     assert (await guest.sh("ls /proc/self/fd")).split() == ["0", "1", "2", "3"]
     assert "PYTHON" not in await guest.sh("env")
 

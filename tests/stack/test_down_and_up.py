@@ -13,7 +13,7 @@ from tests.stack_fixtures import footprint
 
 @pytest.fixture(scope="module")
 def own(start_stack):
-    return start_stack(worker_slots=2)
+    return start_stack(worker_slots=2, from_nothing=True)
 
 
 @pytest.fixture
