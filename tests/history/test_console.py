@@ -44,7 +44,7 @@ async def test_it_shows_what_happens_as_it_happens_and_its_buttons_act(page, ten
     await sign_in(page, tenant.api_key)
     listed, detail = page.locator("#sandboxes"), page.locator("#detail")
     await expect(listed).to_have_text("No sandboxes.")
-    await expect(page.locator("#workers")).to_contain_text("2 of 2 ready")
+    await expect(page.locator("#workers")).to_contain_text("1 of 1 ready")
 
     for number, rest in enumerate((Sandbox.suspend, Sandbox.pause, Sandbox.info), 1):
         rest(Sandbox.create(client=client, name=f"eval-{number}", metadata={"run": "nightly"}))
