@@ -25,7 +25,7 @@ from sandlot_shared import keys
 from sandlot_shared.bus import accounts, subjects
 from sandlot_shared.egress import authority
 from sandlot_shared.settings import ControlSettings, load, variable_name
-from tests.api_fixtures import vmm_pids
+from tests.api_fixtures import DIRECT, vmm_pids
 from tests.s3_fixtures import S3Server
 from tests.stack_fixtures import Stack, eventually
 
@@ -135,7 +135,7 @@ class Fleet:
     def wait_until_ready(self):
         self.postgres.revive()
         for url in self.urls:
-            assert httpx.get(f"{url}/readyz", trust_env=False).is_success
+            assert httpx.get(f"{url}/readyz", **DIRECT).is_success
         listed = json.loads(self.admin("workers", "--json").stdout)
         assert {each.id for each in self.workers} <= {each["id"] for each in listed if each["live"]}
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import ssl
 import uuid
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -12,6 +13,8 @@ import jsonschema
 import pytest
 
 WAIT = {"wait": 120}
+# For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
+DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 def count(ci, soak):
@@ -20,7 +23,7 @@ def count(ci, soak):
 
 @cache
 def _document(url):
-    return httpx.get(f"{url}/openapi.json", trust_env=False).raise_for_status().json()
+    return httpx.get(f"{url}/openapi.json", **DIRECT).raise_for_status().json()
 
 
 class Api(httpx.Client):
@@ -30,7 +33,7 @@ class Api(httpx.Client):
             headers={"Authorization": f"Bearer {key or stack.api_key}"},
             event_hooks={"response": [self._check_contract]},
             timeout=150,
-            trust_env=False,
+            **DIRECT,
         )
         self.stack = stack
         self.mark = uuid.uuid4().hex

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -26,7 +27,12 @@ _LONGEST_FIRST = (
 def pytest_xdist_auto_num_workers():
     """Tests wait about half of the time. Each process's stacks take some 2 GiB."""
     memory_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
-    return max(1, min(2 * len(os.sched_getaffinity(0)), memory_gib // 4, 8))
+    return max(1, min(2 * len(os.sched_getaffinity(0)) + 1, memory_gib // 4, 8))
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would visit all that the tests have imported."""
+    gc.freeze()
 
 
 def _group(item):

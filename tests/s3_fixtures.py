@@ -14,6 +14,7 @@ from tenacity import retry, stop_after_delay, wait_fixed
 
 from sandlot_cli.stack.ports import free_port
 from scripts.tools import ensure_tool
+from tests.api_fixtures import DIRECT
 
 _until_serving = retry(stop=stop_after_delay(90), wait=wait_fixed(0.05), reraise=True)
 
@@ -39,10 +40,10 @@ class S3Server:
     def new_bucket(self):
         """The variables that point a stack at a new, empty bucket."""
         name = f"bucket-{next(self._buckets)}"
-        httpx.post(f"{self._filer}/buckets/{name}/", trust_env=False).raise_for_status()
+        httpx.post(f"{self._filer}/buckets/{name}/", **DIRECT).raise_for_status()
         # Left to itself, a new master keeps the first write waiting 14 s for a volume.
         grow = f"http://{self._host}:{self._ports['master'][0]}/vol/grow?collection={name}&count=1"
-        _until_serving(lambda: httpx.get(grow, trust_env=False).raise_for_status())()
+        _until_serving(lambda: httpx.get(grow, **DIRECT).raise_for_status())()
         return {
             "SANDLOT_STORE_URL": f"s3://{name}/snapshots",
             "AWS_ENDPOINT_URL": self.endpoint,
@@ -69,7 +70,7 @@ class S3Server:
             "-port.iceberg=0",
             f"-localSocket={self._folder}/s3.sock",
         )
-        _until_serving(httpx.get)(self.endpoint, trust_env=False)
+        _until_serving(httpx.get)(self.endpoint, **DIRECT)
 
     def stop(self):
         self._kill("s3")
@@ -101,7 +102,7 @@ class S3Server:
         @_until_serving
         def write():
             url = f"{self._filer}/probe"
-            httpx.put(url, content=bytes(4096), trust_env=False, timeout=30).raise_for_status()
+            httpx.put(url, content=bytes(4096), timeout=30, **DIRECT).raise_for_status()
 
         write()
 

@@ -25,6 +25,7 @@ from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store import open_store, tenants
+from tests.api_fixtures import DIRECT
 from tests.head_start import give_head_start
 
 # Of the developer's own settings, only these may reach a test's stack.
@@ -235,7 +236,7 @@ class Stack:
 
     @eventually
     def wait_until_ready(self):
-        answer = httpx.get(f"{self.url}/readyz", trust_env=False)
+        answer = httpx.get(f"{self.url}/readyz", **DIRECT)
         assert answer.status_code == 200, answer.text
 
     def log_tails(self):

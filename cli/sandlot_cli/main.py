@@ -1,6 +1,8 @@
 """The entry point. Commands are imported on use, so a client command loads no server code."""
 
+import atexit
 import difflib
+import gc
 import io
 import os
 import signal
@@ -95,6 +97,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     name = tokens[0] if tokens else ""
     # httpx's own command line, which it treats as optional, is a third of our start-up time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if name != "serve":
+        # Collections during the imports and at the exit would be another quarter.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

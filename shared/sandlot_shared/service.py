@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import gc
 import signal
 import socket
 import sys
@@ -24,8 +23,6 @@ _INSIST_AFTER_S = 10
 def run_service(name: str, kind: type[S], serve: Callable[[S], Coroutine[Any, Any, None]]) -> None:
     """Run `serve` until SIGTERM or SIGINT cancels it. A wrong setting exits with one line."""
     faulthandler.enable()
-    # What was imported lives for ever, and a collection that visited it would stall a request.
-    gc.freeze()
     try:
         settings = load(kind)
         telemetry.configure(name, settings)

@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 from sandlot_api import app
 from sandlot_api.e2b import app as e2b_app
 from sandlot_api.e2b import names
-from tests.api_fixtures import refused
+from tests.api_fixtures import DIRECT, refused
 from tests.contract.conftest import NAME
 
 _backend = type("Unused", (), {"store": None, "notices": None})
@@ -89,7 +89,7 @@ def ids(owner):
 def stranger(stack, request):
     key = stack.new_tenant(request.node.name)
     headers = {"Authorization": f"Bearer {key}", "X-API-Key": key}
-    with httpx.Client(base_url=stack.url, headers=headers, trust_env=False, timeout=60) as client:
+    with httpx.Client(base_url=stack.url, headers=headers, timeout=60, **DIRECT) as client:
         yield client
 
 

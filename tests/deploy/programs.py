@@ -21,6 +21,7 @@ from sandlot_cli.stack.processes import SYSTEM_PATH, Program
 from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.machines import release_host
 from scripts.tools import ensure_tool
+from tests.api_fixtures import DIRECT
 from tests.stack_fixtures import eventually
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -116,7 +117,7 @@ def new_site():
 
 @eventually
 def answers(url):
-    answer = httpx.get(url, trust_env=False)
+    answer = httpx.get(url, **DIRECT)
     assert answer.is_success, answer.text
 
 

@@ -15,6 +15,7 @@ from sandlot import Sandbox
 from sandlot_cli.deploy import enrolment
 from sandlot_cli.errors import CliError
 from sandlot_shared import keys
+from tests.api_fixtures import DIRECT
 from tests.deploy.kubernetes import CHART, Kubernetes, Release
 from tests.deploy.programs import busy_sandbox, tool
 from tests.s3_fixtures import S3Server
@@ -132,7 +133,7 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
     @eventually
     def is_seen_from_afar():
         headers = {"Authorization": f"Bearer {key}"}
-        answer = httpx.get(f"{far}/v1/sandboxes/{box.id}", headers=headers, trust_env=False)
+        answer = httpx.get(f"{far}/v1/sandboxes/{box.id}", headers=headers, **DIRECT)
         assert answer.json().get("region") == "eu"
 
     is_seen_from_afar()

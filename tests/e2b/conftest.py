@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from scripts.e2b_clients import python_of
+from tests.api_fixtures import DIRECT
 from tests.egress.internet import small_internet
 from tests.stack_fixtures import running_stack
 from tests.templates.conftest import PASSWORD, locked_registry_in, push
@@ -71,5 +72,5 @@ def run_python(run):
 @pytest.fixture
 def http(stack):
     headers = {"X-API-Key": stack.api_key}
-    with httpx.Client(base_url=stack.url, headers=headers, trust_env=False, timeout=120) as client:
+    with httpx.Client(base_url=stack.url, headers=headers, timeout=120, **DIRECT) as client:
         yield client

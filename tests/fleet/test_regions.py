@@ -12,7 +12,7 @@ import pytest
 from chaos.hosts import frozen
 from sandlot import Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.runtime import Runtime
-from tests.api_fixtures import Api, refused
+from tests.api_fixtures import DIRECT, Api, refused
 from tests.stack_fixtures import Stack, eventually, footprint
 
 
@@ -50,7 +50,7 @@ def test_one_api_serves_a_sandbox_of_another_region(stack, client, api):
         box.start("python3 -m http.server -d server 8000")
         with box.forward(8000) as forwarding:
             fetch = eventually(httpx.get)
-            assert fetch(f"http://127.0.0.1:{forwarding.port}", trust_env=False).text == "from afar"
+            assert fetch(f"http://127.0.0.1:{forwarding.port}", **DIRECT).text == "from afar"
         assert "sandbox.suspended" in [each.type for each in box.events()]
     refused(api.begin_create(region="mars"), 400, "invalid_request", "eu, us")
 
@@ -75,7 +75,7 @@ def test_keys_and_revocations_travel_from_the_tenants_home(stack):
     @eventually
     def answers(status):
         headers = {"Authorization": f"Bearer {issued['key']}"}
-        answer = httpx.get(f"{stack.us.url}/v1/sandboxes", headers=headers, trust_env=False)
+        answer = httpx.get(f"{stack.us.url}/v1/sandboxes", headers=headers, **DIRECT)
         assert answer.status_code == status
 
     answers(200)

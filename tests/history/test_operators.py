@@ -10,13 +10,13 @@ from chaos.hosts import frozen
 from sandlot import Sandbox
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.runtime import Runtime
-from tests.api_fixtures import refused
+from tests.api_fixtures import DIRECT, refused
 from tests.history.conftest import METRICS
 from tests.stack_fixtures import eventually
 
 
 def reading(name, **labels):
-    text = httpx.get(f"http://{METRICS}/metrics", trust_env=False).text
+    text = httpx.get(f"http://{METRICS}/metrics", **DIRECT).text
     return sum(
         sample.value
         for family in text_string_to_metric_families(text)

@@ -18,7 +18,7 @@ from sandlot_guest import protocol
 from sandlot_shared import calls
 from sandlot_worker.agent import requests
 from sandlot_worker.agent.client import MAX_TUNNELS
-from tests.api_fixtures import refused
+from tests.api_fixtures import DIRECT, refused
 from tests.stack_fixtures import eventually
 
 
@@ -36,7 +36,7 @@ def fetch(url, path="/", method="GET", headers=None, **options):
     url = httpx.URL(url)
     headers = {"Host": url.netloc.decode(), **(headers or {})}
     address = f"http://127.0.0.1:{url.port}{path}"
-    return httpx.request(method, address, headers=headers, trust_env=False, timeout=120, **options)
+    return httpx.request(method, address, headers=headers, timeout=120, **DIRECT, **options)
 
 
 def socket_to(url, **options):

@@ -1,6 +1,5 @@
 """The stack's commands. Each imports server code only once it runs, and only on Linux."""
 
-import importlib
 import shlex
 import sys
 from pathlib import Path
@@ -244,7 +243,9 @@ def serve(service: Literal["api", "scheduler", "worker", "snapshotter"], /) -> N
         The service to run.
     """
     require_linux()
-    importlib.import_module(f"sandlot_{service}.main").main()
+    from sandlot_shared.startup import start
+
+    start(f"sandlot_{service}")
 
 
 def _running(data_dir: Path) -> tuple[Roster, Summary]:

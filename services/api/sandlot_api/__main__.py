@@ -1,3 +1,3 @@
-from sandlot_api.main import main
+from sandlot_shared.startup import start
 
-main()
+start("sandlot_api")

@@ -1,3 +1,3 @@
-from sandlot_scheduler.main import main
+from sandlot_shared.startup import start
 
-main()
+start("sandlot_scheduler")

@@ -1,3 +1,3 @@
-from sandlot_snapshotter.main import main
+from sandlot_shared.startup import start
 
-main()
+start("sandlot_snapshotter")

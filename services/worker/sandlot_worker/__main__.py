@@ -1,3 +1,3 @@
-from sandlot_worker.main import main
+from sandlot_shared.startup import start
 
-main()
+start("sandlot_worker")

@@ -16,10 +16,13 @@ HOME = os.path.expanduser("~")
 _DEFAULT = "default"
 _KEEP_ALIVE_S = 5
 _WARM_UP = """
+import gc
+gc.disable()  # Collections would slow these imports, and find almost nothing.
 import io, matplotlib.pyplot, numpy, pandas
 pandas.DataFrame({"a": [1]}).plot().figure.savefig(io.BytesIO())
 matplotlib.pyplot.close("all")
-del io, matplotlib, numpy, pandas
+gc.enable()
+del gc, io, matplotlib, numpy, pandas
 """
 
 routes = web.RouteTableDef()
