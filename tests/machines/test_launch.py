@@ -2,11 +2,13 @@ import asyncio
 import os
 import signal
 import time
+from unittest.mock import Mock, call
 
 import pytest
 
 from sandlot_shared.errors import Cause, Failed
 from sandlot_shared.sizes import Size
+from sandlot_worker.agent import requests
 from sandlot_worker.host.cgroups import Cgroup
 from sandlot_worker.host.network import Network
 from sandlot_worker.host.programs import HostError
@@ -17,8 +19,11 @@ from tests.vm_fixtures import eventually, new_sandbox_id, output_of
 IDENTITY = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64; date +%s.%N"
 
 
-async def test_clones_differ_and_know_the_time(launch, fill_pool):
+async def test_clones_differ_and_know_the_time(launch, fill_pool, monkeypatch):
+    monkeypatch.setattr(requests, "prepare", prepare := Mock(wraps=requests.prepare))
     await fill_pool(2)
+    # A rehearsal can stir the generator too, so different draws would not prove this.
+    assert prepare.call_args_list.count(call(None, True)) >= 2
     names = [new_sandbox_id() for _ in range(20)]
     machines = await asyncio.gather(*(launch(sandbox_id=name) for name in names))
     assert {machine.source for machine in machines} == {"warm_pool", "base_snapshot"}
