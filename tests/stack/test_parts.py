@@ -1,7 +1,11 @@
 """The launcher's parts that need no running stack."""
 
 import os
+import signal
 import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +37,20 @@ def test_only_the_recorded_process_is_stopped_and_a_stubborn_one_is_killed():
         Process.of("stubborn", child.pid).stop(0.2)
     assert survived
     assert child.returncode == -9
+
+
+def test_a_process_is_stopped_although_its_first_thread_has_ended():
+    script = (
+        "import ctypes, threading, time\n"
+        "threading.Thread(target=time.sleep, args=[60]).start()\n"
+        "ctypes.CDLL(None).pthread_exit(None)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as child:
+        process = Process.of("lingering", child.pid)
+        while "zombie" not in Path(f"/proc/{child.pid}/status").read_text():
+            time.sleep(0.02)
+        process.stop(10)
+    assert child.returncode == -signal.SIGTERM
 
 
 def test_missing_packages_are_named_and_not_installed_unasked():

@@ -108,7 +108,8 @@ def _birth(pid: int) -> str | None:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None
-    state, start_ticks = fields[0], int(fields[19])
-    if state in (b"Z", b"X"):
+    state, threads, start_ticks = fields[0], int(fields[17]), int(fields[19])
+    # The first thread is a zombie while others, which hold the sockets and locks, are still ending.
+    if state in (b"Z", b"X") and threads <= 1:
         return None
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{start_ticks}"
