@@ -25,9 +25,9 @@ from sandlot_shared import keys
 from sandlot_shared.bus import accounts, subjects
 from sandlot_shared.egress import authority
 from sandlot_shared.settings import ControlSettings, load, variable_name
-from tests.api_fixtures import DIRECT, vmm_pids
 from tests.s3_fixtures import S3Server
 from tests.stack_fixtures import Stack, eventually
+from tests.support import DIRECT, vmm_pids
 
 REGION = "fleet"
 GRACE_S = 12

@@ -1,24 +1,18 @@
 """A plain HTTP client for a stack. It checks every answer against the OpenAPI document."""
 
 import json
-import os
 import re
-import ssl
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
 import httpx
 import jsonschema
 import pytest
 
+from tests.support import DIRECT
+
 WAIT = {"wait": 120}
-# For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
-DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
-
-
-def count(ci, soak):
-    return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
 
 
 @cache
@@ -124,17 +118,6 @@ def refused(answer, status, code, mentions=""):
     assert (answer.status_code, answer.json().get("code")) == (status, code), answer.text
     assert answer.headers["content-type"].startswith("application/problem+json")
     assert mentions in answer.json()["detail"]
-
-
-def vmm_pids(stack):
-    """Of each sandbox's VMM, as the worker's folder has them."""
-    found = {}
-    for machine in stack.data_dir.glob("worker/machines/*"):
-        with suppress(FileNotFoundError):
-            sandbox_id = str((machine / "sandbox").readlink())
-            pid = json.loads((machine / "process.json").read_text())["pid"]
-            found.setdefault(sandbox_id, []).append(pid)
-    return found
 
 
 @pytest.fixture

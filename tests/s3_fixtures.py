@@ -14,7 +14,7 @@ from tenacity import retry, stop_after_delay, wait_fixed
 
 from sandlot_cli.stack.ports import free_port
 from scripts.tools import ensure_tool
-from tests.api_fixtures import DIRECT
+from tests.support import DIRECT
 
 _until_serving = retry(stop=stop_after_delay(90), wait=wait_fixed(0.05), reraise=True)
 

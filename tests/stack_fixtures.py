@@ -25,8 +25,8 @@ from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store import open_store, tenants
-from tests.api_fixtures import DIRECT
 from tests.head_start import give_head_start
+from tests.support import DIRECT
 
 # Of the developer's own settings, only these may reach a test's stack.
 _INHERITED = (

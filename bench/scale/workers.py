@@ -1,6 +1,7 @@
 """SIMULATED workers: they speak the real protocol, and report each order done without any VM."""
 
 import asyncio
+import gc
 from contextlib import suppress
 
 import msgspec
@@ -86,4 +87,5 @@ async def _serve(settings: ControlSettings) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As a real worker does.
     run_service("simulated workers", ControlSettings, _serve)

@@ -98,7 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # httpx's own command line, which it treats as optional, is a third of our start-up time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     if name != "serve":
-        # Collections during the imports and at the exit would be another quarter.
+        # Collections during the imports and at the exit would be another quarter. A command
+        # that runs for long still collects, only less often.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_, **__: warn(str(message))

@@ -8,7 +8,7 @@ from schemathesis import GenerationMode
 from schemathesis.specs.openapi import checks
 
 from sandlot_api.app import openapi_document
-from tests.api_fixtures import count
+from tests.support import count
 
 ROUTES = [(m.upper(), path) for path, each in openapi_document()["paths"].items() for m in each]
 CHECKS = [

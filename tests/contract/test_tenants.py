@@ -10,8 +10,9 @@ from websockets.sync.client import connect
 from sandlot_api import app
 from sandlot_api.e2b import app as e2b_app
 from sandlot_api.e2b import names
-from tests.api_fixtures import DIRECT, refused
+from tests.api_fixtures import refused
 from tests.contract.conftest import NAME
+from tests.support import DIRECT
 
 _backend = type("Unused", (), {"store": None, "notices": None})
 ROUTES = sorted(

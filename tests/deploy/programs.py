@@ -21,8 +21,8 @@ from sandlot_cli.stack.processes import SYSTEM_PATH, Program
 from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.machines import release_host
 from scripts.tools import ensure_tool
-from tests.api_fixtures import DIRECT
 from tests.stack_fixtures import eventually
+from tests.support import DIRECT
 
 INFRA = Path(__file__).parents[2] / "infra"
 CACHE = load(HostSettings).cache_dir

@@ -15,11 +15,11 @@ from sandlot import Sandbox
 from sandlot_cli.deploy import enrolment
 from sandlot_cli.errors import CliError
 from sandlot_shared import keys
-from tests.api_fixtures import DIRECT
 from tests.deploy.kubernetes import CHART, Kubernetes, Release
 from tests.deploy.programs import busy_sandbox, tool
 from tests.s3_fixtures import S3Server
 from tests.stack_fixtures import eventually
+from tests.support import DIRECT
 
 LEAST = {"image": "sandlot:1", "databaseSecret": "database", "store": {"url": "s3://bucket"}}
 

@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from scripts.e2b_clients import python_of
-from tests.api_fixtures import DIRECT
 from tests.egress.internet import small_internet
 from tests.stack_fixtures import running_stack
+from tests.support import DIRECT
 from tests.templates.conftest import PASSWORD, locked_registry_in, push
 from tests.templates.images import save_image
 

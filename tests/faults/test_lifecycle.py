@@ -9,9 +9,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.api_fixtures import WAIT, count, succeeded, vmm_pids
+from tests.api_fixtures import WAIT, succeeded
 from tests.faults.probes import SLOTS, connected, frozen, guest_answers, slots_used
 from tests.stack_fixtures import eventually, footprint
+from tests.support import count, vmm_pids
 
 pytestmark = pytest.mark.soak
 

@@ -6,10 +6,10 @@ import signal
 import uuid
 
 from sandlot_shared.store.projections import TABLES
-from tests.api_fixtures import vmm_pids
 from tests.faults.probes import connected, frozen
 from tests.stack_fixtures import eventually
 from tests.store.samples import projection_rows
+from tests.support import vmm_pids
 
 
 def test_operations_finish_after_jetstreams_disk_is_wiped(api, stack):

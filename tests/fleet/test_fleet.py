@@ -15,8 +15,9 @@ from chaos.fleet import GRACE_S, REGION, running_fleet
 from sandlot_cli.stack.invitation import read_invitation
 from sandlot_shared import keys, link_tls
 from sandlot_shared.settings import split_address
-from tests.api_fixtures import WAIT, Api, count, refused
+from tests.api_fixtures import WAIT, Api, refused
 from tests.stack_fixtures import eventually
+from tests.support import count
 
 SLOTS = 3
 

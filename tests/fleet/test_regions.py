@@ -12,8 +12,9 @@ import pytest
 from chaos.hosts import frozen
 from sandlot import Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.runtime import Runtime
-from tests.api_fixtures import DIRECT, Api, refused
+from tests.api_fixtures import Api, refused
 from tests.stack_fixtures import Stack, eventually, footprint
+from tests.support import DIRECT
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
 from sandlot_shared.calls import Exit
 from sandlot_shared.wire import DEFAULT_DISK_MIB
-from tests.api_fixtures import count
+from tests.support import count
 
 WHEEL = "greet-1.0-py3-none-any.whl"
 

@@ -10,9 +10,10 @@ from chaos.hosts import frozen
 from sandlot import Sandbox
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.runtime import Runtime
-from tests.api_fixtures import DIRECT, refused
+from tests.api_fixtures import refused
 from tests.history.conftest import METRICS
 from tests.stack_fixtures import eventually
+from tests.support import DIRECT
 
 
 def reading(name, **labels):

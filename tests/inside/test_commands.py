@@ -10,8 +10,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from sandlot import Client, ConflictError, InvalidRequestError, Sandbox, TerminalSize
-from tests.api_fixtures import count
 from tests.stack_fixtures import eventually
+from tests.support import count
 
 MIB = 2**20
 

@@ -13,7 +13,8 @@ from sandlot import (
     ProtocolError,
     _archives,
 )
-from tests.api_fixtures import count, refused
+from tests.api_fixtures import refused
+from tests.support import count
 
 NAMES = ["a b", "-x", "new\nline", "ü?&=+%41#", os.fsdecode(b"\xff\xfe"), "x" * 255]
 

@@ -18,8 +18,9 @@ from sandlot_guest import protocol
 from sandlot_shared import calls
 from sandlot_worker.agent import requests
 from sandlot_worker.agent.client import MAX_TUNNELS
-from tests.api_fixtures import DIRECT, refused
+from tests.api_fixtures import refused
 from tests.stack_fixtures import eventually
+from tests.support import DIRECT
 
 
 @pytest.fixture(scope="module")

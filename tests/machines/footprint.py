@@ -5,6 +5,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from sandlot_cli.stack.processes import Process
 from sandlot_worker.machines.layout import Layout
 
 
@@ -43,7 +44,4 @@ def mounts_and_loop_devices(settings):
 
 
 def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except FileNotFoundError:
-        return False
+    return Process.of("vmm", pid).is_alive()

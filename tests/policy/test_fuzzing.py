@@ -17,7 +17,7 @@ from sandlot_shared.wire import NetworkPolicy
 from sandlot_worker.gateway import naming, requests
 from sandlot_worker.gateway.guest import Guest
 from sandlot_worker.gateway.opening import HelloReader, kind_of
-from tests.api_fixtures import count
+from tests.support import count
 
 pytestmark = pytest.mark.soak
 

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from sandlot_cli.stack import discovery, host, logs, packages
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.runtime import Roster, Runtime
+from tests.stack_fixtures import eventually
 
 
 def test_a_log_stays_bounded_under_a_writer_that_keeps_it_open(tmp_path):
@@ -47,8 +47,12 @@ def test_a_process_is_stopped_although_its_first_thread_has_ended():
     )
     with subprocess.Popen([sys.executable, "-c", script]) as child:
         process = Process.of("lingering", child.pid)
-        while "zombie" not in Path(f"/proc/{child.pid}/status").read_text():
-            time.sleep(0.02)
+
+        @eventually
+        def first_thread_ended():
+            assert "zombie" in Path(f"/proc/{child.pid}/status").read_text()
+
+        first_thread_ended()
         process.stop(10)
     assert child.returncode == -signal.SIGTERM
 

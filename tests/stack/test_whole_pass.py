@@ -1,9 +1,10 @@
 """One sandbox's whole life on a real stack. The lab runs this on each VMM with KVM."""
 
 from sandlot_shared.settings import HostSettings, load
-from tests.api_fixtures import Api, vmm_pids
+from tests.api_fixtures import Api
 from tests.stack_fixtures import eventually, running_stack
 from tests.state.workspace import Workspace, empty_shelf, stored_files
+from tests.support import vmm_pids
 
 
 def test_memory_and_files_last_through_a_whole_life(servers):

@@ -2,10 +2,11 @@
 
 import pytest
 
-from tests.api_fixtures import Api, vmm_pids
+from tests.api_fixtures import Api
 from tests.faults.probes import frozen
 from tests.stack_fixtures import eventually
 from tests.state.workspace import Workspace, empty_shelf
+from tests.support import vmm_pids
 
 IN_SUSPEND = [
     "worker.capture.frozen",

@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from tests.api_fixtures import WAIT, Api, count, refused, succeeded
+from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.stack_fixtures import eventually
 from tests.state.workspace import Workspace, empty_shelf, shelved, stored_files
+from tests.support import count
 
 pytestmark = pytest.mark.soak
 

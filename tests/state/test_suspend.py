@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.api_fixtures import count, refused, vmm_pids
+from tests.api_fixtures import refused
 from tests.faults.probes import slots_used
 from tests.stack_fixtures import eventually
 from tests.state.workspace import Workspace, empty_shelf
+from tests.support import count, vmm_pids
 
 pytestmark = pytest.mark.soak
 

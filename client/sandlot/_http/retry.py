@@ -42,7 +42,8 @@ class Outage:
                 raise failures.pop()
             return await attempt()
 
-        # Only now, since starting it takes a tenth of a quick call's time.
+        # Only now, since starting it takes a tenth of a quick call's time. The services'
+        # `retried` does the same, but the SDK may not import their code.
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: _may_pass(error) and can_repeat()),
             stop=self._is_too_long,

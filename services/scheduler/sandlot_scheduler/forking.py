@@ -11,7 +11,7 @@ from sandlot_shared.id_kinds import Kind, sibling_id
 from sandlot_shared.lifecycle import Sandbox, commands
 from sandlot_shared.lifecycle.state import Pending
 from sandlot_shared.store import Store, layers, sandboxes, streams, variables
-from sandlot_shared.store.database import Connection
+from sandlot_shared.store.pool import Connection
 
 
 class Forker:

@@ -11,7 +11,6 @@ import tenacity
 from sandlot_shared.retries import log_retry
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store.migrate import migrate
-from sandlot_shared.store.pool import Connection as Connection
 from sandlot_shared.store.pool import Pool
 from sandlot_shared.store.statements import Statement
 

@@ -9,7 +9,8 @@ from datetime import timedelta
 
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle import Sandbox
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 from sandlot_shared.transfers import Collect, Collected
 
 # How long an order to collect may go unanswered before it is given again.

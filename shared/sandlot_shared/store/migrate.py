@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sandlot_shared.settings import SettingsError
 
 if TYPE_CHECKING:
-    from sandlot_shared.store.database import Connection
+    from sandlot_shared.store.pool import Connection
 
 
 async def migrate(connection: "Connection") -> None:

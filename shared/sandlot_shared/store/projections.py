@@ -9,7 +9,8 @@ from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.timers import due_at
 from sandlot_shared.lifecycle.views import fold
 from sandlot_shared.store import layers, replay, sandboxes, snapshots, templates
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.statements import Statement, as_one
 
 TABLES = ("sandboxes", "operations", "capacity", "snapshots", "template_tags", "layer_uses")

@@ -10,8 +10,9 @@ from sandlot_shared.events import Event
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.usage import add_usage
 from sandlot_shared.lifecycle.views import fold
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
 from sandlot_shared.store.history import decode_event
+from sandlot_shared.store.pool import Connection
 
 
 async def histories(

@@ -12,7 +12,8 @@ from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.lifecycle.views import describe_snapshot
 from sandlot_shared.store import sandboxes
 from sandlot_shared.store.conditions import Conditions
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 
 _decoder = msgspec.json.Decoder(wire.SnapshotInfo)
 

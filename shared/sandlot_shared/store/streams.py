@@ -15,8 +15,9 @@ from sandlot_shared.lifecycle import Sandbox, commands, decide
 from sandlot_shared.lifecycle.views import fold
 from sandlot_shared.retries import retried
 from sandlot_shared.store import projections, sandboxes, variables
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
 from sandlot_shared.store.idempotency import KeyTaken
+from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.projections import Overbooked
 from sandlot_shared.store.statements import Statement, as_one
 

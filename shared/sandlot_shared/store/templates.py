@@ -9,7 +9,8 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.events import Snapshot
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.store import snapshots
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 
 
 async def write(connection: Connection, before: Sandbox | None, after: Sandbox) -> None:

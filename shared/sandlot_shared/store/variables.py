@@ -4,7 +4,8 @@ Their holder is a sandbox, or a fork until it has made its children.
 """
 
 from sandlot_shared import keys
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 
 
 async def save_env(connection: Connection, key: bytes, holder: str, env: dict[str, str]) -> None:

@@ -10,7 +10,8 @@ import msgspec
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.messages import WorkerStatus
 from sandlot_shared.placement import Worker
-from sandlot_shared.store.database import Connection, Store
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.pool import Connection
 
 # Several heartbeats may be late before a worker gets no more sandboxes.
 LIVE_FOR = timedelta(seconds=15)

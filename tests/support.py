@@ -1,0 +1,24 @@
+"""Small helpers that need no fixture."""
+
+import json
+import os
+import ssl
+from contextlib import suppress
+
+# For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
+DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
+
+
+def count(ci, soak):
+    return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
+
+
+def vmm_pids(stack):
+    """Of each sandbox's VMM, as the worker's folder has them."""
+    found = {}
+    for machine in stack.data_dir.glob("worker/machines/*"):
+        with suppress(FileNotFoundError):
+            sandbox_id = str((machine / "sandbox").readlink())
+            pid = json.loads((machine / "process.json").read_text())["pid"]
+            found.setdefault(sandbox_id, []).append(pid)
+    return found
