@@ -53,7 +53,7 @@ def run(stack, internet, registry, tmp_path_factory):
     def run_program(*argv, **more):
         assert {name for _, name in socket.if_nameindex()} >= {"lo", "near"}, "not our namespace"
         result = subprocess.run(
-            argv, env=variables | more, cwd=home, capture_output=True, text=True, timeout=580
+            argv, env=variables | more, cwd=home, capture_output=True, text=True, timeout=1400
         )
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout

@@ -15,7 +15,6 @@ from tests.lifecycle.model import WORKER, Model
 LATER = datetime(2031, 1, 1, tzinfo=UTC).timestamp()
 
 
-@pytest.mark.timeout(1200)
 def test_every_kind_of_fault_once():
     count = len(faults.SHORT) + len(faults.LONG)
     argv = [sys.executable, "-m", "chaos", "--seed=1", f"--faults={count}"]

@@ -58,9 +58,12 @@ def test_a_call_that_comes_just_before_the_idle_order_saves_the_sandbox(
 
 
 def test_a_timeout_is_a_hard_deadline_that_survives_restarts(api, stack):
-    deleted = Workspace(api, timeout_s=6)
-    suspended = Workspace(api, timeout_s=6, on_timeout="suspend")
-    deadline = datetime.fromisoformat(api.info(deleted.id)["timeout_at"])
+    # The clocks start last: on a busy host, making the two takes longer than their timeouts.
+    deleted, suspended = Workspace(api), Workspace(api)
+    timers = {"timeout_s": 6, "on_timeout": "suspend"}
+    api.patch(f"/v1/sandboxes/{suspended.id}", json=timers).raise_for_status()
+    doomed = api.patch(f"/v1/sandboxes/{deleted.id}", json={"timeout_s": 6}).json()
+    deadline = datetime.fromisoformat(doomed["timeout_at"])
     for name in ("scheduler", "worker"):
         stack.kill(name)
     path = f"/v1/sandboxes/{suspended.id}/commands"

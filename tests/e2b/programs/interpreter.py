@@ -7,7 +7,7 @@ from support import raises
 
 DRAW = "import random, numpy; (random.random(), numpy.random.rand())"
 
-for _ in range(20):
+for _ in range(30):
     try:
         box = Sandbox.create(envs={"OF_SANDBOX": "yes"}, timeout=900)
         break

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Annotated
 
 from litestar import get, patch, post
-from litestar.params import Parameter
+from litestar.params import Parameter, QueryParameter
 
 from sandlot_api import cursors, inputs, inside, plans, specs
 from sandlot_api.caller import HttpRequest, caller_of
@@ -17,7 +17,7 @@ from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.lifecycle.views import describe
 from sandlot_shared.store import history, replay, sandboxes, streams
 
-States = Annotated[list[wire.SandboxState] | None, Parameter(query="state")]
+States = Annotated[list[wire.SandboxState] | None, QueryParameter(name="state")]
 AsOf = Annotated[
     str | None, Parameter(description="As it was after the event of this id or cursor.")
 ]
