@@ -81,11 +81,12 @@ def inject(**rule):
     ("policy", "complaint"),
     [
         ({"mode": "none", "allow": ["a.test"]}, "mode: is none"),
-        ({"inject": inject()}, "mode: is none"),
         ({"allow": ["a.test", "a b"]}, r"allow\[1\]"),
         ({"allow": ["@pyton"]}, "@python"),
         ({"allow": ["b.test"], "inject": inject()}, "not allowed"),
         ({"passthrough": ["a.test"], "inject": inject()}, "passthrough"),
+        ({"inject": inject()}, "allow its host too"),
+        ({"mode": "none", "inject": inject()}, "mode: is none"),
         ({"mode": "public", "inject": inject(host="*.test")}, "one host"),
         ({"mode": "public", "inject": inject(header="HOST")}, "cannot carry"),
         ({"mode": "public", "inject": inject(header="A\r\nB")}, "cannot carry"),

@@ -18,7 +18,7 @@ async def checked(caller: Caller, policy: NetworkPolicy, place: str = "network."
         stored = await secrets.existing(caller.store, caller.tenant_id, named)
         for number, injection in enumerate(policy.inject):
             if (name := injection.secret) not in stored:
-                why = f"there is no secret {name}; store it with PUT /v1/secrets/{name}"
+                why = f"there is no secret {name}; store it with `sandlot secret set {name}`"
                 raise invalid(f"{place}inject[{number}].secret", why)
     return policy
 

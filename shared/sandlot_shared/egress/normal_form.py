@@ -18,6 +18,8 @@ def normal_form(policy: NetworkPolicy, lists: HostLists, place: str = "") -> Net
     """Raises `Refusal`. `place` comes before each field's name in its message."""
     allows = bool(policy.allow or policy.passthrough)
     mode = policy.mode or ("allowlist" if allows else "none")
+    if not policy.mode and not allows and policy.inject:
+        raise _invalid(f"{place}inject", "lets nothing through by itself; allow its host too")
     if mode == "none" and (allows or policy.inject):
         raise _invalid(f"{place}mode", "is none, so nothing can be allowed or injected")
 
