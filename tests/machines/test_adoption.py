@@ -9,8 +9,9 @@ import msgspec
 import pytest
 
 from sandlot_shared.errors import Cause
+from sandlot_shared.processes import ProcessId
 from sandlot_shared.sizes import Size
-from sandlot_worker.host.processes import Process, ProcessId
+from sandlot_worker.host.processes import Process
 from sandlot_worker.machines import Host, HostError, release_host
 from sandlot_worker.machines.layout import Layout
 from sandlot_worker.machines.records import MachineFiles

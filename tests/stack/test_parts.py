@@ -14,6 +14,7 @@ from sandlot_cli.stack import discovery, host, logs, packages
 from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.runtime import Roster, Runtime
+from sandlot_shared.processes import ProcessId, boot_id
 from tests.stack_fixtures import eventually
 
 
@@ -32,7 +33,7 @@ def test_only_the_recorded_process_is_stopped_and_a_stubborn_one_is_killed():
     script = "trap '' TERM; echo ready; exec sleep 600"
     with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        Process("earlier owner of the pid", child.pid, "another birth").stop(0.2)
+        Process("earlier owner of the pid", child.pid, ProcessId(child.pid, 0, boot_id())).stop(0.2)
         survived = child.poll() is None
         Process.of("stubborn", child.pid).stop(0.2)
     assert survived

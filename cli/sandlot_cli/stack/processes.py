@@ -3,12 +3,13 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, Any, Self
 
 from msgspec import Struct
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+from sandlot_shared.processes import ProcessId, ends_within, send_signal
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # In an argument, this stands for the program's `folder`.
@@ -73,43 +74,36 @@ Child = subprocess.Popen[bytes]
 
 
 class Process(Struct, frozen=True):
-    """A pid with the moment of its birth, so that a reused pid is never taken for ours."""
-
     name: str
     pid: int
-    birth: str | None
+    id: ProcessId | None
+    """None if it was gone before we looked."""
     stop_signal: int = signal.SIGTERM.value
 
     @classmethod
     def of(cls, name: str, pid: int, stop_signal: int = signal.SIGTERM.value) -> Self:
-        return cls(name, pid, _birth(pid), stop_signal)
+        try:
+            return cls(name, pid, ProcessId.of(pid), stop_signal)
+        except (FileNotFoundError, ProcessLookupError):
+            return cls(name, pid, None, stop_signal)
 
     def is_alive(self) -> bool:
-        return self.birth is not None and _birth(self.pid) == self.birth
+        with self._opened() as pidfd:
+            return pidfd is not None and not ends_within(pidfd, 0)
 
     def stop(self, grace_s: float) -> None:
         """Asks the process to end, kills it after `grace_s`, and returns once it is gone."""
-        still_alive_after_grace = Retrying(
-            retry=retry_if_result(bool),
-            wait=wait_fixed(0.02),
-            stop=stop_after_delay(grace_s),
-            retry_error_callback=lambda _: True,
-        )
-        for number in (self.stop_signal, signal.SIGKILL):
-            if self.is_alive():
-                with suppress(ProcessLookupError):
-                    os.kill(self.pid, number)
-                still_alive_after_grace(self.is_alive)
+        with self._opened() as pidfd:
+            for number in (self.stop_signal, signal.SIGKILL):
+                if pidfd is not None and not ends_within(pidfd, 0):
+                    send_signal(pidfd, number)
+                    ends_within(pidfd, grace_s)
 
-
-def _birth(pid: int) -> str | None:
-    try:
-        # The program's name comes before the last bracket, and may hold anything.
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    state, threads, start_ticks = fields[0], int(fields[17]), int(fields[19])
-    # The first thread is a zombie while others, which hold the sockets and locks, are still ending.
-    if state in (b"Z", b"X") and threads <= 1:
-        return None
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{start_ticks}"
+    @contextmanager
+    def _opened(self) -> Iterator[int | None]:
+        pidfd = self.id.open() if self.id else None
+        try:
+            yield pidfd
+        finally:
+            if pidfd is not None:
+                os.close(pidfd)

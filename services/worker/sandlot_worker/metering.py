@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 
 from sandlot_shared.events import UsageSampled
-from sandlot_worker.host.processes import stat_fields
+from sandlot_shared.processes import stat_fields
 from sandlot_worker.journal import Journal
 from sandlot_worker.machines import Machine
 

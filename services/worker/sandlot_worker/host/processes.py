@@ -1,66 +1,34 @@
-"""Processes, held by pidfd, so that a signal never reaches another that took over the pid."""
+"""A process held by its pidfd, to wait for or to end."""
 
 import asyncio
 import errno
 import os
-import select
 import signal
 import subprocess
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
-from msgspec import Struct
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_exponential
 
+from sandlot_shared.processes import ProcessId, ends_within, send_signal
 from sandlot_worker.host.cgroups import Cgroup
 from sandlot_worker.host.programs import HostError
 
 _EXIT_TIMEOUT_S = 60
 
 
-class ProcessId(Struct, frozen=True):
-    """Names one process for good, also across reboots."""
-
-    pid: int
-    start_ticks: int
-    boot_id: str
-
-    @classmethod
-    def of(cls, pid: int) -> Self:
-        return cls(pid, int(stat_fields(pid)[19]), boot_id())
-
-
-def stat_fields(pid: int) -> list[bytes]:
-    """Those after the program's name, which may hold spaces and brackets."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-
-
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
 class Process:
-    def __init__(self, pid: int, child: subprocess.Popen[bytes] | None = None) -> None:
+    def __init__(
+        self, pid: int, child: subprocess.Popen[bytes] | None = None, pidfd: int | None = None
+    ) -> None:
         self.pid = pid
         self._child = child
-        self._fd: int | None = os.pidfd_open(pid)
+        self._fd: int | None = os.pidfd_open(pid) if pidfd is None else pidfd
 
     @classmethod
     def find(cls, wanted: ProcessId) -> Self | None:
-        try:
-            process = cls(wanted.pid)
-        except OSError as error:
-            # The last two mean that the number is now a thread's.
-            if error.errno in (errno.ESRCH, errno.EINVAL, errno.ENOENT):
-                return None
-            raise
-        # Compared after opening: from then on the descriptor cannot come to mean another.
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if ProcessId.of(wanted.pid) == wanted:
-                return process
-        process.close()
-        return None
+        pidfd = wanted.open()
+        return None if pidfd is None else cls(wanted.pid, pidfd=pidfd)
 
     @property
     def exit_status(self) -> int | None:
@@ -69,8 +37,7 @@ class Process:
 
     def kill(self) -> None:
         if self._fd is not None:
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._fd, signal.SIGKILL)
+            send_signal(self._fd, signal.SIGKILL)
 
     async def wait(self) -> None:
         if self._fd is None:
@@ -91,9 +58,7 @@ class Process:
         if self._fd is None:
             return
         self.kill()
-        poller = select.poll()
-        poller.register(self._fd, select.POLLIN)
-        if not poller.poll(_EXIT_TIMEOUT_S * 1000):
+        if not ends_within(self._fd, _EXIT_TIMEOUT_S):
             raise HostError(f"process {self.pid} outlived SIGKILL by {_EXIT_TIMEOUT_S} s")
         if self._child:
             self._child.wait()

@@ -9,11 +9,12 @@ import msgspec
 from msgspec import Struct
 
 from sandlot_shared.layers import Platform
+from sandlot_shared.processes import ProcessId
 from sandlot_shared.sizes import Size
 from sandlot_shared.wire import Source
 from sandlot_worker.host.cgroups import Cgroup
 from sandlot_worker.host.files import write_atomically
-from sandlot_worker.host.processes import Process, ProcessId, remove_with_members
+from sandlot_worker.host.processes import Process, remove_with_members
 from sandlot_worker.machines.layout import Layout
 
 T = TypeVar("T")

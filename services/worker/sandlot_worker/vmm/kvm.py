@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from sandlot_shared.processes import boot_id
 from sandlot_worker.host.files import write_atomically
-from sandlot_worker.host.processes import boot_id
 from sandlot_worker.vmm.interface import Vmm
 
 # A boot takes about a second where KVM works. One that needs longer gains nothing on emulation.
