@@ -251,7 +251,10 @@ class Berth:
         )
         self._save(order, report)
         self._send(report)
-        log.info("reported", phase=phase, cause=failure.cause if failure else None)
+        if report.lacks_layer:
+            log.info("asked for its snapshot to be fetched")
+        else:
+            log.info("reported", phase=phase, cause=failure.cause if failure else None)
 
     def _save(self, order: Order, report: Report) -> None:
         self.record.active_at = self.activity.active_at(paused=True)
