@@ -55,7 +55,7 @@ def test_a_dump_the_key_and_the_bucket_give_all_back_and_then_the_key_is_replace
         assert "drain those first" in new.cli("admin", "rotate-key", new_key, check=False).stderr
         new.down()
         for _ in range(2):
-            assert "Encrypted 3 values" in new.cli("admin", "rotate-key", new_key).stdout
+            assert "Values encrypted anew: 3." in new.cli("admin", "rotate-key", new_key).stdout
         shutil.copy(new_key, old_key)
         check()
         query = "SELECT table_name FROM information_schema.columns WHERE column_name = 'sealed'"

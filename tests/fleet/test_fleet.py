@@ -87,11 +87,12 @@ def test_a_worker_has_only_its_own_subjects_and_its_link_only_its_own_certificat
         link_tls.client_context(keys.new_key()).wrap_socket(link)
 
 
-def test_a_workers_folder_takes_no_other_workers_invitation(fleet):
+def test_a_workers_folder_takes_no_other_workers_invitation_and_no_up(fleet):
     first, invitation = fleet.workers[0], fleet.admin("invite", "another").stdout
     place = ("--listen", "127.0.0.1:0", "--data-dir", first.stack.data_dir)
     refusal = first.stack.cli("join", "-", *place, input=invitation, check=False)
     assert f"is the worker {first.id}'s" in refusal.stderr
+    assert "Start it with `sandlot join`" in first.stack.cli("up", *place, check=False).stderr
 
 
 @pytest.mark.soak

@@ -72,4 +72,4 @@ def rotate_key(new_key_file: Path, /, *, data_dir: DataDir = None) -> None:
         return await rekeying.reseal(store, old, keys.read_key(new_key_file))
 
     count = with_store(data_dir, change)
-    print(f"Encrypted {count} values anew. Put {new_key_file} in the place of the old key.")
+    print(f"Values encrypted anew: {count}. Put the new key in the place of the old one.")

@@ -51,9 +51,10 @@ def up(
     if regions is not None and not detach:
         raise CliError("--regions goes with --detach")
     become_root()
-    from sandlot_cli.stack.launch import Launch
+    from sandlot_cli.stack.launch import Launch, refuse_joined_folder
     from sandlot_cli.stack.regions import up_in_regions
 
+    refuse_joined_folder(configuration)
     if regions is None:
         Launch(configuration).up(detach, install_deps)
     else:

@@ -26,6 +26,8 @@ class _Versioned(msgspec.Struct):
 
 class Marker(_Versioned):
     worker_id: str
+    joined: bool = False
+    """A fleet has welcomed its worker, so its sandboxes are in a database elsewhere."""
 
 
 class DataFolder:
@@ -77,12 +79,16 @@ class DataFolder:
         marker = self.marker()
         if marker is None:
             marker = Marker(FORMAT_VERSION, worker_id or f"local-{secrets.token_hex(4)}")
-            write_file(self.path / _MARKER, msgspec.json.encode(marker), 0o644)
+            self._write(marker)
         make_folder(self.logs)
         make_folder(self.secrets)
         # An operator may have mounted a disk there.
         self.snapshots.mkdir(0o700, exist_ok=True)
         return marker
+
+    def note_joined(self) -> None:
+        if not (marker := self.claim()).joined:
+            self._write(msgspec.structs.replace(marker, joined=True))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -105,6 +111,9 @@ class DataFolder:
                 entry.unlink()
         if self.path not in mount_points() and not any(self.path.iterdir()):
             self.path.rmdir()
+
+    def _write(self, marker: Marker) -> None:
+        write_file(self.path / _MARKER, msgspec.json.encode(marker), 0o644)
 
     def _entries(self) -> list[Path]:
         return [entry for entry in self.path.iterdir() if entry.name != _NOT_OURS_BUT_HARMLESS]

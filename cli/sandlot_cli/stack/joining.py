@@ -62,7 +62,7 @@ class Join(Launch):
             invitation.credentials,
             {"SANDLOT_WORKER_LISTEN": listen},
         )
-        check_outside_nats(programs[0].environ)
+        check_outside_nats(programs[0].environ, f"the invitation's server {invitation.nats_url}")
         with suppress(FileNotFoundError):
             # A rotation during the wait would take the awaited line away.
             logs.rotate(self._folder.log("worker"), logs.LIMIT_BYTES // 2)
@@ -82,6 +82,7 @@ class Join(Launch):
 
         self._progress.step("Waiting for the scheduler and the first guest")
         worker = Readiness(self._folder, self._runtime, supervisor).insist(working)
+        self._folder.note_joined()
         self._runtime.write_summary(
             Summary(self._invitation.nats_url, worker.vmm, worker.accelerator)
         )

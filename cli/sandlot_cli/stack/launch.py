@@ -99,7 +99,7 @@ class Launch:
     def _make_plan(self, listen: str, worker_id: str) -> Plan:
         plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
         if self._configuration.outside.nats_url:
-            check_outside_nats(plan.environ("api"))
+            check_outside_nats(plan.environ("api"), "the server of SANDLOT_NATS_URL")
         return plan
 
     def _listen_address(self) -> tuple[str, int]:
@@ -167,6 +167,16 @@ class Launch:
                 "the supervisor was killed; `sandlot up` takes over what it left, "
                 "and `sandlot down` stops it"
             )
+
+
+def refuse_joined_folder(configuration: Configuration) -> None:
+    """A new database would know none of its sandboxes. An outside one may be the fleet's."""
+    marker = DataFolder(Path(configuration.host.data_dir)).marker()
+    if marker and marker.joined and not configuration.outside.database_url:
+        raise CliError(
+            f"{configuration.host.data_dir} is the worker {marker.worker_id}'s, which has joined "
+            "another stack. Start it with `sandlot join`, or choose another --data-dir"
+        )
 
 
 def url_of(address: str, port: int) -> str:

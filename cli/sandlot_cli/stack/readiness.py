@@ -145,7 +145,7 @@ def _ready_worker(api: httpx.Client, worker_id: str) -> Worker:
     raise NotYet("the worker has not reported")
 
 
-def check_outside_nats(environ: Mapping[str, str]) -> None:
+def check_outside_nats(environ: Mapping[str, str], called: str) -> None:
     """The services would wait for it for ever, and say so only in their logs."""
     settings = load(ServiceSettings, environ)
     reasons: list[Exception] = []
@@ -168,6 +168,6 @@ def check_outside_nats(environ: Mapping[str, str]) -> None:
     except (nats.errors.Error, OSError, ValueError) as error:
         reason = reasons[-1] if reasons else error
         raise CliError(
-            f"cannot use the server of SANDLOT_NATS_URL ({str(reason) or 'no answer'}); "
+            f"cannot use {called} ({str(reason) or 'no answer'}); "
             "check its address and the credentials"
         ) from None

@@ -37,7 +37,8 @@ def down(data_dir: Path, purge: bool, force: bool) -> None:
 
 def suspend_and_take_down(data_dir: Path, *, force: bool = False) -> None:
     """Unless forced, leaves the stack running rather than lose a sandbox's memory."""
-    runtime = Runtime(data_dir)
+    runtime, marker = Runtime(data_dir), DataFolder(data_dir).marker()
+    start = "`sandlot join`" if marker and marker.joined else "`sandlot up`"
     with _api_stopped(runtime):
         try:
             at_risk = draining.suspend_all(runtime, HostSettings(data_dir=str(data_dir)))
@@ -48,12 +49,12 @@ def suspend_and_take_down(data_dir: Path, *, force: bool = False) -> None:
             warn(f"cannot suspend {sandbox_id}: {reason}")
         if at_risk and not force:
             raise CliError(
-                "not stopping the stack. Mend that (`sandlot up` restarts what is missing) and run "
+                f"not stopping the stack. Mend that ({start} restarts what is missing) and run "
                 "`sandlot down` again; --force stops anyway, and these keep only their disks"
             )
         take_down(data_dir)
     if at_risk:
-        warn("after `sandlot up`, `sandlot wake --no-memory` boots these from their disks")
+        warn(f"after {start}, `sandlot wake --no-memory` boots these from their disks")
 
 
 @contextmanager
