@@ -37,8 +37,8 @@ async def _restore(connection, stored):
     for row in rows_of(stored, "migrations"):
         await connection.execute((scripts / row["name"]).read_text())
     tables = [path.stem for path in (stored / "database").iterdir()]
-    # Other tables refer to the tenants.
-    for table in sorted(tables, key=lambda name: name != "tenants"):
+    # Other tables refer to these.
+    for table in sorted(tables, key=lambda name: (name != "tenants", name != "webhooks")):
         await connection.execute(
             f"""
             INSERT INTO {table} OVERRIDING SYSTEM VALUE

@@ -2,14 +2,26 @@
 
 import hashlib
 import json
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 
+from sandlot_cli.stack import data_folder
 from sandlot_shared import events, layers
 from sandlot_shared.recipes import Recipe
-from sandlot_shared.store import sandboxes, secrets, snapshots, templates, tenants, variables
+from sandlot_shared.store import (
+    host_lists,
+    quotas,
+    sandboxes,
+    secrets,
+    snapshots,
+    templates,
+    tenants,
+    variables,
+    webhooks,
+)
 from sandlot_shared.wire.network import Injection, NetworkPolicy
 from sandlot_snapshotter import manifest
 from sandlot_worker import records
@@ -59,6 +71,7 @@ def versions():
         "layer": layers.FORMAT,
         "worker_records": records._VERSION,
         "worker_folder": layout.FORMAT,
+        "data_folder": data_folder.FORMAT_VERSION,
     }
 
 
@@ -94,6 +107,21 @@ async def sealed_facts(store):
         "env": await variables.load_env(store, KEY, web.id),
         "secrets": await secrets.values(store, KEY, tenant_id, ["token"]),
     }
+
+
+async def configured_facts(store):
+    tenant_id = await tenants.find_tenant(store, TENANT)
+    # Whatever this host's clock says.
+    await store.pool.execute("UPDATE webhooks SET due_at = now()")
+    (claim,) = await webhooks.claim_due(store, KEY, timedelta(0))
+    facts = {
+        "quota": (await quotas.account(store, tenant_id)).quota,
+        "host_lists": await host_lists.load(store),
+        "webhooks": await webhooks.describe_all(store, tenant_id),
+        "webhook_secret": claim.secret,
+        "deliveries": await webhooks.deliveries(store, tenant_id, "audit", None, 10),
+    }
+    return plain(facts)
 
 
 def layer_facts(shelf, layer_id):

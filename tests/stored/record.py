@@ -13,18 +13,19 @@ from unittest import mock
 
 import msgspec
 
+from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_shared import keys
 from sandlot_shared.layers import DESCRIPTION_FILE, Description
+from sandlot_shared.processes import ProcessId
 from sandlot_shared.sizes import Size
 from sandlot_shared.store import open_store
 from sandlot_worker.host.cgroups import Cgroup
-from sandlot_worker.host.processes import ProcessId
 from sandlot_worker.machines.records import Record as MachineRecord
 from sandlot_worker.records import Record, Records
 from tests.server_fixtures import servers
 from tests.snapshotter.conftest import Snapshotter
 from tests.snapshotter.layers import PAGE, PLATFORM
-from tests.stored import histories, reading
+from tests.stored import configured, histories, reading
 
 SIZE = Size(2, 256, 2048)
 # A letter is a page of its own content, and a dot one of zeros.
@@ -43,17 +44,20 @@ async def record(folder, database_url):
     store = await open_store(database_url, reading.REGION)
     try:
         order, report = await histories.fill(store)
+        await configured.fill(store)
         await _dump(store, folder / "database")
         facts = {
             "versions": reading.versions(),
             "defaults": reading.omitted_defaults(),
             "projections": await reading.projection_facts(store),
             "sealed": await reading.sealed_facts(store),
+            "configured": await reading.configured_facts(store),
             "layers": await _store_layers(folder, store.database_id),
         }
     finally:
         await store.close()
     _write_worker(folder, store.database_id, order, report)
+    _write_marker(folder)
     (folder / "facts").mkdir()
     for name, value in facts.items():
         (folder / "facts" / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
@@ -125,6 +129,13 @@ def _write_worker(data_dir, database_id, order, report):
     )
     with mock.patch.object(ProcessId, "of", return_value=ProcessId(4321, 99, "some-boot")):
         machine.note_process(4321)
+
+
+def _write_marker(data_dir):
+    with tempfile.TemporaryDirectory() as empty:
+        DataFolder(Path(empty)).claim("w2")
+        DataFolder(Path(empty)).note_joined()
+        shutil.copy(Path(empty, "sandlot-data.json"), data_dir)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_shared import keys
 from sandlot_snapshotter import drafts
 from sandlot_worker.records import Records
@@ -33,6 +34,10 @@ async def test_layers_are_fetched_to_the_recorded_bytes(stored, tmp_path, monkey
         await snapshotter.fetch(layer_id, database_id=cell["database_id"])
     expected = recorded(stored, "layers")
     assert losses(expected, {each: layer_facts(snapshotter.shelf, each) for each in expected}) == []
+
+
+def test_the_data_folders_marker_loads_whole(stored):
+    assert losses(written(stored / "sandlot-data.json"), plain(DataFolder(stored).marker())) == []
 
 
 def test_a_shelved_layers_description_loads_whole(stored):

@@ -1,7 +1,15 @@
 from datetime import datetime
 
 from sandlot_shared.store import history, projections, sandboxes, workers
-from tests.stored.reading import losses, plain, projection_facts, recorded, rows_of, sealed_facts
+from tests.stored.reading import (
+    configured_facts,
+    losses,
+    plain,
+    projection_facts,
+    recorded,
+    rows_of,
+    sealed_facts,
+)
 
 
 async def test_every_event_reads_back_whole(store, stored):
@@ -34,6 +42,10 @@ async def test_projections_rebuild_from_the_events_alone(store, stored):
 
 async def test_keys_variables_and_secrets_open(store, stored):
     assert await sealed_facts(store) == recorded(stored, "sealed")
+
+
+async def test_quotas_host_lists_and_webhooks_load_whole(store, stored):
+    assert losses(recorded(stored, "configured"), await configured_facts(store)) == []
 
 
 async def test_workers_load_whole(store, stored):
