@@ -74,6 +74,17 @@ def test_a_timeout_is_a_hard_deadline_that_survives_restarts(api, stack):
     assert datetime.fromisoformat(event["time"]) >= deadline
 
 
+def test_a_timeout_that_comes_with_the_create_runs_out(api):
+    # Not waited for: on a busy host the timeout may come first.
+    sandbox_id = api.begin_create(timeout_s=4).json()["sandbox_id"]
+
+    @eventually
+    def is_deleted():
+        assert api.info(sandbox_id)["state"] == "deleted"
+
+    is_deleted()
+
+
 def test_the_idle_clock_survives_a_restart_of_the_worker(api, stack):
     box = Workspace(api, idle_timeout_s=None)
     last_call = datetime.now().astimezone()
