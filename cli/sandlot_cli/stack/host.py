@@ -39,7 +39,8 @@ def main() -> None:
         # Each is a program, with `=package` where its package has another name.
         programs = {each.partition("=")[0]: each.rpartition("=")[2] for each in sys.argv[1:]}
         extras = packages.absent(programs | {guest.qemu_binary: guest.qemu_package})
-        ensure_packages(packages.missing_packages(configuration.outside) + extras, True, progress)
+        missing = {*packages.missing_packages(configuration.outside), *extras}
+        ensure_packages(sorted(missing), True, progress)
         ensure_image(configuration, progress)
     except CliError as error:
         sys.exit(f"sandlot: {error.message}")
