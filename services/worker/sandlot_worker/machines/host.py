@@ -54,7 +54,7 @@ class Host:
         self._starter = starter
         self._lock_fd: int | None = lock_fd
         self._bases = Bases(starter)
-        self._pool = Pool(self._bases.clone_for_pool, lambda: self.on_pool_change())
+        self._pool = Pool(self._bases.clone_for_pool, lambda: self.on_pool_change(), starter.cpus)
         self._space = Space(starter.layout)
         self._keeper = ShelfKeeper(starter.layout.shelf, self._space, cache_gib)
         self._restorer = Restorer(starter, self._keeper)

@@ -60,11 +60,11 @@ class Starter:
             cpu=host_cpu_name(),
             kernel=kernel_release(image),
         )
+        self.cpus = len(os.sched_getaffinity(0))
         # A start's deadline runs only once it has a turn, so a burst is slow but does not fail.
         # Restores have turns of their own: they would wait ten times their length behind a boot.
-        cpus = len(os.sched_getaffinity(0))
-        self.boot_turns = asyncio.Semaphore(cpus)
-        self.restore_turns = asyncio.Semaphore(2 * cpus)
+        self.boot_turns = asyncio.Semaphore(self.cpus)
+        self.restore_turns = asyncio.Semaphore(2 * self.cpus)
 
     def new(self, size: Size, source: Source, base_digest: str | None = None) -> Machine:
         """A machine that holds nothing yet. Go on inside `starting`."""
