@@ -27,7 +27,7 @@ def list_workers(*, data_dir: DataDir = None, json: Json = False) -> None:
             f"{each.status.vmm} {each.status.vmm_version} ({each.status.accelerator})",
             f"{each.slots_used}/{each.status.slots}",
             f"{each.memory_used_mib}/{each.status.memory_mib} MiB",
-            f"{each.status.pool_ready}/{each.status.pool_target}",
+            f"{each.status.pool_ready}/{each.status.pool_target}" if each.live else "-",
         )
         for each in found
     ]
