@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.readiness import Readiness, check_outside_nats
 from sandlot_cli.stack.runtime import Runtime, Summary
 from sandlot_shared.settings import SettingsError
+from sandlot_worker.machines import fill_volume_ahead
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -77,7 +79,10 @@ class Launch:
         try:
             worker_id = configuration.outside.worker_id or marker.worker_id
             listen = ports.join_address(address, port)
-            plan = self._make_plan(listen, worker_id)
+            # Making a new database and a new volume each keep one CPU busy.
+            with ThreadPoolExecutor(1) as beside:
+                beside.submit(fill_volume_ahead, configuration.host)
+                plan = self._make_plan(listen, worker_id)
             self._progress.step(f"Starting {', '.join(each.name for each in plan.programs)}")
             child = self._start_supervisor(plan)
             supervisor = Process.of("supervisor", child.pid)

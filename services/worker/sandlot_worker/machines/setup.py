@@ -1,7 +1,9 @@
 """Makes the host ready to start machines."""
 
+import os
 import resource
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -12,6 +14,7 @@ from sandlot_shared.sizes import Size
 from sandlot_worker.guest_image import GuestImage, ensure_guest_image
 from sandlot_worker.host.blocking import in_thread
 from sandlot_worker.host.cgroups import parent_cgroup
+from sandlot_worker.host.programs import HostError
 from sandlot_worker.host.volume import mount_volume
 from sandlot_worker.machines.choice import choose_vmm
 from sandlot_worker.machines.images import import_image
@@ -53,6 +56,17 @@ def _vmm_in_use(layout: Layout) -> str | None:
         if files.sandbox_id() and (record := files.record()) and record.cgroup.members():
             return record.platform.vmm
     return None
+
+
+def fill_volume_ahead(settings: HostSettings) -> None:
+    """Blocks. Spares the next worker its first step; that one meets and reports any trouble."""
+    layout = Layout(settings)
+    with suppress(HostError, OSError):
+        lock_fd = layout.lock()
+        try:
+            _fill_volume(settings, layout, lambda _: None)
+        finally:
+            os.close(lock_fd)
 
 
 def _fill_volume(
