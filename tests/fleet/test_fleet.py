@@ -194,6 +194,8 @@ def test_a_worker_that_was_cut_off_gets_back_what_nobody_restored(fleet, api):
             return event["data"]
 
         assert restored()["age_s"] > GRACE_S
+        rows = [row.split() for row in fleet.admin("workers").stdout.splitlines()]
+        assert [row[-1] for row in rows if row[1] == "silent"] == ["-"]
         assert api.output(leased, "cat /dev/shm/note") == "before"
         info = api.info(plain)
         assert (info["state"], info["cause"], info["fault"]) == (
