@@ -3,14 +3,15 @@
 import shlex
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
 
 from sandlot_cli.errors import CliError
 from sandlot_cli.stack import discovery, host, ports, shutdown
+from sandlot_cli.stack.beside import beside
 from sandlot_cli.stack.configuration import Configuration
 from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.packages import missing_packages
@@ -79,10 +80,7 @@ class Launch:
         try:
             worker_id = configuration.outside.worker_id or marker.worker_id
             listen = ports.join_address(address, port)
-            # Making a new database and a new volume each keep one CPU busy.
-            with ThreadPoolExecutor(1) as beside:
-                beside.submit(fill_volume_ahead, configuration.host)
-                plan = self._make_plan(listen, worker_id)
+            plan = self._make_plan(listen, worker_id)
             self._progress.step(f"Starting {', '.join(each.name for each in plan.programs)}")
             child = self._start_supervisor(plan)
             supervisor = Process.of("supervisor", child.pid)
@@ -102,7 +100,9 @@ class Launch:
         return missing_packages(self._configuration.outside)
 
     def _make_plan(self, listen: str, worker_id: str) -> Plan:
-        plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
+        # Making a new database and a new volume each keep one CPU busy.
+        with beside(partial(fill_volume_ahead, self._configuration.host)):
+            plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
         if self._configuration.outside.nats_url:
             check_outside_nats(plan.environ("api"), "the server of SANDLOT_NATS_URL")
         return plan

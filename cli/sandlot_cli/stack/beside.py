@@ -1,0 +1,24 @@
+"""Runs a blocking step beside another."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+
+
+@contextmanager
+def beside(step: Callable[[], None]) -> Iterator[None]:
+    """Ends only after `step`, even on Ctrl-C: a clean-up must not meet it at work."""
+    with ThreadPoolExecutor(1) as threads:
+        outcome = threads.submit(step)
+        try:
+            yield
+        finally:
+            interrupt = None
+            while not outcome.done():
+                try:
+                    wait([outcome])
+                except KeyboardInterrupt as caught:
+                    interrupt = caught
+            if interrupt:
+                raise interrupt
+        outcome.result()
