@@ -1,7 +1,10 @@
 import os
 
+import pytest
+
 from sandlot_shared.sizes import Size
 from sandlot_worker.machines import Host, bases
+from sandlot_worker.machines.base import Base, Manifest
 from sandlot_worker.machines.layout import Layout
 from tests.vm_fixtures import temporary_host_settings
 
@@ -32,3 +35,15 @@ async def test_a_base_goes_when_surplus_or_damaged_but_not_from_under_a_machine(
             assert (await host.launch("restored", used)).source == "base_snapshot"
         finally:
             await host.close()
+
+
+def test_failures_side_by_side_count_once(tmp_path):
+    base = Base(tmp_path, Manifest(image_digest="", boot_fingerprint="", size=Size()))
+    for wave in (1, 2):
+        with (
+            pytest.raises(OSError, match="no room"),
+            base.counting(OSError),
+            base.counting(OSError),
+        ):
+            raise OSError("no room")
+        assert base.failures_in_a_row == wave

@@ -70,7 +70,8 @@ async def test_the_pool_refills_and_shrinks(host, launch, fill_pool, monkeypatch
     refilled = await fill_pool(2)
     await fill_pool(0)
     assert not any(map(is_alive, refilled))
-    assert counts[:5] == [1, 2, 1, 2, 0]
+    # The first two clones may arrive together.
+    assert counts[1:5] == [2, 1, 2, 0]
 
 
 async def test_a_bad_clone_falls_through_to_the_base(launch, fill_pool):

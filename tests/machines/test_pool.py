@@ -89,5 +89,8 @@ async def test_a_kind_that_fails_gives_way_and_is_tried_again(pool, cloning):
 async def test_closing_ends_the_starts_and_begins_no_more(pool, cloning):
     pool.set_targets({"a": 4, "b": 4})
     await cloning.expect(*"aabb")
+    (_, outcome), clone = cloning.under_way[0], Clone("a")
+    outcome.set_result(clone)
     await pool.close()
     assert (len(pool), cloning.under_way) == (0, [])
+    assert clone.ended.done()

@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -76,6 +78,17 @@ class Base:
         (draft / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
         publish_folder(draft, bases / description.id)
         return cls(bases / description.id, manifest)
+
+    @contextmanager
+    def counting(self, failure: type[Exception]) -> Iterator[None]:
+        """Blocks that fail side by side count once: one fault of the host may fail them all."""
+        before = self.failures_in_a_row
+        try:
+            yield
+        except failure:
+            if self.failures_in_a_row == before:
+                self.failures_in_a_row += 1
+            raise
 
     async def load(self) -> SavedState:
         async with self._loading:

@@ -59,9 +59,9 @@ class Bases:
         self._asked_for.add(size)
         base = self.find(size) or await asyncio.shield(self._build_once(size, background=False))
         try:
-            await base.load()
+            with base.counting(OSError):
+                await base.load()
         except OSError as error:
-            base.failures_in_a_row += 1
             raise Failed(Cause.START_FAILED, f"cannot load the base snapshot: {error}") from error
         return base
 
@@ -81,16 +81,13 @@ class Bases:
         """A running clone, for the block to finish. With `patience_s`, in the background."""
         base.last_used = time.time()
         machine = self._starter.new(base.manifest.size, source, base.digest)
-        try:
+        with base.counting(Failed):
             async with starting(machine, RESTORE_TIMEOUT_S), patient_for(machine, patience_s or 0):
                 state = await base.load()
                 await self._starter.restore(
                     machine, state, base.disk, self._inheritance(base), background=bool(patience_s)
                 )
                 yield machine
-        except Failed:
-            base.failures_in_a_row += 1
-            raise
         base.failures_in_a_row = 0
 
     async def clone_for_pool(self, size: Size) -> Machine:

@@ -64,6 +64,8 @@ class Pool(Generic[Kind]):
         await asyncio.wait([self._refilling])
         self.set_targets({})
         await asyncio.gather(*self._disposals)
+        if not self._refilling.cancelled():
+            self._refilling.result()
 
     def _count(self, kind: Kind) -> int:
         return list(self._ready.values()).count(kind)
