@@ -71,7 +71,7 @@ async def test_the_pool_refills_and_shrinks(host, launch, fill_pool, monkeypatch
     await fill_pool(0)
     assert not any(map(is_alive, refilled))
     # The first two clones may arrive together.
-    assert counts[1:5] == [2, 1, 2, 0]
+    assert counts[:5] in ([1, 2, 1, 2, 0], [2, 2, 1, 2, 0])
 
 
 async def test_a_bad_clone_falls_through_to_the_base(launch, fill_pool):
