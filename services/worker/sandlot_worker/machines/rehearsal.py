@@ -4,6 +4,7 @@ Before a base is saved, this fills the guest's page cache. In a clone it faults 
 memory and, under emulation, translates the code.
 """
 
+import asyncio
 import secrets
 
 from sandlot_shared import calls
@@ -14,6 +15,8 @@ from sandlot_worker.machines.machine import Machine
 # One round for each, since the guest's Python specialises code only once it has run a few times.
 # The lengths differ because growing and shrinking a file take different paths in the kernel.
 _HOSTNAMES = ("sandlot-rehearses-a-long-hostname", "sandlot", "sandlot-rehearses")
+# The guest tidies up after a command's exit. Paused at once, it would do so in a create's time.
+_SETTLE_S = 0.03
 
 
 async def rehearse(machine: Machine) -> None:
@@ -24,6 +27,7 @@ async def rehearse(machine: Machine) -> None:
         await _run(agent, shell="echo rehearsal; /bin/true")
         await _run(agent, argv=["true"])
         await _run(agent, shell="true")
+        await asyncio.sleep(_SETTLE_S)
         await machine.set_paused(True)
 
 
