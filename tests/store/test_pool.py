@@ -23,6 +23,12 @@ async def test_one_that_the_server_has_closed_is_replaced(store, database_url):
     await other.close()
 
 
+async def test_it_stays_the_same_when_a_statement_beside_it_ends_first(store):
+    slow = "SELECT pg_backend_pid() FROM pg_sleep(0.5)"
+    kept, beside = await asyncio.gather(store.pool.fetchval(slow), store.pool.fetchval(BACKEND))
+    assert await store.pool.fetchval(BACKEND) == kept != beside
+
+
 async def test_it_goes_to_a_waiter_when_all_others_are_taken(store):
     async with AsyncExitStack() as taken:
         for _ in range(store.pool._pool.get_max_size() - 1):

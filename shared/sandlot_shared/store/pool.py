@@ -15,11 +15,16 @@ T = TypeVar("T")
 
 
 class Pool:
-    """Keeps one connection between statements: giving it back takes as long as a small query."""
+    """Keeps one connection between statements: giving it back takes as long as a small query.
+
+    It stays the same one, since each prepares and plans every statement for itself.
+    """
 
     def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
         self._pool = pool
         self._kept: Connection | None = None
+        self._is_kept_one_busy = False
+        self._beside_it = 0
         self._is_closing = False
         self.acquire = pool.acquire
         self.terminate = pool.terminate
@@ -46,19 +51,33 @@ class Pool:
         await self._pool.close()
 
     async def _run(self, statement: Callable[[Connection], Awaitable[T]]) -> T:
+        if self._is_kept_one_busy:
+            self._beside_it += 1
+            try:
+                async with self._pool.acquire() as connection:
+                    return await statement(connection)
+            finally:
+                self._beside_it -= 1
+        self._is_kept_one_busy = True
+        try:
+            return await self._run_on_kept(statement)
+        finally:
+            self._is_kept_one_busy = False
+
+    async def _run_on_kept(self, statement: Callable[[Connection], Awaitable[T]]) -> T:
         connection = self._take_kept() or await self._pool.acquire()
         try:
             result = await statement(connection)
         except BaseException:
             await self._pool.release(connection)
             raise
-        if self._kept or self._is_closing or self._may_be_awaited():
+        if self._is_closing or (self._beside_it and self._is_exhausted()):
             await self._pool.release(connection)
         else:
             self._kept = connection
         return result
 
-    def _may_be_awaited(self) -> bool:
+    def _is_exhausted(self) -> bool:
         return self._pool.get_size() == self._pool.get_max_size() and not self._pool.get_idle_size()
 
     def _take_kept(self) -> Connection | None:
