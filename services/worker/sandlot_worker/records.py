@@ -3,13 +3,15 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import structlog
 
 from sandlot_shared.files import sync_path
-from sandlot_shared.messages import Order, Report
+from sandlot_shared.messages import Order, Phase, Report
 from sandlot_shared.settings import SettingsError
 
 log = structlog.get_logger()
@@ -17,10 +19,14 @@ log = structlog.get_logger()
 _VERSION = 1
 # Far longer than the bus keeps an order, so none arrives for a sandbox that is forgotten.
 _REMEMBER_GONE_S = 24 * 3600
+_REWRITE_BEYOND_BYTES = 16 * 1024
 
 
 class _Versioned(msgspec.Struct, kw_only=True):
     version: int = _VERSION
+
+
+T = TypeVar("T", bound=_Versioned)
 
 
 class _Identity(_Versioned):
@@ -34,7 +40,10 @@ class Record(_Versioned):
 
 
 class Records:
-    """A record moves to `gone/` at the end, where it is read only if another order comes."""
+    """A record is the last whole line of its file.
+
+    It moves to `gone/` at the end, where it is read only if another order comes.
+    """
 
     def __init__(self, data_dir: str) -> None:
         self._identity = Path(data_dir, "worker", "identity.json")
@@ -46,7 +55,7 @@ class Records:
     def database_id(self) -> str | None:
         if not self._identity.exists():
             return None
-        return msgspec.json.decode(_content(self._identity), type=_Identity).database_id
+        return _decode(self._identity.read_bytes(), _Identity, self._identity).database_id
 
     def remember_database(self, database_id: str) -> None:
         _write(self._identity, _Identity(database_id), sync=True)
@@ -60,7 +69,10 @@ class Records:
         return _read(self._gone / f"{sandbox_id}.json")
 
     def save(self, record: Record, *, sync: bool = False) -> None:
-        _write(self._held / f"{record.order.sandbox_id}.json", record, sync)
+        path = self._held / f"{record.order.sandbox_id}.json"
+        # Earlier lines hold the sealed variables, which must not outlast the sandbox.
+        if sync or record.order.goal == Phase.GONE or not _append(path, record):
+            _write(path, record, sync)
 
     def retire(self, sandbox_id: str) -> None:
         name = f"{sandbox_id}.json"
@@ -70,6 +82,16 @@ class Records:
         for path in self._gone.iterdir():
             if path.stat().st_mtime < time.time() - _REMEMBER_GONE_S:
                 path.unlink()
+
+
+def _append(path: Path, record: Record) -> bool:
+    """False if the file is too long. Replacing a file makes ext4 write it out, and wait."""
+    with open(path, "ab") as file:
+        if file.tell() > _REWRITE_BEYOND_BYTES:
+            return False
+        # The break comes first, to end a line that a full disk has cut short.
+        file.write(b"\n" + msgspec.json.encode(record))
+    return True
 
 
 def _write(path: Path, value: _Versioned, sync: bool = False) -> None:
@@ -84,18 +106,19 @@ def _write(path: Path, value: _Versioned, sync: bool = False) -> None:
         sync_path(path.parent)
 
 
-def _content(path: Path) -> bytes:
-    content = path.read_bytes()
-    if msgspec.json.decode(content, type=_Versioned).version > _VERSION:
+def _decode(text: bytes, kind: type[T], path: Path) -> T:
+    if msgspec.json.decode(text, type=_Versioned).version > _VERSION:
         raise SettingsError(f"a newer Sandlot wrote {path}")
-    return content
+    return msgspec.json.decode(text, type=kind)
 
 
 def _read(path: Path) -> Record | None:
     try:
-        return msgspec.json.decode(_content(path), type=Record)
+        lines = path.read_bytes().splitlines()
     except FileNotFoundError:
         return None
-    except msgspec.DecodeError:
-        log.warning("passed over a record that a crash cut short", path=str(path))
-        return None
+    for line in reversed(lines):
+        with suppress(msgspec.DecodeError):
+            return _decode(line, Record, path)
+    log.warning("passed over a record that a crash cut short", path=str(path))
+    return None

@@ -1,0 +1,59 @@
+"""The file in which a worker keeps a sandbox's last order."""
+
+import pytest
+
+from sandlot_shared.messages import Order, Phase
+from sandlot_shared.settings import SettingsError
+from sandlot_shared.sizes import Size
+from sandlot_worker.records import Record, Records
+
+
+def record(version, goal=Phase.RUNNING, sealed_env=None):
+    size = Size()
+    return Record(
+        Order(
+            sandbox_id="sb", epoch=1, version=version, goal=goal, size=size, sealed_env=sealed_env
+        )
+    )
+
+
+@pytest.fixture
+def records(tmp_path):
+    return Records(str(tmp_path))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "worker/records/sb.json"
+
+
+def test_the_last_save_holds_and_the_file_stays_small(records, path):
+    for version in range(300):
+        records.save(record(version))
+        assert list(records.held()) == [record(version)]
+        assert path.stat().st_size < 20_000
+
+
+def test_a_save_that_was_cut_short_costs_neither_the_last_nor_the_next(records, path):
+    records.save(record(1))
+    records.save(record(2))
+    path.write_bytes(path.read_bytes()[:-20])
+    assert list(records.held()) == [record(1)]
+    records.save(record(3))
+    assert list(records.held()) == [record(3)]
+
+
+def test_a_deleted_sandbox_leaves_no_sealed_variables(records, path):
+    records.save(record(1, sealed_env=b"secret"))
+    assert b"c2VjcmV0" in path.read_bytes()
+    records.save(record(2, Phase.GONE))
+    records.retire("sb")
+    assert records.gone("sb") == record(2, Phase.GONE)
+    assert b"c2VjcmV0" not in (path.parent / "gone" / path.name).read_bytes()
+
+
+def test_a_line_of_a_newer_release_is_not_passed_over(records, path):
+    records.save(record(1))
+    path.write_bytes(path.read_bytes() + b'\n{"version": 99}')
+    with pytest.raises(SettingsError, match="newer"):
+        list(records.held())
