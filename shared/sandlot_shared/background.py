@@ -1,8 +1,16 @@
-"""Tasks that nobody waits for."""
+"""Work that nobody waits for."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
+
+# By then a quick operation has been answered, and its last steps had the CPUs to themselves.
+AFTERWARDS_S = 0.01
+
+
+def afterwards(step: Callable[[], object]) -> None:
+    """Keeps it out of the way of the operation at hand. A stop meanwhile drops `step`."""
+    asyncio.get_running_loop().call_later(AFTERWARDS_S, step)
 
 
 class Background:

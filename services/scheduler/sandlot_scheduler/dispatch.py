@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
 import nats.errors
 import structlog
 from msgspec.structs import replace
 
 from sandlot_shared import keys, telemetry
+from sandlot_shared.background import afterwards
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.crash_points import crash_point
 from sandlot_shared.lifecycle import Sandbox, commands
@@ -58,7 +60,8 @@ class Dispatcher:
         if before.state == "creating" and after.state != "creating" and after.spec.parent_id:
             self.on_fork()
         self.hand_on(after)
-        log.info("recorded", sandbox_id=after.id, events=[event.type for event in change.events])
+        types = [event.type for event in change.events]
+        afterwards(partial(log.info, "recorded", sandbox_id=after.id, events=types))
         return after
 
     def hand_on(self, sandbox: Sandbox) -> None:

@@ -5,11 +5,13 @@ import errno
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
 
 from sandlot_shared import telemetry
+from sandlot_shared.background import afterwards
 from sandlot_shared.crash_points import crash_point
 from sandlot_shared.errors import Cause, Failed
 from sandlot_shared.events import Capture, Failure
@@ -254,7 +256,7 @@ class Berth:
         if report.lacks_layer:
             log.info("asked for its snapshot to be fetched")
         else:
-            log.info("reported", phase=phase, cause=failure.cause if failure else None)
+            afterwards(partial(log.info, "reported", phase=phase, cause=failure and failure.cause))
 
     def _save(self, order: Order, report: Report) -> None:
         self.record.active_at = self.activity.active_at(paused=True)

@@ -4,10 +4,12 @@ import asyncio
 import random
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
 
+from sandlot_shared.background import afterwards
 from sandlot_shared.ids import Kind, is_id
 from sandlot_shared.messages import Order, Phase, Report
 from sandlot_shared.sizes import Size
@@ -104,7 +106,7 @@ class Berths:
 
     def _on_report(self, report: Report) -> None:
         self._send(report)
-        self._workshop.uploads.discard(report.sandbox_id)
+        afterwards(partial(self._workshop.uploads.discard, report.sandbox_id))
         berth = self._berths.get(report.sandbox_id)
         if berth and report.phase == Phase.GONE and report.rank == berth.record.order.rank:
             self._records.retire(report.sandbox_id)

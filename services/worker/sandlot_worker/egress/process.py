@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from sandlot_shared.background import AFTERWARDS_S
 from sandlot_shared.link import Link, LinkBroken
 from sandlot_worker.gateway import messages
 from sandlot_worker.host.blocking import in_thread
@@ -91,6 +92,8 @@ class GatewayProcess:
                 message, sockets = await self._outbox.get()
                 try:
                     if sockets:
+                        # They are most often a new VM's, whose report goes first.
+                        await asyncio.sleep(AFTERWARDS_S * self._outbox.empty())
                         await _hand_over(handles, sockets)
                 finally:
                     _close(sockets)
