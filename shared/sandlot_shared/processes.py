@@ -41,7 +41,8 @@ class ProcessId(Struct, frozen=True):
 
 def stat_fields(pid: int) -> list[bytes]:
     """Those after the program's name, which may hold spaces and brackets."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read().rpartition(b")")[2].split()
 
 
 def boot_id() -> str:

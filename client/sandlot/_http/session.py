@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from functools import lru_cache
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -126,7 +127,7 @@ class Session:
         return b"".join(parts)
 
     async def _send_to(self, home: str | None, call: Call) -> tuple[httpx.Request, httpx.Response]:
-        request = self._request(httpx.URL(home) if home else self.base, call)
+        request = self._request(home or self.url, call)
         with self.connection_errors():
             return request, await self.transport.send(request)
 
@@ -138,12 +139,10 @@ class Session:
         self._homes[region] = url
         return url
 
-    def _request(self, base: httpx.URL, call: Call) -> httpx.Request:
+    def _request(self, base: str, call: Call) -> httpx.Request:
         query = without_none({**call.query, "wait": call.wait_s or None})
         try:
-            prefix = base.raw_path.decode().rstrip("/")
-            target = prefix + call.path + (f"?{urlencode(query, True)}" if query else "")
-            url = base.copy_with(raw_path=target.encode())
+            url = _url(base, call.path + (f"?{urlencode(query, True)}" if query else ""))
         except (UnicodeEncodeError, httpx.InvalidURL) as error:
             raise invalid_request(f"a path or a filter cannot be sent: {error}") from None
         silence_s = _WAKE_TIMEOUT_S if call.may_wake else _SILENCE_TIMEOUT_S
@@ -175,6 +174,12 @@ def decode(body: bytes | str, answer: type[T]) -> T:
         return msgspec.json.decode(body, type=answer)
     except (ValueError, msgspec.DecodeError) as error:
         raise ProtocolError(f"the server's answer cannot be read: {error}") from error
+
+
+@lru_cache(maxsize=64)
+def _url(base: str, target: str) -> httpx.URL:
+    """httpx is slow to parse one, and creates all go to the same."""
+    return httpx.URL(base.rstrip("/") + target)
 
 
 def _describe(error: Exception) -> str:

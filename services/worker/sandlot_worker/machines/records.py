@@ -1,6 +1,7 @@
 """What is on disk about one machine. The record is written before anything that it names is
 made, and erased last, so whatever a crash leaves can be found."""
 
+import os
 import shutil
 from contextlib import suppress
 from typing import Self, TypeVar
@@ -61,8 +62,8 @@ class MachineFiles:
     def claim(self, sandbox_id: str, instance: str) -> None:
         """From here on the machine is a sandbox. A link takes one atomic system call."""
         if instance:
-            (self.folder / "instance").symlink_to(instance)
-        (self.folder / "sandbox").symlink_to(sandbox_id)
+            os.symlink(instance, f"{self.folder}/instance")
+        os.symlink(sandbox_id, f"{self.folder}/sandbox")
 
     def sandbox_id(self) -> str | None:
         try:

@@ -82,7 +82,10 @@ class Qmp(asyncio.Protocol):
             raise VmmError("QEMU is gone")
         number = next(self._ids)
         answer = self._waiting[number] = asyncio.get_running_loop().create_future()
-        request = {"execute": command, "arguments": arguments, "id": number}
+        # QEMU reads one byte in each turn of its loop, so empty arguments are left out.
+        request = {"execute": command, "id": number} | (
+            {"arguments": arguments} if arguments else {}
+        )
         self._transport.write(msgspec.json.encode(request))
         try:
             message = await answer
