@@ -14,6 +14,7 @@ import uvloop
 from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, worker_name
+from sandlot_shared.messages import Appended
 from sandlot_shared.settings import ControlSettings, load, split_address
 from sandlot_shared.store import open_store
 from sandlot_shared.store.pool import Pool
@@ -36,7 +37,7 @@ async def api(database: Pool, bus: Bus) -> None:
         while outcomes.pending_msgs:
             await outcomes.next_msg()
         await database.execute(_APPEND, scope["path"].removeprefix("/"))
-        await bus.announce_append()
+        await bus.announce_append(Appended())
         await outcomes.next_msg(timeout=3)
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})

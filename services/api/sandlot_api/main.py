@@ -46,7 +46,7 @@ async def serve(settings: ApiSettings) -> None:
     store = await open_store(settings.database_url, settings.region, patience_s=None)
     bus = Bus(settings, API)
     await bus.connect()
-    store.after_append.append(lambda _: bus.announce_append())
+    store.after_append.append(bus.announce_append)
     notices = Notices()
     await notices.listen(bus)
     try:

@@ -1,9 +1,10 @@
 """The scheduler's process: which message or timer sets off which step."""
 
 import asyncio
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
+import msgspec
 import structlog
 from nats.aio.msg import Msg
 
@@ -19,14 +20,15 @@ from sandlot_scheduler.metrics import Metrics
 from sandlot_scheduler.placing import Placer
 from sandlot_scheduler.reconcile import Reconciler
 from sandlot_scheduler.relay import Relay
+from sandlot_scheduler.requests import Requests
 from sandlot_scheduler.tenant_streams import TenantStreams
 from sandlot_scheduler.topology import Topology
 from sandlot_shared import keys, telemetry
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
-from sandlot_shared.events import OperationRequested, Recorded, SandboxPlaced
+from sandlot_shared.events import Recorded
 from sandlot_shared.lifecycle import commands
-from sandlot_shared.messages import ActivityBatch, Report
+from sandlot_shared.messages import ActivityBatch, Appended, Report
 from sandlot_shared.retries import Routine, persist
 from sandlot_shared.service import run_service
 from sandlot_shared.settings import SchedulerSettings
@@ -38,7 +40,6 @@ from sandlot_shared.store import (
     layers,
     open_store,
     progress,
-    sandboxes,
     secrets,
     staging,
     webhooks,
@@ -68,7 +69,9 @@ class Scheduler:
         self._couriers = Couriers(settings, store, key)
         self._tenant_streams = TenantStreams(settings, store)
         self._relay.on_relayed.append(self._on_relayed)
-        self._placer = Routine("placement", Placer(store, self._dispatcher).place_waiting, _TICK_S)
+        placer = Placer(store, self._dispatcher)
+        self._placing = Routine("placement", placer.place_waiting, _TICK_S)
+        self._requests = Requests(store, self._dispatcher, placer)
         self._forker = Routine("forks", Forker(store, self._dispatcher, key).advance, _SLOW_TICK_S)
         self._collector = Collector(settings, store, bus)
         self._egress = EgressDesk(store, key)
@@ -76,7 +79,7 @@ class Scheduler:
             settings, store, self._topology, self._reconciler, self._egress
         )
         self._dispatcher.on_fork = self._forker.nudge
-        self._dispatcher.on_room = self._placer.nudge
+        self._dispatcher.on_room = self._placing.nudge
         store.after_append.append(self._on_appended)
         store.append_by_relay = self._relay.append
 
@@ -96,7 +99,7 @@ class Scheduler:
         async with asyncio.TaskGroup() as tasks:
             for work in (
                 self._relay.run(),
-                self._placer.run(),
+                self._placing.run(),
                 Routine("deadlines", deadlines.expire, _TICK_S).run(),
                 Routine("timers", deadlines.fire_timers, _TICK_S).run(),
                 self._forker.run(),
@@ -109,7 +112,7 @@ class Scheduler:
                 self._couriers.routine.run(),
                 self._tenant_streams.run(),
                 self._measure(),
-                bus.consume(subjects.event_stream, SCHEDULER, Recorded, self._on_request),
+                bus.consume(subjects.event_stream, SCHEDULER, Recorded, self._requests.take_up),
                 bus.consume(subjects.report_stream, SCHEDULER, Report, self._on_report),
                 bus.consume(subjects.activity_stream, SCHEDULER, ActivityBatch, self._on_activity),
                 bus.consume(
@@ -133,11 +136,13 @@ class Scheduler:
         await webhooks.forget_old_deliveries(self._store)
         await self._collector.sweep_public()
 
-    async def _on_announced(self, _: Msg) -> None:
+    async def _on_announced(self, message: Msg) -> None:
         self._relay.nudge()
+        with suppress(msgspec.DecodeError):
+            self._requests.expect(msgspec.json.decode(message.data, type=Appended))
 
-    async def _on_appended(self, events: Sequence[object]) -> None:
-        if any(isinstance(each, SandboxPlaced) for each in events):
+    async def _on_appended(self, appended: Appended) -> None:
+        if appended.has_placement:
             asyncio.get_running_loop().call_later(_PLACEMENT_WAITS_S, self._relay.nudge)
         else:
             self._relay.nudge()
@@ -157,19 +162,6 @@ class Scheduler:
         except Exception:
             trouble = "JetStream or the database does not answer it"
         await message.respond(trouble.encode())
-
-    async def _on_request(self, _subject: str, recorded: Recorded) -> None:
-        """The event only says where to look: the order comes from the present state."""
-        assert isinstance(recorded.event, OperationRequested)
-        if recorded.event.kind == "create":
-            self._placer.nudge()
-            return
-        sandbox = await sandboxes.load(self._store, recorded.stream_id)
-        self._dispatcher.hand_on(sandbox)
-        started = sandbox.active and sandbox.active.id == recorded.event.operation_id
-        # A delete can succeed at once, and still leave the worker something to clear.
-        if started or recorded.event.kind == "delete":
-            await self._dispatcher.send_order(sandbox)
 
     async def _on_report(self, subject: str, report: Report) -> None:
         await self._reconciler.record(commands.Observe(sender(subject), report))

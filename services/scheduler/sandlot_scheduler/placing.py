@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict, deque
+from contextlib import suppress
 from typing import TypeVar
 
 import tenacity
@@ -35,6 +36,14 @@ class Placer:
     async def place_waiting(self) -> None:
         """One that does not fit lets smaller ones pass, and fails at its deadline."""
         await retried(_IF_OVERBOOKED, self._look)
+
+    async def place_if_alone(self, sandbox_id: str, view: placing.View) -> bool:
+        """From a view of a moment ago: the placement's transaction finds out what has changed."""
+        if [each.id for each in view.waiting] == [sandbox_id]:
+            (sandbox,), fleet = view.waiting, list(view.fleet.values())
+            with suppress(Overbooked):
+                return bool(await self._place(sandbox, fleet, view.accounts[sandbox.tenant_id]))
+        return False
 
     async def _look(self) -> None:
         waiting, fleet, accounts = await placing.view(self._store)

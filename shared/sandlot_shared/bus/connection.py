@@ -16,6 +16,7 @@ from nats.aio.msg import Msg
 
 from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
+from sandlot_shared.messages import Appended
 from sandlot_shared.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()
@@ -66,10 +67,10 @@ class Bus:
         """Into a stream, with no receipt: for what is sent again if it was lost."""
         await self._publish_now(subject, msgspec.json.encode(message))
 
-    async def announce_append(self) -> None:
+    async def announce_append(self, appended: Appended) -> None:
         """Only for speed: the relay also looks by itself."""
         with suppress(nats.errors.Error):
-            await self._publish_now(self.subjects.appended, b"")
+            await self._publish_now(self.subjects.appended, msgspec.json.encode(appended))
 
     async def consume(
         self,

@@ -1,7 +1,7 @@
 """What happens inside sandboxes, as their workers report it. It joins the history, and expires."""
 
 from sandlot_shared.events import SCHEMA_VERSION
-from sandlot_shared.messages import Noted
+from sandlot_shared.messages import Appended, Noted
 from sandlot_shared.store.database import Store
 
 _FORGOTTEN_AT_ONCE = 10_000
@@ -24,7 +24,7 @@ async def append(store: Store, worker_id: str, batch: list[Noted]) -> None:
         batch,
     )
     for announce in store.after_append:
-        await announce(batch)
+        await announce(Appended())
 
 
 async def forget_old(store: Store, age_s: float) -> None:

@@ -8,6 +8,7 @@ import asyncpg
 import msgspec
 import tenacity
 
+from sandlot_shared.messages import Appended
 from sandlot_shared.retries import log_retry
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store.migrate import migrate
@@ -33,8 +34,8 @@ class Store:
     pool: Pool
     region: str
     database_id: str
-    after_append: list[Callable[[Sequence[object]], Awaitable[None]]] = field(default_factory=list)
-    """Called with what was committed, unless the relay appended it."""
+    after_append: list[Callable[[Appended], Awaitable[None]]] = field(default_factory=list)
+    """Called after each commit of events, unless the relay appended them."""
     append_by_relay: Callable[[Sequence[Statement]], Awaitable[bool]] | None = None
     """In a process with a relay. False if it leaves the append to the caller."""
 

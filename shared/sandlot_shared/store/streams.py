@@ -10,9 +10,10 @@ import tenacity
 
 from sandlot_shared import telemetry, wire
 from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.events import SCHEMA_VERSION, Event
+from sandlot_shared.events import SCHEMA_VERSION, Event, OperationRequested, SandboxPlaced
 from sandlot_shared.lifecycle import Sandbox, commands, decide
 from sandlot_shared.lifecycle.views import fold
+from sandlot_shared.messages import Appended
 from sandlot_shared.retries import retried
 from sandlot_shared.store import projections, sandboxes, variables
 from sandlot_shared.store.database import Store
@@ -72,10 +73,15 @@ async def execute(
             with telemetry.span("store.append"), _violations_explained(sandbox):
                 is_relayed = await _append(store, change, now, plain, companions)
             for announce in () if is_relayed else store.after_append:
-                await announce(events)
+                await announce(_appended(sandbox_id, events))
         return change
 
     return await retried(_ON_CONFLICT, attempt)
+
+
+def _appended(sandbox_id: str, events: list[Event]) -> Appended:
+    requested = next((each.kind for each in events if isinstance(each, OperationRequested)), None)
+    return Appended(sandbox_id, requested, any(isinstance(each, SandboxPlaced) for each in events))
 
 
 async def _append(

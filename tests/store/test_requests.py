@@ -1,0 +1,125 @@
+"""What the scheduler reads ahead of a request's event may be out of date when that comes."""
+
+import asyncio
+from functools import partial
+
+import pytest
+from msgspec.structs import replace
+
+from sandlot_scheduler import requests as module
+from sandlot_scheduler.dispatch import Dispatcher
+from sandlot_scheduler.foresight import Foresight
+from sandlot_scheduler.placing import Placer
+from sandlot_shared.events import OperationRequested
+from sandlot_shared.messages import Appended, Phase
+from sandlot_shared.settings import SchedulerSettings
+from sandlot_shared.store import history, sandboxes, streams, workers
+from tests.store.samples import STATUS
+from tests.store.steps import create, place_command, request
+
+NEVER_S = 3600
+
+
+class Scheduler:
+    """Nothing places but `take_up`, and what is read ahead does not expire."""
+
+    def __init__(self, store, bus):
+        self.store, self.full_looks, self.goals = store, 0, []
+        settings = SchedulerSettings(database_url="", nats_url="", encryption_key_file="")
+        dispatcher = Dispatcher(settings, store, bus, bytes(32))
+        dispatcher.on_room, dispatcher.send_order = self._look, self._order
+        self.requests = module.Requests(store, dispatcher, Placer(store, dispatcher))
+
+    async def read_ahead(self, sandbox_id, kind):
+        before = asyncio.all_tasks()
+        self.requests.expect(Appended(sandbox_id, kind))
+        await asyncio.wait(asyncio.all_tasks() - before)
+
+    async def take_up_last(self, sandbox_id):
+        events = await history.next_to_publish(self.store, 0, 100)
+        own = [each for each in events if each.stream_id == sandbox_id]
+        *_, last = (each for each in own if isinstance(each.event, OperationRequested))
+        await self.requests.take_up("", last)
+        return await sandboxes.load(self.store, sandbox_id)
+
+    def _look(self):
+        self.full_looks += 1
+
+    async def _order(self, sandbox):
+        self.goals.append(sandbox.goal)
+
+
+@pytest.fixture
+async def scheduler(store, bus, monkeypatch):
+    monkeypatch.setattr(module, "Foresight", partial(Foresight, lasts_s=NEVER_S))
+    return Scheduler(store, bus)
+
+
+async def test_a_lone_create_is_placed_only_once_its_event_has_come(store, scheduler):
+    sandbox_id = await create(store)
+    await scheduler.read_ahead(sandbox_id, "create")
+    assert (await sandboxes.load(store, sandbox_id)).worker_id is None
+    assert (await scheduler.take_up_last(sandbox_id)).worker_id == "w1"
+    assert (scheduler.full_looks, scheduler.goals) == (0, [Phase.RUNNING])
+
+
+async def test_a_create_does_not_pass_one_that_waited_before_it(store, scheduler):
+    await create(store)
+    sandbox_id = await create(store)
+    await scheduler.read_ahead(sandbox_id, "create")
+    assert (await scheduler.take_up_last(sandbox_id)).worker_id is None
+    assert scheduler.full_looks == 1
+
+
+async def test_a_slot_that_was_taken_meanwhile_is_not_given_twice(store, scheduler):
+    await workers.note_heartbeat(store, "w1", replace(STATUS, slots=1), live=True)
+    sandbox_id = await create(store)
+    await scheduler.read_ahead(sandbox_id, "create")
+    other = await create(store)
+    await streams.execute(store, other, place_command(other))
+    assert (await scheduler.take_up_last(sandbox_id)).worker_id is None
+    assert scheduler.full_looks == 1
+
+
+async def test_a_create_that_was_deleted_meanwhile_is_not_placed(store, scheduler):
+    sandbox_id = await create(store)
+    (requested,) = [
+        each
+        for each in await history.next_to_publish(store, 0, 100)
+        if isinstance(each.event, OperationRequested)
+    ]
+    await scheduler.read_ahead(sandbox_id, "create")
+    await request(store, sandbox_id, "delete")
+    await scheduler.requests.take_up("", requested)
+    assert (await sandboxes.load(store, sandbox_id)).worker_id is None
+    assert scheduler.goals == []
+
+
+async def test_a_sandbox_that_is_older_than_the_event_is_read_again(store, scheduler):
+    sandbox_id = await create(store)
+    await streams.execute(store, sandbox_id, place_command(sandbox_id))
+    await request(store, sandbox_id, "pause")
+    await scheduler.read_ahead(sandbox_id, "pause")
+    await request(store, sandbox_id, "delete")
+    await scheduler.take_up_last(sandbox_id)
+    assert scheduler.goals == [Phase.GONE]
+
+
+@pytest.mark.parametrize(
+    ("lasts_s", "asked", "expected"),
+    [(NEVER_S, "aa", ["A", None]), (NEVER_S, "ba", [None, "A"]), (0, "a", [None])],
+)
+async def test_a_reading_serves_once_its_own_sandbox_and_briefly(lasts_s, asked, expected):
+    async def read(sandbox_id):
+        return sandbox_id.upper()
+
+    foresight = Foresight(read, lasts_s)
+    foresight.begin("a")
+    foresight.begin("b")
+    assert [await foresight.take(each) for each in asked] == expected
+
+
+async def test_a_reading_that_fails_is_left_to_the_caller(store):
+    foresight = Foresight(partial(sandboxes.load, store), NEVER_S)
+    foresight.begin("unknown")
+    assert await foresight.take("unknown") is None
