@@ -43,6 +43,13 @@ def test_a_save_that_was_cut_short_costs_neither_the_last_nor_the_next(records, 
     assert list(records.held()) == [record(3)]
 
 
+@pytest.mark.parametrize("sync", [True, False])
+def test_zeros_that_a_power_cut_left_for_a_save_do_not_cost_the_last(records, path, sync):
+    records.save(record(1), sync=sync)
+    path.write_bytes(path.read_bytes() + bytes(300))
+    assert list(records.held()) == [record(1)]
+
+
 def test_a_deleted_sandbox_leaves_no_sealed_variables(records, path):
     records.save(record(1, sealed_env=b"secret"))
     assert b"c2VjcmV0" in path.read_bytes()

@@ -70,7 +70,7 @@ class Records:
 
     def save(self, record: Record, *, sync: bool = False) -> None:
         path = self._held / f"{record.order.sandbox_id}.json"
-        # Earlier lines hold the sealed variables, which must not outlast the sandbox.
+        # At the end it is written anew, since earlier lines hold the sealed variables.
         if sync or record.order.goal == Phase.GONE or not _append(path, record):
             _write(path, record, sync)
 
@@ -89,15 +89,15 @@ def _append(path: Path, record: Record) -> bool:
     with open(path, "ab") as file:
         if file.tell() > _REWRITE_BEYOND_BYTES:
             return False
-        # The break comes first, to end a line that a full disk has cut short.
-        file.write(b"\n" + msgspec.json.encode(record))
+        # A full disk can cut a line short, and a power cut can leave zeros in place of the next.
+        file.write(b"\n%b\n" % msgspec.json.encode(record))
     return True
 
 
 def _write(path: Path, value: _Versioned, sync: bool = False) -> None:
     draft = path.with_suffix(".draft")
     with draft.open("wb") as file:
-        file.write(msgspec.json.encode(value))
+        file.write(b"%b\n" % msgspec.json.encode(value))
         if sync:
             file.flush()
             os.fsync(file.fileno())
