@@ -179,7 +179,7 @@ def decode(body: bytes | str, answer: type[T]) -> T:
 @lru_cache(maxsize=64)
 def _url(base: str, target: str) -> httpx.URL:
     """httpx is slow to parse one, and creates all go to the same."""
-    return httpx.URL(base.rstrip("/") + target)
+    return httpx.URL(base.partition("#")[0].rstrip("/") + target)
 
 
 def _describe(error: Exception) -> str:
