@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -53,6 +54,20 @@ class Scheduler:
 async def scheduler(store, bus, monkeypatch):
     monkeypatch.setattr(module, "Foresight", partial(Foresight, lasts_s=NEVER_S))
     return Scheduler(store, bus)
+
+
+async def test_a_commit_is_announced_with_its_sandbox_and_what_it_holds(store, bus):
+    announcements = await bus.client.subscribe(bus.subjects.appended)
+    store.after_append.append(bus.announce_append)
+    sandbox_id = await create(store)
+    await streams.execute(store, sandbox_id, place_command(sandbox_id))
+    await request(store, sandbox_id, "pause")
+    heard = [(await announcements.next_msg(timeout=60)).data for _ in range(3)]
+    assert [msgspec.json.decode(each, type=Appended) for each in heard] == [
+        Appended(sandbox_id, "create"),
+        Appended(sandbox_id, has_placement=True),
+        Appended(sandbox_id, "pause"),
+    ]
 
 
 async def test_a_lone_create_is_placed_only_once_its_event_has_come(store, scheduler):

@@ -38,7 +38,7 @@ class Placer:
         await retried(_IF_OVERBOOKED, self._look)
 
     async def place_if_alone(self, sandbox_id: str, view: placing.View) -> bool:
-        """From a view of a moment ago: the placement's transaction finds out what has changed."""
+        """From a view of a moment ago. The transaction checks the sandbox and the room again."""
         if [each.id for each in view.waiting] == [sandbox_id]:
             (sandbox,), fleet = view.waiting, list(view.fleet.values())
             with suppress(Overbooked):
