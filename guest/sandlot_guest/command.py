@@ -112,6 +112,9 @@ class Command:
         self._ending = (outcome, exit_code)
         self.exit_frame = frame(protocol.EXIT, protocol.EXIT_BODY.pack(outcome, exit_code))
         self.on_output()
+        # Only now, so that the exit does not wait for the closing of pipes.
+        for stream in self.streams:
+            stream.expect_end()
         self.account_for_exit()
         self.on_end()
 

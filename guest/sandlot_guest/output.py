@@ -109,7 +109,6 @@ class Stream:
         """
         self.ended = True
         self._on_output = None
-        self.expect_end()
         if self._read_end >= 0:
             # A pipe gives all at once, and a terminal a page at a time.
             left = len(_scratch)
