@@ -34,6 +34,10 @@ _EMULATED = (
     "mitigations=off",
     "init_on_alloc=0",
     "randomize_kstack_offset=off",
+    # Likewise for pressure statistics, preemption points, and security modules without a policy.
+    "psi=0",
+    "preempt=none",
+    "lsm=landlock,yama",
     # A guest that a busy host starves is not locked up.
     "nowatchdog",
 )
