@@ -18,6 +18,7 @@ from sandlot_shared import keys
 from sandlot_shared.buckets import TokenBucket
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.ids import Kind, is_id
 from sandlot_shared.lifecycle import Sandbox
 from sandlot_shared.store import Store, sandboxes, tenants
 from sandlot_shared.store.idempotency import Claim
@@ -43,10 +44,11 @@ class Backend:
     usage_reports: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Caller:
     backend: Backend
     tenant_id: str
+    admission: tenants.Admission | None = None
 
     @property
     def store(self) -> Store:
@@ -54,6 +56,16 @@ class Caller:
 
     async def sandbox(self, reference: str) -> Sandbox:
         return await sandboxes.resolve(self.store, self.tenant_id, reference)
+
+    async def first_look(self, reference: str) -> tuple[Sandbox, str | None]:
+        """Once, the sandbox and its worker's address as they were read with the key.
+
+        Not for a route that has changed or begun to watch the sandbox since.
+        """
+        admission, self.admission = self.admission, None
+        if admission and admission.sandbox and admission.sandbox.id == reference:
+            return admission.sandbox, admission.worker_address
+        return await self.sandbox(reference), None
 
     def claim(self, idempotency_key: str | None, *request: object) -> Claim | None:
         if idempotency_key is None:
@@ -85,13 +97,14 @@ def key_of(request: AnyRequest) -> str:
 
 async def admit_key(request: AnyRequest, key: str) -> None:
     backend = backend_of(request)
-    tenant_id, requests_per_s = await tenants.identify(backend.store, key.strip())
-    if tenant_id is None:
+    named = request.path_params.get("sandbox", "")
+    sandbox_id = named if is_id(named, Kind.SANDBOX) else None
+    if (admission := await tenants.identify(backend.store, key.strip(), sandbox_id)) is None:
         raise Refusal(Code.UNAUTHORIZED, "this API key is unknown or revoked")
     # A stream is checked again as it goes, and counts once.
-    if requests_per_s and "caller" not in request.state:
-        _count_request(backend, tenant_id, requests_per_s)
-    request.state.caller = Caller(backend, tenant_id)
+    if admission.requests_per_s and "caller" not in request.state:
+        _count_request(backend, admission.tenant_id, admission.requests_per_s)
+    request.state.caller = Caller(backend, admission.tenant_id, admission)
 
 
 def _count_request(backend: Backend, tenant_id: str, per_s: float) -> None:

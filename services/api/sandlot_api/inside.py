@@ -148,9 +148,11 @@ async def _open(
 
     async def attempt() -> tuple[str, Answers]:
         nonlocal reference
-        sandbox = await _ready_for(caller, reference, request, wake)
+        sandbox, address = await caller.first_look(reference)
         reference = sandbox.id
-        answers = _exchange(caller, sandbox, request, upload)
+        if sandbox.state != "running" or isinstance(request, calls.UploadForBuild):
+            sandbox, address = await _ready_for(caller, reference, request, wake), None
+        answers = _exchange(caller, sandbox, address, request, upload)
         try:
             await anext(answers)
         except Refusal as refusal:
@@ -178,11 +180,16 @@ async def _ready_for(caller: Caller, reference: str, request: calls.Call, wake: 
 
 
 async def _exchange(
-    caller: Caller, sandbox: Sandbox, request: calls.Call, upload: Upload | None
+    caller: Caller,
+    sandbox: Sandbox,
+    address: str | None,
+    request: calls.Call,
+    upload: Upload | None,
 ) -> Answers:
     assert sandbox.worker_id is not None
+    address = address or await workers.address_of(caller.store, sandbox.worker_id)
     key = keys.worker_key(caller.backend.encryption_key, sandbox.worker_id)
-    connection, sending = await _connect(caller, sandbox.worker_id, key), None
+    connection, sending = await _connect(address, key), None
     guard = asyncio.create_task(_cut_once_lost(caller, sandbox, connection))
     try:
         token, trace = keys.link_token(key), telemetry.traceparent()
@@ -224,8 +231,7 @@ async def _cut_once_lost(caller: Caller, sandbox: Sandbox, connection: link.Link
                     return
 
 
-async def _connect(caller: Caller, worker_id: str, worker_key: bytes) -> link.Link:
-    address = await workers.address_of(caller.store, worker_id)
+async def _connect(address: str, worker_key: bytes) -> link.Link:
     host, port = link_tls.host_and_port(address)
     tls = link_tls.client_context(worker_key) if address.startswith(link_tls.SCHEME) else None
     try:

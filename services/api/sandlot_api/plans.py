@@ -50,5 +50,5 @@ async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
 async def request(
     caller: Caller, reference: str, kind: wire.OperationKind, options: Options
 ) -> Intent:
-    found = await caller.sandbox(reference)
+    found, _ = await caller.first_look(reference)
     return Intent(found.id, operations.command(caller, kind, options), loaded=found)

@@ -8,6 +8,8 @@ from msgspec import Struct, json
 
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.ids import Kind, new_id, region_of
+from sandlot_shared.lifecycle import Sandbox
+from sandlot_shared.store import sandboxes
 from sandlot_shared.store.database import Store
 from sandlot_shared.subscriptions import Filter
 
@@ -16,6 +18,22 @@ FIRST_TENANT = "default"
 # Some E2B clients accept no other shape than this prefix and 40 hex digits.
 _KEY_PREFIX = "e2b_"
 _KEY_BYTES = 20
+_OF_KEY = """
+    SELECT tenant_id, (quota->'requests_per_s')::float8
+    FROM api_keys JOIN tenants ON tenants.id = tenant_id WHERE hash = $1 AND revoked_at IS NULL
+"""
+_WITH_SANDBOX = f"""
+    SELECT admitted.*, document, (SELECT status->>'address' FROM workers WHERE id = reserved_on)
+    FROM ({_OF_KEY}) AS admitted
+    LEFT JOIN sandboxes ON sandboxes.id = $2 AND sandboxes.tenant_id = admitted.tenant_id
+"""
+
+
+class Admission(Struct, frozen=True):
+    tenant_id: str
+    requests_per_s: float | None
+    sandbox: Sandbox | None = None
+    worker_address: str | None = None
 
 
 class Tenant(Struct):
@@ -91,19 +109,18 @@ async def revoke_key(store: Store, key_id: str) -> None:
 
 async def authenticate(store: Store, key: str) -> str | None:
     """The id of the key's tenant."""
-    return (await identify(store, key))[0]
+    admission = await identify(store, key)
+    return admission.tenant_id if admission else None
 
 
-async def identify(store: Store, key: str) -> tuple[str | None, float | None]:
-    """The id of the key's tenant, and how many requests a second that may make."""
-    row = await store.pool.fetchrow(
-        """
-        SELECT tenant_id, (quota->'requests_per_s')::float8
-        FROM api_keys JOIN tenants ON tenants.id = tenant_id WHERE hash = $1 AND revoked_at IS NULL
-        """,
-        _hash(key),
-    )
-    return (row[0], row[1]) if row else (None, None)
+async def identify(store: Store, key: str, sandbox_id: str | None = None) -> Admission | None:
+    """With the tenant's sandbox of this id, which spares a call on it two more round trips."""
+    # Two statements: for a null id, PostgreSQL might plan the larger one anew each time.
+    if sandbox_id is None:
+        row = await store.pool.fetchrow(_OF_KEY, _hash(key))
+        return Admission(row[0], row[1]) if row else None
+    row = await store.pool.fetchrow(_WITH_SANDBOX, _hash(key), sandbox_id)
+    return Admission(row[0], row[1], row[2] and sandboxes.decode(row[2]), row[3]) if row else None
 
 
 async def set_stream(store: Store, tenant_id: str, wanted: Filter | None) -> str:
