@@ -148,11 +148,11 @@ async def _open(
 
     async def attempt() -> tuple[str, Answers]:
         nonlocal reference
-        sandbox, address = await caller.first_look(reference)
-        reference = sandbox.id
-        if sandbox.state != "running" or isinstance(request, calls.UploadForBuild):
-            sandbox, address = await _ready_for(caller, reference, request, wake), None
-        answers = _exchange(caller, sandbox, address, request, upload)
+        found, address = await caller.first_look(reference)
+        reference = found.id
+        sandbox = await _ready_for(caller, found, request, wake)
+        # After a wait, it may be on another worker.
+        answers = _exchange(caller, sandbox, address if sandbox is found else None, request, upload)
         try:
             await anext(answers)
         except Refusal as refusal:
@@ -169,12 +169,12 @@ async def _open(
         raise Refusal(Code.GUEST_ERROR, "the guest's agent cannot be reached") from None
 
 
-async def _ready_for(caller: Caller, reference: str, request: calls.Call, wake: bool) -> Sandbox:
+async def _ready_for(caller: Caller, sandbox: Sandbox, request: calls.Call, wake: bool) -> Sandbox:
     if isinstance(request, calls.UploadForBuild):
-        return await waking.until_placed(caller, reference)
+        return await waking.until_placed(caller, sandbox)
     if not isinstance(request, calls.Measure):
-        return await waking.until_running(caller, reference, wake=wake)
-    if (sandbox := await caller.sandbox(reference)).state != "running":
+        return await waking.until_running(caller, sandbox, wake=wake)
+    if sandbox.state != "running":
         raise wrong_state(sandbox)
     return sandbox
 

@@ -15,9 +15,8 @@ _PLACEMENT_POLL_S = 0.2
 _PASSING = (Cause.NO_CAPACITY, Cause.QUOTA_EXCEEDED, Cause.STORE_UNREACHABLE, Cause.TIMED_OUT)
 
 
-async def until_running(caller: Caller, reference: str, *, wake: bool) -> Sandbox:
+async def until_running(caller: Caller, sandbox: Sandbox, *, wake: bool) -> Sandbox:
     """With `wake`, wakes a suspended sandbox that allows it. Without, waits until someone does."""
-    sandbox = await caller.sandbox(reference)
     while sandbox.state != "running":
         if sandbox.ending:
             raise wrong_state(sandbox)
@@ -31,13 +30,14 @@ async def until_running(caller: Caller, reference: str, *, wake: bool) -> Sandbo
     return sandbox
 
 
-async def until_placed(caller: Caller, reference: str) -> Sandbox:
+async def until_placed(caller: Caller, sandbox: Sandbox) -> Sandbox:
     """For one that is being created."""
-    while (sandbox := await caller.sandbox(reference)).state == "creating":
+    while sandbox.state == "creating":
         if sandbox.worker_id:
             return sandbox
         # A placement sends no notice.
         await asyncio.sleep(_PLACEMENT_POLL_S)
+        sandbox = await caller.sandbox(sandbox.id)
     raise Refusal(Code.WRONG_STATE, "the build no longer waits for an upload")
 
 

@@ -27,7 +27,8 @@ async def health(request: HttpRequest) -> None:
     if not views.is_there(sandbox := sandbox_of(request)):
         raise NotRunning
     if sandbox.state != "running":
-        await waking.until_running(caller_of(request), sandbox.id, wake=True)
+        caller = caller_of(request)
+        await waking.until_running(caller, await caller.sandbox(sandbox.id), wake=True)
 
 
 @get("/files")
