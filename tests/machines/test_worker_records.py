@@ -50,8 +50,12 @@ def test_zeros_that_a_power_cut_left_for_a_save_do_not_cost_the_last(records, pa
     assert list(records.held()) == [record(1)]
 
 
-def test_a_deleted_sandbox_leaves_no_sealed_variables(records, path):
-    records.save(record(1, sealed_env=b"secret"))
+@pytest.mark.parametrize("is_disk_full", [False, True])
+def test_a_deleted_sandbox_leaves_no_sealed_variables(records, path, is_disk_full):
+    for _ in range(3):
+        records.save(record(1, sealed_env=b"secret"))
+    if is_disk_full:
+        path.with_suffix(".draft").symlink_to("/dev/full")
     assert b"c2VjcmV0" in path.read_bytes()
     records.save(record(2, Phase.GONE))
     records.retire("sb")

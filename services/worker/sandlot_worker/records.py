@@ -71,7 +71,9 @@ class Records:
     def save(self, record: Record, *, sync: bool = False) -> None:
         path = self._held / f"{record.order.sandbox_id}.json"
         # At the end it is written anew, since earlier lines hold the sealed variables.
-        if sync or record.order.goal == Phase.GONE or not _append(path, record):
+        if record.order.goal == Phase.GONE:
+            _write_even_if_full(path, record)
+        elif sync or not _append(path, record):
             _write(path, record, sync)
 
     def retire(self, sandbox_id: str) -> None:
@@ -104,6 +106,16 @@ def _write(path: Path, value: _Versioned, sync: bool = False) -> None:
     draft.replace(path)
     if sync:
         sync_path(path.parent)
+
+
+def _write_even_if_full(path: Path, record: Record) -> None:
+    try:
+        _write(path, record)
+    except OSError:
+        # In place it needs no new block, but a crash can leave the earlier lines.
+        with path.open("r+b") as file:
+            file.write(b"%b\n" % msgspec.json.encode(record))
+            file.truncate()
 
 
 def _decode(text: bytes, kind: type[T], path: Path) -> T:
