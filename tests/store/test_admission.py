@@ -1,5 +1,7 @@
 """The sandbox that is read together with a key."""
 
+import pytest
+
 from sandlot_api.caller import Caller
 from sandlot_shared.store import sandboxes, streams, tenants
 from tests.store.samples import STATUS
@@ -31,9 +33,11 @@ async def test_only_its_own_tenant_gets_it(store):
     assert await tenants.identify(store, own, sandbox_id) is None
 
 
-async def test_it_serves_once_so_that_a_retry_sees_the_present(store):
+@pytest.mark.parametrize(("lasts_s", "first"), [(3600, "creating"), (0, "deleted")])
+async def test_it_serves_once_and_briefly(store, monkeypatch, lasts_s, first):
+    monkeypatch.setattr("sandlot_api.caller._FIRST_LOOK_LASTS_S", lasts_s)
     key, sandbox_id = await key_of_new_tenant(store, "tn"), await create(store)
     caller = Caller(Backend(store), "tn", await tenants.identify(store, key, sandbox_id))
     await request(store, sandbox_id, "delete")
     states = [(await caller.first_look(sandbox_id))[0].state for _ in range(2)]
-    assert states == ["creating", "deleted"]
+    assert states == [first, "deleted"]

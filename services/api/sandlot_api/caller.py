@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
@@ -26,6 +27,9 @@ from sandlot_shared.store.idempotency import Claim
 HttpRequest = Request[Any, Any, Any]
 AnyRequest = ASGIConnection[Any, Any, Any, Any]
 
+# A request's body can come long after its headers, and the sandbox may have changed by then.
+_FIRST_LOOK_LASTS_S = 0.05
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -49,6 +53,7 @@ class Caller:
     backend: Backend
     tenant_id: str
     admission: tenants.Admission | None = None
+    admitted_at: float = field(default_factory=time.monotonic)
 
     @property
     def store(self) -> Store:
@@ -63,7 +68,8 @@ class Caller:
         Not for a route that has changed or begun to watch the sandbox since.
         """
         admission, self.admission = self.admission, None
-        if admission and admission.sandbox and admission.sandbox.id == reference:
+        is_fresh = time.monotonic() < self.admitted_at + _FIRST_LOOK_LASTS_S
+        if admission and admission.sandbox and admission.sandbox.id == reference and is_fresh:
             return admission.sandbox, admission.worker_address
         return await self.sandbox(reference), None
 

@@ -66,7 +66,7 @@ async def list_sandboxes(
 async def get_sandbox(request: HttpRequest, sandbox: str, as_of: AsOf = None) -> wire.SandboxInfo:
     """`sandbox` is an id, a name or a unique id prefix, here and in every route."""
     caller = caller_of(request)
-    store, found = caller.store, await caller.sandbox(sandbox)
+    store, (found, _) = caller.store, await caller.first_look(sandbox)
     if as_of is None:
         return describe(found, store.region)
     position = await history.position_of(store, caller.tenant_id, as_of)
