@@ -13,6 +13,14 @@ def afterwards(step: Callable[[], object]) -> None:
     asyncio.get_running_loop().call_later(AFTERWARDS_S, step)
 
 
+def abandon(work: asyncio.Future[Any]) -> None:
+    """Cancels it, and keeps asyncio from logging an error that it has raised or yet raises."""
+    if work.cancel():
+        work.add_done_callback(abandon)
+    elif not work.cancelled():
+        work.exception()
+
+
 class Background:
     """Holds each task until it ends: the loop's own reference is weak."""
 

@@ -19,6 +19,12 @@ class Appended(Struct, frozen=True):
     has_placement: bool = False
 
 
+class Expected(Struct, frozen=True):
+    """A hint that a worker will soon be ordered to start this sandbox from its warm pool."""
+
+    sandbox_id: str
+
+
 class Phase(StrEnum):
     """What a worker holds of a sandbox."""
 

@@ -110,6 +110,11 @@ def never_fits(spec: Spec, workers: Sequence[Worker]) -> str | None:
     return "no single worker can give this template with these cpus, memory_mib and disk_mib"
 
 
+def suits_pool(spec: Spec) -> bool:
+    """Whether a clone of the built-in template's warm pool can become this sandbox."""
+    return _needs_built_in(spec) and spec.size == Size()
+
+
 def _needs_built_in(spec: Spec) -> bool:
     return not (spec.template_version or spec.recipe or spec.snapshot_id or spec.parent_id)
 

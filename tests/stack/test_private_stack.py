@@ -105,7 +105,9 @@ async def test_a_worker_is_refused_on_the_subjects_of_others(private):
         (bus.publish, subjects.reports("other")),
         (bus.publish, subjects.orders(environ["SANDLOT_WORKER_ID"])),
         (bus.publish, f"$JS.API.CONSUMER.MSG.NEXT.{subjects.order_stream}.worker-other"),
+        (bus.publish, subjects.expected("other")),
         (bus.subscribe, subjects.orders("other")),
+        (bus.subscribe, subjects.expected("other")),
         (bus.subscribe, f"{subjects.inbox(worker_name('other'))}.>"),
     ]
     for attempt, subject in attempts:

@@ -7,8 +7,9 @@ from sandlot_shared.lifecycle import commands
 from sandlot_shared.store import streams
 
 
-async def create(store):
-    sandbox_id, spec = new_id(Kind.SANDBOX, "local"), Spec(template="base", queue_timeout_s=1)
+async def create(store, **given):
+    sandbox_id = new_id(Kind.SANDBOX, "local")
+    spec = Spec(template="base", queue_timeout_s=1, **given)
     command = commands.Create(sandbox_id, "tn", spec, sibling_id(Kind.OPERATION, sandbox_id))
     await streams.execute(store, sandbox_id, command)
     return sandbox_id

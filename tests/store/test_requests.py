@@ -12,8 +12,9 @@ from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.foresight import Foresight
 from sandlot_scheduler.placing import Placer
 from sandlot_shared.events import OperationRequested
-from sandlot_shared.messages import Appended, Phase
+from sandlot_shared.messages import Appended, Expected, Phase
 from sandlot_shared.settings import SchedulerSettings
+from sandlot_shared.sizes import Size
 from sandlot_shared.store import history, sandboxes, streams, workers
 from tests.store.samples import STATUS
 from tests.store.steps import create, place_command, request
@@ -76,6 +77,29 @@ async def test_a_lone_create_is_placed_only_once_its_event_has_come(store, sched
     assert (await sandboxes.load(store, sandbox_id)).worker_id is None
     assert (await scheduler.take_up_last(sandbox_id)).worker_id == "w1"
     assert (scheduler.full_looks, scheduler.goals) == (0, [Phase.RUNNING])
+
+
+@pytest.mark.parametrize(
+    ("given", "slots", "others", "is_told"),
+    [
+        ({}, 1, 0, True),
+        ({"size": Size(memory_mib=256)}, 1, 0, False),
+        ({"template_version": "sn"}, 1, 0, False),
+        ({}, 0, 0, False),
+        ({}, 2, 1, False),
+    ],
+)
+async def test_a_worker_hears_ahead_only_of_a_lone_create_that_its_pool_can_serve(
+    store, bus, scheduler, given, slots, others, is_told
+):
+    await workers.note_heartbeat(store, "w1", replace(STATUS, slots=slots), live=True)
+    hints = await bus.client.subscribe(subject := bus.subjects.expected("w1"))
+    for _ in range(others + 1):
+        sandbox_id = await create(store, **given)
+    await scheduler.read_ahead(sandbox_id, "create")
+    await bus.hint(subject, Expected("the end"))
+    first = msgspec.json.decode((await hints.next_msg(timeout=60)).data, type=Expected)
+    assert first == Expected(sandbox_id if is_told else "the end")
 
 
 async def test_a_create_does_not_pass_one_that_waited_before_it(store, scheduler):

@@ -15,7 +15,7 @@ from sandlot_shared.bus.connection import Bus
 from sandlot_shared.crash_points import crash_point
 from sandlot_shared.lifecycle import Sandbox, commands
 from sandlot_shared.lifecycle.orders import order_for, transfer_for
-from sandlot_shared.messages import Order, Phase
+from sandlot_shared.messages import Expected, Order, Phase
 from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.store import Store, sandboxes, streams, variables
 from sandlot_shared.transfers import Transfer
@@ -94,6 +94,9 @@ class Dispatcher:
             database_id=self._store.database_id,
         )
         await self._send(self._bus.subjects.orders(worker_id), order)
+
+    async def foretell_start(self, sandbox: Sandbox, worker_id: str) -> None:
+        await self._bus.hint(self._bus.subjects.expected(worker_id), Expected(sandbox.id))
 
     async def send_order(self, sandbox: Sandbox) -> None:
         """Safe at any time. An order that is lost here goes again at the next heartbeat."""

@@ -12,7 +12,7 @@ from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.isolation import isolated
 from sandlot_shared import telemetry
 from sandlot_shared.lifecycle import Sandbox, commands
-from sandlot_shared.placement import Account, NoRoom, Worker, over_quota, place, turn_of
+from sandlot_shared.placement import Account, NoRoom, Worker, over_quota, place, suits_pool, turn_of
 from sandlot_shared.retries import retried
 from sandlot_shared.store import Store, placing, workers
 from sandlot_shared.store.projections import Overbooked
@@ -37,10 +37,19 @@ class Placer:
         """One that does not fit lets smaller ones pass, and fails at its deadline."""
         await retried(_IF_OVERBOOKED, self._look)
 
+    async def look_ahead(self, sandbox_id: str) -> placing.View:
+        """Records nothing, but lets the likely worker wake a clone meanwhile."""
+        view = await placing.view(self._store)
+        if (sandbox := _alone(sandbox_id, view)) and suits_pool(sandbox.spec):
+            account, fleet = view.accounts[sandbox.tenant_id], list(view.fleet.values())
+            if isinstance(choice := over_quota(sandbox, account) or place(sandbox, fleet), Worker):
+                await self._dispatcher.foretell_start(sandbox, choice.id)
+        return view
+
     async def place_if_alone(self, sandbox_id: str, view: placing.View) -> bool:
         """From a view of a moment ago. The transaction checks the sandbox and the room again."""
-        if [each.id for each in view.waiting] == [sandbox_id]:
-            (sandbox,), fleet = view.waiting, list(view.fleet.values())
+        if sandbox := _alone(sandbox_id, view):
+            fleet = list(view.fleet.values())
             with suppress(Overbooked):
                 return bool(await self._place(sandbox, fleet, view.accounts[sandbox.tenant_id]))
         return False
@@ -82,6 +91,10 @@ class Placer:
                 await self._dispatcher.apply(sandbox, commands.Place(waiting.id, choice.id))
                 return choice
         return None
+
+
+def _alone(sandbox_id: str, view: placing.View) -> Sandbox | None:
+    return view.waiting[0] if [each.id for each in view.waiting] == [sandbox_id] else None
 
 
 def _turn_within_tenant(sandbox: Sandbox) -> tuple[object, ...]:

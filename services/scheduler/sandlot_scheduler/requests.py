@@ -7,7 +7,7 @@ from sandlot_scheduler.foresight import Foresight
 from sandlot_scheduler.placing import Placer
 from sandlot_shared.events import OperationRequested, Recorded
 from sandlot_shared.messages import Appended
-from sandlot_shared.store import Store, placing, sandboxes
+from sandlot_shared.store import Store, sandboxes
 
 
 class Requests:
@@ -15,7 +15,7 @@ class Requests:
         self._store = store
         self._dispatcher = dispatcher
         self._placer = placer
-        self._view = Foresight(lambda _: placing.view(store))
+        self._view = Foresight(placer.look_ahead)
         self._sandbox = Foresight(partial(sandboxes.load, store))
 
     def expect(self, appended: Appended) -> None:

@@ -7,13 +7,16 @@ from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
 
+import msgspec
 import structlog
+from nats.aio.msg import Msg
 
 from sandlot_shared import keys, link_tls
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import worker_name
 from sandlot_shared.egress.authority import signing_seed
-from sandlot_shared.messages import Order
+from sandlot_shared.ids import Kind, is_id
+from sandlot_shared.messages import Expected, Order
 from sandlot_shared.retries import Routine, persist
 from sandlot_shared.service import listen_on, run_service
 from sandlot_shared.settings import (
@@ -111,6 +114,8 @@ class Worker:
         server = await asyncio.start_server(self._gate.serve, sock=self._listener, ssl=tls)
         self._bus.on_gap.append(self._heartbeat.nudge)
         self._host.on_pool_change = self._on_pool_change
+        expected = self._bus.subjects.expected(self._worker_id)
+        await self._bus.client.subscribe(expected, cb=self._on_expected)
         await persist("heartbeat", self._beat)
         with suppress(OSError):  # A full disk must not keep it from its sandboxes.
             self._status_files.working.touch()
@@ -183,6 +188,13 @@ class Worker:
         # Not for a claim, whose create would share the CPU with the heartbeat.
         if self._host.pool_ready >= self._presence.pool_target:
             self._heartbeat.nudge()
+
+    async def _on_expected(self, message: Msg) -> None:
+        with suppress(msgspec.DecodeError):
+            sandbox_id = msgspec.json.decode(message.data, type=Expected).sandbox_id
+            # With two schedulers, the order can come first.
+            if is_id(sandbox_id, Kind.SANDBOX) and not self._berths.get(sandbox_id):
+                self._host.expect(sandbox_id)
 
     async def _on_order(self, _subject: str, order: Order) -> None:
         if order.database_id == self._database_id:

@@ -17,6 +17,10 @@ class Subjects:
     def orders(self, worker_id: str = "*") -> str:
         return f"sandlot.{self.region}.orders.{worker_id}"
 
+    def expected(self, worker_id: str) -> str:
+        """Hints of orders to come. No stream keeps them."""
+        return f"sandlot.{self.region}.expected.{worker_id}"
+
     def reports(self, worker_id: str = "*") -> str:
         return f"sandlot.{self.region}.reports.{worker_id}"
 
@@ -158,7 +162,8 @@ def worker_permissions(region: str, worker_id: str) -> Permissions:
     subjects = Subjects(region)
     kinds = (subjects.reports, subjects.heartbeats, subjects.activity, subjects.secrets)
     own = [subject(worker_id) for subject in kinds]
-    return _follower(subjects, worker_name(worker_id), subjects.order_stream, own)
+    follower = _follower(subjects, worker_name(worker_id), subjects.order_stream, own)
+    return Permissions(follower.publish, [*follower.subscribe, subjects.expected(worker_id)])
 
 
 def snapshotter_permissions(region: str, worker_id: str) -> Permissions:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from sandlot_guest import protocol
 from sandlot_shared import calls
+from sandlot_shared.background import abandon
 from sandlot_shared.errors import Code, Refusal
 from sandlot_worker.agent import answers, checks, requests
 from sandlot_worker.agent.connection import AgentDisconnected, Connection
@@ -179,8 +180,7 @@ class AgentClient:
             async with self._deadlines.within(self._answer_timeout_s):
                 answer = await verdict
         finally:
-            if not verdict.cancel() and not verdict.cancelled():
-                verdict.exception()  # Else asyncio logs it as never retrieved.
+            abandon(verdict)
         checks.check_file_end(answer, size_bytes)
         return answer
 

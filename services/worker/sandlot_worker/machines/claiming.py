@@ -1,5 +1,7 @@
 """Makes a started machine a sandbox's."""
 
+from collections.abc import Awaitable
+
 import structlog
 
 from sandlot_shared.errors import Failed
@@ -17,13 +19,20 @@ async def hand_over(machine: Machine, sandbox_id: str, instance: str) -> Machine
     return machine
 
 
-async def from_pool(clone: Machine | None, sandbox_id: str, instance: str) -> Machine | None:
-    """A clone that fails is destroyed, and the caller takes a slower way."""
+async def from_pool(
+    clone: Machine | None, sandbox_id: str, instance: str, waking: Awaitable[None] | None = None
+) -> Machine | None:
+    """A clone that fails is destroyed, and the caller takes a slower way.
+
+    `waking` is its `run_and_prepare`, if that has begun already.
+    """
     if clone is None:
         return None
     try:
         async with starting(clone, _CLAIM_TIMEOUT_S):
-            await clone.run_and_prepare(sandbox_id)
+            await (waking or clone.run_and_prepare(sandbox_id))
+            if clone.ended.done():
+                raise clone.ended.result()
             clone.claim(sandbox_id, instance)
         return clone
     except Failed as failure:

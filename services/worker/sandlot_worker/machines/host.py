@@ -16,6 +16,7 @@ from sandlot_worker.machines.adoption import adopt_machines
 from sandlot_worker.machines.bases import Bases
 from sandlot_worker.machines.capture import Capture
 from sandlot_worker.machines.claiming import from_pool, hand_over
+from sandlot_worker.machines.head_starts import HeadStarts
 from sandlot_worker.machines.layout import Layout
 from sandlot_worker.machines.lineage import Ancestry, Inheritance
 from sandlot_worker.machines.machine import Machine
@@ -55,6 +56,7 @@ class Host:
         self._lock_fd: int | None = lock_fd
         self._bases = Bases(starter)
         self._pool = Pool(self._bases.clone_for_pool, lambda: self.on_pool_change(), starter.cpus)
+        self._head_starts = HeadStarts(self._pool)
         self._space = Space(starter.layout)
         self._keeper = ShelfKeeper(starter.layout.shelf, self._space, cache_gib)
         self._restorer = Restorer(starter, self._keeper)
@@ -83,13 +85,18 @@ class Host:
         await self._keeper.clear_abandoned_drafts()
         return machines
 
+    def expect(self, sandbox_id: str) -> None:
+        """A `launch` of the default size is likely to follow."""
+        self._head_starts.give(sandbox_id)
+
     async def launch(self, sandbox_id: str, size: Size, instance: str = "") -> Machine:
         """A running, prepared machine. After `Failed` or a cancellation, nothing is left.
 
         `instance` tells apart the machines of one sandbox.
         """
         return (
-            await from_pool(self._pool.take(size), sandbox_id, instance)
+            await self._head_starts.claim(sandbox_id, size, instance)
+            or await from_pool(self._pool.take(size), sandbox_id, instance)
             or await self._clone(sandbox_id, size, instance)
             or await self._boot(sandbox_id, size, instance)
         )
@@ -195,6 +202,7 @@ class Host:
             return
         lock_fd, self._lock_fd = self._lock_fd, None
         try:
+            self._head_starts.give_up_all()
             await self._pool.close()
             await self._bases.close()
             await self._restorer.close()

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import structlog
 
+from sandlot_shared.background import abandon
 from sandlot_shared.errors import Cause, Failed, Refusal
 from sandlot_worker.agent import AgentClient, AgentDisconnected
 from sandlot_worker.host.blocking import in_thread, uninterrupted
@@ -98,8 +99,7 @@ class Machine:
             lag_s = time.monotonic() - asked_at
             await prepared
         finally:
-            if not prepared.cancel() and not prepared.cancelled():
-                prepared.exception()  # Else asyncio logs it as never retrieved.
+            abandon(prepared)
         # The time in the request aged while the CPUs stood still.
         if lag_s > _TOLERATED_CLOCK_LAG_S:
             await self.agent.prepare(None)

@@ -59,6 +59,11 @@ class Pool(Generic[Kind]):
             self._remove(machine)
         return machine
 
+    def dispose_of(self, machine: Machine) -> None:
+        disposal = asyncio.create_task(machine.destroy())
+        self._disposals.add(disposal)
+        disposal.add_done_callback(self._disposals.discard)
+
     async def close(self) -> None:
         self._refilling.cancel()
         await asyncio.wait([self._refilling])
@@ -127,9 +132,7 @@ class Pool(Generic[Kind]):
     def _drop(self, machine: Machine) -> None:
         if machine in self._ready:
             self._remove(machine)
-            disposal = asyncio.create_task(machine.destroy())
-            self._disposals.add(disposal)
-            disposal.add_done_callback(self._disposals.discard)
+            self.dispose_of(machine)
 
     def _remove(self, machine: Machine) -> None:
         del self._ready[machine]
