@@ -42,10 +42,13 @@ class Bare:
 
         self.run(asyncio.wait_for(empty(), 120))
 
+    def launch(self, size: Size) -> Machine:
+        self.prepare_base(size)
+        return self.run(self._host.launch(new_id(Kind.SANDBOX, "bare"), size))
+
     @contextmanager
     def machine(self, size: Size) -> Iterator[Machine]:
-        self.prepare_base(size)
-        machine = self.run(self._host.launch(new_id(Kind.SANDBOX, "bare"), size))
+        machine = self.launch(size)
         try:
             yield machine
         finally:

@@ -38,7 +38,7 @@ def measure(
             if box.source == "base_snapshot":
                 break
     runsc.run_true()
-    sleeper = _create(stack, _POOLED)
+    sleeper, bare_sleeper = _create(stack, _POOLED), bare.launch(_POOLED)
 
     for number in range(rounds):
         _settle(stack, bare)
@@ -53,6 +53,8 @@ def measure(
         _settle(stack, bare)
         _time_after_quiet(samples, "pause", sleeper.pause)
         _time_after_quiet(samples, "wake from pause", sleeper.wake)
+        _time_after_quiet(samples, "pause, bare VMM", lambda: bare.run(bare_sleeper.pause()))
+        _time_after_quiet(samples, "wake, bare VMM", lambda: bare.run(bare_sleeper.resume()))
         for kind in ("create", "pause"):
             _time_after_quiet(samples, f"skeleton: {kind}", partial(skeleton, kind))
         if number % 3 == 0:
@@ -60,6 +62,7 @@ def measure(
         if number % 12 == 0:
             _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN))
     sleeper.delete()
+    bare.run(bare_sleeper.destroy())
 
     samples.compare("warm_pool: create", RUNSC, at_most=0.12)
     p90 = samples.percentile("warm_pool: create", 90) / samples.percentile(RUNSC)
@@ -75,11 +78,16 @@ def measure(
 
 
 def _judge_floors(samples: Samples) -> None:
-    """What a create would take if Sandlot's own logic were free."""
-    for name in ("start", "start + true"):
-        floor = sum(map(samples.percentile, ("skeleton: create", f"warm_pool, bare VMM: {name}")))
-        samples.judge(f"floor: skeleton + bare {name} / {RUNSC}", floor / samples.percentile(RUNSC))
-    samples.compare("skeleton: pause", RUNSC)
+    """What each would take if Sandlot's own logic were free. A clone wakes beside its placement."""
+    median, bare = samples.percentile, "warm_pool, bare VMM: start"
+    floors = {
+        "create": median("skeleton: create"),
+        "create + true": median("skeleton: create") + median(f"{bare} + true") - median(bare),
+        "pause": median("skeleton: pause") + median("pause, bare VMM"),
+        "wake": median("skeleton: pause") + median("wake, bare VMM"),
+    }
+    for name, floor in floors.items():
+        samples.judge(f"floor: {name} / {RUNSC}", floor / median(RUNSC))
 
 
 def _time_after_quiet(samples: Samples, name: str, step: Callable[[], object]) -> None:

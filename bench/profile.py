@@ -17,7 +17,7 @@ _STEPS = (
     ("relay, JetStream, choose a worker", "scheduler.place", "start"),
     ("record the placement", "scheduler.order", "start"),
     ("order over JetStream", "vm.launch", "start"),
-    ("the VM: resume, set clock and identity", "vm.launch", "end"),
+    ("claim the clone, which was woken meanwhile", "vm.launch", "end"),
     ("egress, the worker's record, report over JetStream", "scheduler.record", "start"),
     ("record and number the outcome", "scheduler.record", "end"),
     ("JetStream, answer", None, None),
