@@ -1,5 +1,6 @@
 """The outbox: numbers committed events and publishes them to JetStream."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from itertools import compress
 
@@ -67,8 +68,8 @@ class Relay:
     async def _publish(self, batch: list[Recorded]) -> None:
         subject = self._bus.subjects.event
         try:
-            are_new = await self._bus.store_all(
-                (subject(each.event.type), each, each.id) for each in batch
+            are_new = await asyncio.gather(
+                *(self._bus.store(subject(each.event.type), each, each.id) for each in batch)
             )
         except Exception:
             self._topology.doubt()

@@ -2,7 +2,7 @@
 
 import asyncio
 import ssl
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from types import UnionType
@@ -14,7 +14,6 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from sandlot_shared.background import abandon
 from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
 from sandlot_shared.messages import Appended
@@ -58,22 +57,11 @@ class Bus:
         with suppress(OSError, RuntimeError):  # Its last flush fails if the server went first.
             await self.client.close()
 
-    async def store(self, subject: str, message: Any) -> None:
-        """Returns once JetStream has the message."""
-        await self.jetstream.publish(subject, msgspec.json.encode(message))
-
-    async def store_all(self, messages: Iterable[tuple[str, Any, str]]) -> list[bool]:
-        """Takes subjects, messages and ids, in order. False for each id that JetStream had."""
-        receipts = []
-        try:
-            for subject, message, message_id in messages:
-                body, headers = msgspec.json.encode(message), {"Nats-Msg-Id": message_id}
-                receipts.append(await self.jetstream.publish_async(subject, body, headers=headers))
-            async with asyncio.timeout(REPLY_TIMEOUT_S):
-                return [not (await each).duplicate for each in receipts]
-        finally:
-            for each in receipts:
-                abandon(each)
+    async def store(self, subject: str, message: Any, message_id: str | None = None) -> bool:
+        """Returns once JetStream has the message; false if it had one of this id already."""
+        headers = {"Nats-Msg-Id": message_id} if message_id else None
+        ack = await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
+        return not ack.duplicate
 
     async def post(self, subject: str, message: Any) -> None:
         """Into a stream, with no receipt: for what is sent again if it was lost."""
