@@ -72,7 +72,7 @@ class Records:
         path = self._held / f"{record.order.sandbox_id}.json"
         # At the end it is written anew, since earlier lines hold the sealed variables.
         if record.order.goal == Phase.GONE:
-            _write_even_if_full(path, record)
+            _write_or_overwrite(path, record)
         elif sync or not _append(path, record):
             _write(path, record, sync)
 
@@ -108,11 +108,11 @@ def _write(path: Path, value: _Versioned, sync: bool = False) -> None:
         sync_path(path.parent)
 
 
-def _write_even_if_full(path: Path, record: Record) -> None:
+def _write_or_overwrite(path: Path, record: Record) -> None:
     try:
         _write(path, record)
     except OSError:
-        # In place it needs no new block, but a crash can leave the earlier lines.
+        # This needs no new block, except on btrfs. A crash can leave the earlier lines.
         with path.open("r+b") as file:
             file.write(b"%b\n" % msgspec.json.encode(record))
             file.truncate()
