@@ -10,9 +10,11 @@ import subprocess, sys
 group = parent_cgroup().child("sandlot-test")
 assert group.version == 2
 group.create(Limits(memory_bytes=32 * 2**20, cpus=1.5, tasks=8))
-group.set_background(True)
+group.set_priority(Priority.URGENT)
+assert Path(group.cpu, "cpu.weight").read_text() == "800\\n"
+group.set_priority(Priority.BACKGROUND)
 assert Path(group.cpu, "cpu.idle").read_text() == "1\\n"
-group.set_background(False)
+group.set_priority(Priority.NORMAL)
 assert Path(group.cpu, "cpu.weight").read_text() == "100\\n"
 assert Path(group.cpu, "cpu.max").read_text() == "150000 100000\\n"
 hog = subprocess.Popen(

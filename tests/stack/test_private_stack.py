@@ -7,13 +7,17 @@ import signal
 from pathlib import Path
 
 import asyncpg
+import msgspec
 import nats
 import pytest
 
 from sandlot import Sandbox, SandlotError
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.bus.subjects import Subjects, worker_name
+from sandlot_shared.messages import Expected
+from tests.faults.probes import connected
 from tests.stack_fixtures import Stack, eventually, footprint
+from tests.vm_fixtures import new_sandbox_id
 
 NAMES = ["postgres", "nats", "scheduler", "worker", "snapshotter", "api"]
 # Longer than any Unix socket's path may be, with characters that need quoting.
@@ -64,6 +68,27 @@ def test_status_names_every_process(private):
 def test_the_pool_is_full_when_up_returns(client):
     with Sandbox.create(client=client) as box:
         assert box.source == "warm_pool"
+
+
+def test_a_hint_without_an_order_costs_the_worker_a_clone(private):
+    @eventually
+    def clone():
+        machines = (private.data_dir / "worker/machines").iterdir()
+        unclaimed = [each for each in machines if not (each / "sandbox").is_symlink()]
+        assert len(unclaimed) == 1
+        return unclaimed[0]
+
+    before, worker_id = clone(), private.environ_of("worker")["SANDLOT_WORKER_ID"]
+    hint = msgspec.json.encode(Expected(new_sandbox_id()))
+    with connected(private) as (run, _, bus, subjects):
+
+        @eventually
+        def until_it_is_destroyed():
+            run(bus.publish(subjects.expected(worker_id), hint))
+            run(bus.flush())
+            assert not before.exists()
+
+        until_it_is_destroyed()
 
 
 def test_a_second_up_changes_nothing(private):

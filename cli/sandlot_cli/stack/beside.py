@@ -6,8 +6,11 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def beside(step: Callable[[], None]) -> Iterator[None]:
-    """Ends only after `step`, even on Ctrl-C: a clean-up must not meet it at work."""
+def beside(step: Callable[[], None], hurry: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Ends only after `step`, even on Ctrl-C: a clean-up must not meet it at work.
+
+    `hurry` is called when the block has ended.
+    """
     with ThreadPoolExecutor(1) as threads:
         outcome = threads.submit(step)
         try:
@@ -16,6 +19,7 @@ def beside(step: Callable[[], None]) -> Iterator[None]:
             interrupt = None
             while not outcome.done():
                 try:
+                    hurry()
                     wait([outcome])
                 except KeyboardInterrupt as caught:
                     interrupt = caught

@@ -1,7 +1,7 @@
 """`sandlot join`: a stack of only a worker and its snapshotter."""
 
 import os
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -49,6 +49,10 @@ class Join(Launch):
     def _missing_packages(self) -> list[str]:
         missing = missing_packages(self._configuration.outside)
         return [each for each in missing if each != "postgresql"]
+
+    def _groundwork(self) -> AbstractContextManager[None]:
+        """None, since only the scheduler can say which root certificate a guest is to trust."""
+        return nullcontext()
 
     def _make_plan(self, listen: str, worker_id: str) -> Plan:
         invitation, variables = self._invitation, {}

@@ -1,13 +1,14 @@
 """`sandlot up`: readies the host, starts the supervisor, and waits until a create would succeed."""
 
+import logging
 import shlex
 import signal
 import sys
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import httpx
+import structlog
 
 from sandlot_cli.errors import CliError
 from sandlot_cli.stack import discovery, host, ports, shutdown
@@ -15,13 +16,14 @@ from sandlot_cli.stack.beside import beside
 from sandlot_cli.stack.configuration import Configuration
 from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.packages import missing_packages
-from sandlot_cli.stack.plan import Plan, make_plan, python_environ
+from sandlot_cli.stack.plan import Plan, make_plan, python_environ, region_key
 from sandlot_cli.stack.processes import STOP_GRACE_S, Child, Process, Program
 from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.readiness import Readiness, check_outside_nats
 from sandlot_cli.stack.runtime import Runtime, Summary
+from sandlot_shared.egress.authority import root_certificate
 from sandlot_shared.settings import SettingsError
-from sandlot_worker.machines import fill_volume_ahead
+from sandlot_worker.machines import Groundwork
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -80,11 +82,12 @@ class Launch:
         try:
             worker_id = configuration.outside.worker_id or marker.worker_id
             listen = ports.join_address(address, port)
-            plan = self._make_plan(listen, worker_id)
-            self._progress.step(f"Starting {', '.join(each.name for each in plan.programs)}")
-            child = self._start_supervisor(plan)
-            supervisor = Process.of("supervisor", child.pid)
-            self._wait_and_announce(plan, supervisor, url_of(address, port), worker_id)
+            with self._groundwork():
+                plan = self._make_plan(listen, worker_id)
+                self._progress.step(f"Starting {', '.join(each.name for each in plan.programs)}")
+                child = self._start_supervisor(plan)
+                supervisor = Process.of("supervisor", child.pid)
+                self._wait_and_announce(plan, supervisor, url_of(address, port), worker_id)
         except BaseException:
             if supervisor:
                 supervisor.stop(STOP_GRACE_S)
@@ -99,10 +102,16 @@ class Launch:
     def _missing_packages(self) -> list[str]:
         return missing_packages(self._configuration.outside)
 
+    def _groundwork(self) -> AbstractContextManager[None]:
+        """A new volume and its first guest keep one CPU busy, and all else another."""
+        # What fails here or in a wait for the database is tried again, and so is not worth a line.
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+        key = region_key(self._configuration.outside, self._folder)
+        groundwork = Groundwork(self._configuration.host, root_certificate(key))
+        return beside(groundwork.lay, groundwork.give_up)
+
     def _make_plan(self, listen: str, worker_id: str) -> Plan:
-        # Making a new database and a new volume each keep one CPU busy.
-        with beside(partial(fill_volume_ahead, self._configuration.host)):
-            plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
+        plan = make_plan(self._configuration, self._folder, self._runtime, listen, worker_id)
         if self._configuration.outside.nats_url:
             check_outside_nats(plan.environ("api"), "the server of SANDLOT_NATS_URL")
         return plan

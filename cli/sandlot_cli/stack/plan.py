@@ -99,7 +99,7 @@ def make_plan(
     configuration: Configuration, folder: DataFolder, runtime: Runtime, listen: str, worker_id: str
 ) -> Plan:
     outside, region = configuration.outside, configuration.region
-    encryption_key = _encryption_key(outside, folder)
+    encryption_key = region_key(outside, folder)
     account_seed = _account_seed(outside, folder)
     programs = []
     if not (database_url := outside.database_url):
@@ -146,7 +146,7 @@ def make_plan(
     return Plan(programs, as_root)
 
 
-def _encryption_key(outside: Outside, folder: DataFolder) -> bytes:
+def region_key(outside: Outside, folder: DataFolder) -> bytes:
     if outside.encryption_key_file:
         return keys.read_key(outside.encryption_key_file)
     if not folder.encryption_key.exists():

@@ -1,7 +1,6 @@
 """Waits for a starting stack, and says why if it will not come up."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -9,7 +8,6 @@ import asyncpg
 import httpx
 import msgspec
 import nats
-import structlog
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
 
 from sandlot_cli.errors import CliError
@@ -57,8 +55,6 @@ class Readiness:
 
     def api_key(self, environ: Mapping[str, str], outside: bool, given: str | None) -> str:
         """The key from the last run if it still opens the database's tenant, else a new one."""
-        # The store logs each failed attempt, and here failing is expected.
-        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
         settings = load(ControlSettings, environ)
         server = "the database of SANDLOT_DATABASE_URL" if outside else "PostgreSQL"
 

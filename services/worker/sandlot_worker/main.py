@@ -37,7 +37,7 @@ from sandlot_worker.gateway.messages import Configure
 from sandlot_worker.gateway.outside import Outside
 from sandlot_worker.journal import Journal
 from sandlot_worker.lease import Lease
-from sandlot_worker.machines import Host, HostError
+from sandlot_worker.machines import Host, HostError, wait_for_groundwork
 from sandlot_worker.presence import Presence
 from sandlot_worker.records import Records
 from sandlot_worker.status_files import StatusFiles
@@ -218,6 +218,7 @@ async def serve(settings: WorkerSettings) -> None:
     host_settings = load(HostSettings)
     # A wrong setting stops the worker, which would otherwise restart its gateway for ever.
     Outside(load(EgressSettings))
+    await asyncio.to_thread(wait_for_groundwork, host_settings)
     try:
         host = await Host.open(host_settings, log.info)
     except HostError as error:

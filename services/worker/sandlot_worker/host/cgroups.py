@@ -9,11 +9,21 @@ This module needs the standard library alone, so that a test can run it in a gue
 import errno
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 _CONTROLLERS = ("cpu", "memory", "pids")
 _CPU_PERIOD_US = 100_000
 _KERNEL_THREAD = 0x0020_0000
+
+
+class Priority(Enum):
+    """The shares on v1, and the weight on v2."""
+
+    BACKGROUND = 2, 1
+    """Only CPU time that nobody else wants."""
+    NORMAL = 1024, 100
+    URGENT = 8192, 800
 
 
 @dataclass(frozen=True)
@@ -67,14 +77,16 @@ class Cgroup:
             _write_if_offered(self.memory, "memory.swap.max", 0)
             _write(self.cpu, "cpu.max", f"{quota_us} {_CPU_PERIOD_US}")
 
-    def set_background(self, background: bool) -> None:
-        """In the background, the group gets only CPU time that nobody else wants."""
-        if _write_if_offered(self.cpu, "cpu.idle", int(background)):
+    def set_priority(self, priority: Priority) -> None:
+        is_idle = priority == Priority.BACKGROUND
+        # The kernel refuses a weight for an idle group.
+        if _write_if_offered(self.cpu, "cpu.idle", int(is_idle)) and is_idle:
             return
+        shares, weight = priority.value
         if self.version == 1:
-            _write(self.cpu, "cpu.shares", 2 if background else 1024)
+            _write(self.cpu, "cpu.shares", shares)
         else:
-            _write(self.cpu, "cpu.weight", 1 if background else 100)
+            _write(self.cpu, "cpu.weight", weight)
 
     def members(self) -> set[int]:
         """Not the kernel's threads, which KVM puts here and which end with their VMM."""

@@ -15,6 +15,7 @@ from sandlot_shared.layers import DISK_FILE
 from sandlot_shared.sizes import Size
 from sandlot_shared.wire import Source
 from sandlot_worker.host.blocking import in_thread
+from sandlot_worker.host.cgroups import Priority
 from sandlot_worker.machines.base import Base, Manifest
 from sandlot_worker.machines.lineage import Ancestry, Inheritance
 from sandlot_worker.machines.machine import Machine
@@ -57,7 +58,7 @@ class Bases:
     async def ensure(self, size: Size) -> Base:
         """A base that was asked for is never evicted by this process."""
         self._asked_for.add(size)
-        base = self.find(size) or await asyncio.shield(self._build_once(size, background=False))
+        base = self.find(size) or await asyncio.shield(self._build_once(size, Priority.URGENT))
         try:
             with base.counting(OSError):
                 await base.load()
@@ -72,7 +73,7 @@ class Bases:
                 self._booted_once.clear()
             self._booted_once.add(size)
         elif size.memory_mib <= _MAX_UNASKED_MEMORY_MIB and not (self._builds or self.find(size)):
-            self._build_once(size, background=True)
+            self._build_once(size, Priority.BACKGROUND)
 
     @asynccontextmanager
     async def clone(
@@ -80,12 +81,13 @@ class Bases:
     ) -> AsyncIterator[Machine]:
         """A running clone, for the block to finish. With `patience_s`, in the background."""
         base.last_used = time.time()
+        priority = Priority.BACKGROUND if patience_s else Priority.NORMAL
         machine = self._starter.new(base.manifest.size, source, base.digest)
         with base.counting(Failed):
             async with starting(machine, RESTORE_TIMEOUT_S), patient_for(machine, patience_s or 0):
                 state = await base.load()
                 await self._starter.restore(
-                    machine, state, base.disk, self._inheritance(base), background=bool(patience_s)
+                    machine, state, base.disk, self._inheritance(base), priority=priority
                 )
                 yield machine
         base.failures_in_a_row = 0
@@ -97,7 +99,7 @@ class Bases:
             await machine.agent.prepare(None, reseed=True)
             await rehearse(machine)
             # Paused, it takes no CPU, and the claim has less to do.
-            machine.parts.set_background(False)
+            machine.parts.set_priority(Priority.NORMAL)
             machine.parts.cell.network.hold_egress()
         return machine
 
@@ -150,29 +152,29 @@ class Bases:
         current = base.manifest == self._manifest(base.manifest.size)
         return current and base.failures_in_a_row < _FAILURES_OF_A_DAMAGED_BASE
 
-    def _build_once(self, size: Size, *, background: bool) -> asyncio.Task[Base]:
+    def _build_once(self, size: Size, priority: Priority) -> asyncio.Task[Base]:
         def finished(build: asyncio.Task[Base]) -> None:
             del self._builds[size]
             if not build.cancelled() and (error := build.exception()):
                 log.warning("no base snapshot was built", size=repr(size), why=str(error))
 
         if size not in self._builds:
-            self._builds[size] = asyncio.create_task(self._build(size, background))
+            self._builds[size] = asyncio.create_task(self._build(size, priority))
             self._builds[size].add_done_callback(finished)
         return self._builds[size]
 
-    async def _build(self, size: Size, background: bool) -> Base:
+    async def _build(self, size: Size, priority: Priority) -> Base:
         await self.evict(room_for=1)
         if size not in self._asked_for and sum(map(self._serves, self._all)) >= MAX_BASES:
             raise Failed(Cause.NO_CAPACITY, f"all {MAX_BASES} base snapshots are in use")
-        return await again_if_stalled(partial(self._boot_and_save, size, background))
+        return await again_if_stalled(partial(self._boot_and_save, size, priority))
 
-    async def _boot_and_save(self, size: Size, background: bool, timeout_s: float) -> Base:
+    async def _boot_and_save(self, size: Size, priority: Priority, timeout_s: float) -> Base:
         machine = self._starter.new(size, "boot")
         draft = self._starter.layout.drafts / machine.parts.files.id
         try:
             async with starting(machine, timeout_s), patient_for(machine, _BUILD_PATIENCE_S):
-                await self._starter.boot(machine, background=background)
+                await self._starter.boot(machine, priority=priority)
                 await machine.agent.prepare(None, reseed=True)
                 await rehearse(machine)
                 await in_thread(draft.mkdir)

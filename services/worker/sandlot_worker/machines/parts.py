@@ -10,7 +10,7 @@ from pathlib import Path
 from sandlot_shared.files import reflink
 from sandlot_worker.guest_image import GuestImage
 from sandlot_worker.host.blocking import in_thread
-from sandlot_worker.host.cgroups import Limits
+from sandlot_worker.host.cgroups import Limits, Priority
 from sandlot_worker.host.network import Network
 from sandlot_worker.host.processes import Process
 from sandlot_worker.machines.lineage import Inheritance, Lineage
@@ -33,7 +33,7 @@ class Parts:
         self.process: Process | None = None
         self._network: Network | None = None
         self._log_fd: int | None = None
-        self._background = False
+        self._priority = Priority.NORMAL
 
     @property
     def cell(self) -> Cell:
@@ -55,7 +55,7 @@ class Parts:
         disk: Path,
         inheritance: Inheritance,
         *,
-        background: bool,
+        priority: Priority,
     ) -> Process:
         """Blocks. Ends with the VMM's process started."""
         size = self.record.size
@@ -71,7 +71,7 @@ class Parts:
         self.record.cgroup.create(
             Limits(memory_bytes, size.cpus + _SPARE_CPUS, size.cpus + _SPARE_TASKS)
         )
-        self.set_background(background)
+        self.set_priority(priority)
         self._network = Network.create()
         spawned = vmm.spawn(self.cell, origin)
         self.process, self.pid, self._log_fd = spawned.process, spawned.process.pid, spawned.log_fd
@@ -90,10 +90,10 @@ class Parts:
             return None
         return self.process
 
-    def set_background(self, background: bool) -> None:
-        if background != self._background:
-            self.record.cgroup.set_background(background)
-            self._background = background
+    def set_priority(self, priority: Priority) -> None:
+        if priority != self._priority:
+            self.record.cgroup.set_priority(priority)
+            self._priority = priority
 
     def vmm_log(self) -> str:
         if self._log_fd is None:
@@ -106,7 +106,7 @@ class Parts:
         if self.process is not None:
             # Dying takes CPU time too, which a busy host would not give it.
             with suppress(FileNotFoundError):
-                self.set_background(False)
+                self.set_priority(Priority.NORMAL)
             self.process.kill()
             await in_thread(self.process.end)
         self.close()

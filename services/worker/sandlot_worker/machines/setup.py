@@ -1,9 +1,7 @@
 """Makes the host ready to start machines."""
 
-import os
 import resource
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -14,7 +12,6 @@ from sandlot_shared.sizes import Size
 from sandlot_worker.guest_image import GuestImage, ensure_guest_image
 from sandlot_worker.host.blocking import in_thread
 from sandlot_worker.host.cgroups import parent_cgroup
-from sandlot_worker.host.programs import HostError
 from sandlot_worker.host.volume import mount_volume
 from sandlot_worker.machines.choice import choose_vmm
 from sandlot_worker.machines.images import import_image
@@ -35,7 +32,7 @@ async def set_up(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     cgroups = parent_cgroup()
-    image = await in_thread(_fill_volume, settings, layout, progress)
+    image = await in_thread(fill_volume, settings, layout, progress)
     trials = KvmTrials(Path(settings.cache_dir))
 
     async def trial(vmm: Vmm) -> str | None:
@@ -58,18 +55,7 @@ def _vmm_in_use(layout: Layout) -> str | None:
     return None
 
 
-def fill_volume_ahead(settings: HostSettings) -> None:
-    """Blocks. Spares the next worker its first step; that one meets and reports any trouble."""
-    layout = Layout(settings)
-    with suppress(HostError, OSError):
-        lock_fd = layout.lock()
-        try:
-            _fill_volume(settings, layout, lambda _: None)
-        finally:
-            os.close(lock_fd)
-
-
-def _fill_volume(
+def fill_volume(
     settings: HostSettings, layout: Layout, progress: Callable[[str], None]
 ) -> GuestImage:
     image = ensure_guest_image(settings, progress)

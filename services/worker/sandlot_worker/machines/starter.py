@@ -19,7 +19,7 @@ from sandlot_shared.wire import Source
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.guest_image import GuestImage
 from sandlot_worker.host.blocking import in_thread
-from sandlot_worker.host.cgroups import Cgroup
+from sandlot_worker.host.cgroups import Cgroup, Priority
 from sandlot_worker.host.programs import HostError
 from sandlot_worker.machines.images import kernel_release
 from sandlot_worker.machines.layout import Layout
@@ -84,18 +84,23 @@ class Starter:
         return machine
 
     async def boot(
-        self, machine: Machine, disk: Path | None = None, *, background: bool = False
+        self, machine: Machine, disk: Path | None = None, *, priority: Priority = Priority.NORMAL
     ) -> None:
         """The base template, or a `disk` that was made from it."""
         digest = self.image.digest
         ancestry = Ancestry(parent=digest, public=(digest,), kernel=self.platform.kernel)
         inheritance = Inheritance(ancestry, [self.layout.images / digest])
-        await self.boot_disk(machine, disk or self.image.rootfs, inheritance, background=background)
+        await self.boot_disk(machine, disk or self.image.rootfs, inheritance, priority=priority)
 
     async def boot_disk(
-        self, machine: Machine, disk: Path, inheritance: Inheritance, *, background: bool = False
+        self,
+        machine: Machine,
+        disk: Path,
+        inheritance: Inheritance,
+        *,
+        priority: Priority = Priority.NORMAL,
     ) -> None:
-        await self._start_paused(machine, self.image, disk, inheritance, background)
+        await self._start_paused(machine, self.image, disk, inheritance, priority)
         with machine.parts.new_socket() as listener:
             listener.bind((HOST_ADDRESS, ANNOUNCE_PORT))
             listener.listen()
@@ -120,10 +125,10 @@ class Starter:
         disk: Path,
         inheritance: Inheritance,
         *,
-        background: bool = False,
+        priority: Priority = Priority.NORMAL,
         has_processes: bool = False,
     ) -> None:
-        await self._start_paused(machine, state, disk, inheritance, background)
+        await self._start_paused(machine, state, disk, inheritance, priority)
         if has_processes:
             # Its processes run from the first moment, and their old connections are gone.
             machine.parts.cell.network.hold_egress()
@@ -141,10 +146,10 @@ class Starter:
         origin: GuestImage | SavedState,
         disk: Path,
         inheritance: Inheritance,
-        background: bool,
+        priority: Priority,
     ) -> None:
         process = await in_thread(
-            machine.parts.make, self.vmm, origin, disk, inheritance, background=background
+            machine.parts.make, self.vmm, origin, disk, inheritance, priority=priority
         )
         machine.take_control(await self.vmm.start(machine.parts.cell, process, origin))
 
@@ -193,13 +198,13 @@ async def again_if_stalled(boot: Callable[[float], Awaitable[T]]) -> T:
 
 @asynccontextmanager
 async def patient_for(machine: Machine, seconds: float) -> AsyncIterator[None]:
-    """Lift a background machine's priority after a time: a busy host would starve it for ever."""
+    """Normal priority after a time: a busy host would starve a background machine for ever."""
 
-    def lift() -> None:
+    def level() -> None:
         with suppress(FileNotFoundError):
-            machine.parts.set_background(False)
+            machine.parts.set_priority(Priority.NORMAL)
 
-    timer = asyncio.get_running_loop().call_later(seconds, lift)
+    timer = asyncio.get_running_loop().call_later(seconds, level)
     try:
         yield
     finally:
