@@ -5,13 +5,11 @@ import asyncio
 from sandlot_shared.egress.authority import root_certificate
 from sandlot_shared.sizes import Size
 from sandlot_worker.machines import Groundwork, wait_for_groundwork
-from sandlot_worker.machines import groundwork as module
 from sandlot_worker.machines.layout import Layout
 from tests.vm_fixtures import eventually, new_sandbox_id, opened, output_of, temporary_host_settings
 
 
-async def test_a_worker_waits_for_it_and_finds_a_base_unless_it_was_given_up(monkeypatch):
-    monkeypatch.setattr(module, "_MOST_BOOT_S", 3600)
+async def test_a_worker_waits_for_it_and_finds_a_base_unless_it_was_given_up():
     certificate = root_certificate(bytes(32))
     with temporary_host_settings() as settings:
         layout, groundwork = Layout(settings), Groundwork(settings, certificate)
@@ -22,7 +20,7 @@ async def test_a_worker_waits_for_it_and_finds_a_base_unless_it_was_given_up(mon
         assert not [*layout.machines.iterdir(), *layout.bases.iterdir(), *layout.disks.iterdir()]
 
         laying = asyncio.create_task(asyncio.to_thread(Groundwork(settings, certificate).lay))
-        await asyncio.to_thread(wait_for_groundwork, settings)
+        await wait_for_groundwork(settings)
         async with opened(settings) as host:
             machine = await host.launch(new_sandbox_id(), Size())
             assert machine.source == "base_snapshot"

@@ -27,6 +27,13 @@ def test_ctrl_c_waits_for_the_step():
     assert step_ended.is_set()
 
 
+def test_the_step_is_hurried_once_the_block_has_ended():
+    hurried, was_hurried = threading.Event(), []
+    with beside(lambda: was_hurried.append(hurried.wait(60)), hurried.set):
+        assert not hurried.is_set()
+    assert was_hurried == [True]
+
+
 def test_the_steps_error_is_raised():
     with pytest.raises(ValueError, match="not a number"), beside(lambda: int("not a number")):
         pass

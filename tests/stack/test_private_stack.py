@@ -65,6 +65,12 @@ def test_status_names_every_process(private):
     )
 
 
+def test_the_first_guest_was_booted_ahead_of_the_worker(private):
+    logs = (private.data_dir / "logs").glob("*.log")
+    builders = [each.stem for each in logs if "built a base snapshot" in each.read_text()]
+    assert builders == ["supervisor"]
+
+
 def test_the_pool_is_full_when_up_returns(client):
     with Sandbox.create(client=client) as box:
         assert box.source == "warm_pool"

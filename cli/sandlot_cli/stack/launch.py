@@ -1,6 +1,5 @@
 """`sandlot up`: readies the host, starts the supervisor, and waits until a create would succeed."""
 
-import logging
 import shlex
 import signal
 import sys
@@ -8,10 +7,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import httpx
-import structlog
 
 from sandlot_cli.errors import CliError
-from sandlot_cli.stack import discovery, host, ports, shutdown
+from sandlot_cli.stack import discovery, host, logs, ports, shutdown
 from sandlot_cli.stack.beside import beside
 from sandlot_cli.stack.configuration import Configuration
 from sandlot_cli.stack.data_folder import DataFolder
@@ -104,8 +102,7 @@ class Launch:
 
     def _groundwork(self) -> AbstractContextManager[None]:
         """A new volume and its first guest keep one CPU busy, and all else another."""
-        # What fails here or in a wait for the database is tried again, and so is not worth a line.
-        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+        logs.write_to(self._folder.log("supervisor").open("a"))
         key = region_key(self._configuration.outside, self._folder)
         groundwork = Groundwork(self._configuration.host, root_certificate(key))
         return beside(groundwork.lay, groundwork.give_up)

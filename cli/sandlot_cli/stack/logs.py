@@ -2,6 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import TextIO
+
+import structlog
 
 LIMIT_BYTES = 16 * 2**20
 _TAIL_BYTES = 8192
@@ -29,3 +32,16 @@ def tail(path: Path, lines: int = 10) -> str:
             return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
     except FileNotFoundError:
         return ""
+
+
+def write_to(file: TextIO) -> None:
+    """Where this process's own lines go."""
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            structlog.processors.JSONRenderer(),
+        ],
+        logger_factory=structlog.WriteLoggerFactory(file),
+    )

@@ -218,7 +218,7 @@ async def serve(settings: WorkerSettings) -> None:
     host_settings = load(HostSettings)
     # A wrong setting stops the worker, which would otherwise restart its gateway for ever.
     Outside(load(EgressSettings))
-    await asyncio.to_thread(wait_for_groundwork, host_settings)
+    await wait_for_groundwork(host_settings)
     try:
         host = await Host.open(host_settings, log.info)
     except HostError as error:

@@ -28,6 +28,8 @@ def run_program(name: str, *arguments: str | os.PathLike[str], stdin: str = "") 
             capture_output=True,
             text=True,
             timeout=_TIMEOUT_S,
+            # Or a Ctrl-C in `sandlot up` would end it, and pass for a fault of the host.
+            start_new_session=True,
         )
     except subprocess.TimeoutExpired:
         raise HostError(f"{name} did not finish within {_TIMEOUT_S} s") from None

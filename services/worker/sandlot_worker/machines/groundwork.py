@@ -4,21 +4,20 @@ import asyncio
 import fcntl
 import os
 import threading
-import time
 from contextlib import suppress
 
-from sandlot_shared.background import abandon
-from sandlot_shared.errors import Failed
+import structlog
+
 from sandlot_shared.settings import HostSettings
 from sandlot_shared.sizes import Size
-from sandlot_worker.host.programs import HostError
+from sandlot_worker.host.blocking import uninterrupted
 from sandlot_worker.machines.host import Host
 from sandlot_worker.machines.layout import Layout
 from sandlot_worker.machines.setup import fill_volume
 
-# A boot that takes longer is left to the worker, which logs why.
-_MOST_BOOT_S = 30
 _POLL_S = 0.05
+
+log = structlog.get_logger()
 
 
 class Groundwork:
@@ -29,16 +28,17 @@ class Groundwork:
         self._layout = Layout(settings)
         self._root_certificate = root_certificate
         self._is_given_up = threading.Event()
-        self._turn = _take_turn(self._layout)
+        self._turn = _open_root(self._layout)
+        fcntl.flock(self._turn, fcntl.LOCK_EX)
 
     def lay(self) -> None:
-        """Blocks. Any trouble is left for the worker to meet and report."""
+        """Blocks. What fails here, the worker tries again."""
         try:
-            with suppress(HostError, OSError, Failed):
-                self._fill_volume()
-                is_new = not any((*self._layout.bases.iterdir(), *self._layout.machines.iterdir()))
-                if is_new and not self._is_given_up.is_set():
-                    asyncio.run(self._build_base())
+            self._fill_volume()
+            if not any((*self._layout.bases.iterdir(), *self._layout.machines.iterdir())):
+                asyncio.run(self._build_base_unless_given_up())
+        except Exception as error:
+            log.warning("left the data folder for the worker to ready", why=repr(error))
         finally:
             os.close(self._turn)
 
@@ -53,29 +53,42 @@ class Groundwork:
         finally:
             os.close(lock_fd)
 
+    async def _build_base_unless_given_up(self) -> None:
+        building = asyncio.create_task(self._build_base())
+        while not (building.done() or self._is_given_up.is_set()):
+            await asyncio.wait([building], timeout=_POLL_S)
+        building.cancel()
+        with suppress(asyncio.CancelledError):
+            await building
+
     async def _build_base(self) -> None:
-        host = await Host.open(self._settings)
-        host.have_guests_trust(self._root_certificate)
-        building = asyncio.create_task(host.prepare_base(Size()))
-        deadline = time.monotonic() + _MOST_BOOT_S
+        host = await Host.open(self._settings, log.info)
         try:
-            while (
-                not (building.done() or self._is_given_up.is_set()) and time.monotonic() < deadline
-            ):
-                await asyncio.wait([building], timeout=_POLL_S)
+            host.have_guests_trust(self._root_certificate)
+            await host.prepare_base(Size())
         finally:
-            abandon(building)
-            await asyncio.wait([building])
-            await host.close()
+            await uninterrupted(host.close())
 
 
-def wait_for_groundwork(settings: HostSettings) -> None:
-    """Blocks."""
-    os.close(_take_turn(Layout(settings)))
+async def wait_for_groundwork(settings: HostSettings) -> None:
+    fd = _open_root(Layout(settings))
+    try:
+        if not _is_free(fd):
+            log.info("waiting for the launcher to ready the data folder")
+        while not _is_free(fd):
+            await asyncio.sleep(_POLL_S)
+    finally:
+        os.close(fd)
 
 
-def _take_turn(layout: Layout) -> int:
+def _is_free(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _open_root(layout: Layout) -> int:
     layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    fd = os.open(layout.root, os.O_RDONLY)
-    fcntl.flock(fd, fcntl.LOCK_EX)
-    return fd
+    return os.open(layout.root, os.O_RDONLY)

@@ -39,6 +39,7 @@ class KvmTrials:
         trials = self._read()
         trials.failures[vmm.boot_fingerprint] = failure
         write_atomically(self._file, msgspec.json.encode(trials))
+        self._file.chmod(0o644)  # `doctor` reads it without root.
 
     def _read(self) -> _Trials:
         with suppress(OSError, msgspec.DecodeError):
