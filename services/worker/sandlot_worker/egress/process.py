@@ -17,6 +17,8 @@ from sandlot_worker.host.processes import Process
 
 _ANSWER_TIMEOUT_S = 20
 _INHERITED = ("PYTHON", "LD_LIBRARY_PATH", "SSL_CERT_", "SANDLOT_EGRESS_", "SANDLOT_DATA_DIR")
+# Otherwise glibc hands each freed buffer back to the kernel, and faults the next one in.
+_KEEPS_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(8 * 2**20)}
 
 
 class GatewayProcess:
@@ -107,9 +109,10 @@ class GatewayProcess:
 
 
 def _start(*fds: int) -> Process:
+    inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", "sandlot_worker.gateway", *map(str, fds)],
-        env={name: value for name, value in os.environ.items() if name.startswith(_INHERITED)},
+        env=inherited | _KEEPS_BUFFERS,
         cwd="/",
         stdin=subprocess.DEVNULL,
         pass_fds=fds,
