@@ -42,13 +42,10 @@ class Bare:
 
         self.run(asyncio.wait_for(empty(), 120))
 
-    def launch(self, size: Size) -> Machine:
-        self.prepare_base(size)
-        return self.run(self._host.launch(new_id(Kind.SANDBOX, "bare"), size))
-
     @contextmanager
     def machine(self, size: Size) -> Iterator[Machine]:
-        machine = self.launch(size)
+        self.prepare_base(size)
+        machine = self.run(self._host.launch(new_id(Kind.SANDBOX, "bare"), size))
         try:
             yield machine
         finally:

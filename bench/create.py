@@ -38,31 +38,29 @@ def measure(
             if box.source == "base_snapshot":
                 break
     runsc.run_true()
-    sleeper, bare_sleeper = _create(stack, _POOLED), bare.launch(_POOLED)
 
-    for number in range(rounds):
-        _settle(stack, bare)
-        with samples.timing(RUNSC) as lap:
-            runsc.run_true()
-            lap()
-        _time_both(samples, stack, bare, "warm_pool", _POOLED)
-        _settle(stack, bare)
-        with samples.timing(THROUGH_SHELL) as lap, _create(stack, _POOLED) as box:
-            box.run("true", check=True)
-            lap()
-        _settle(stack, bare)
-        _time_after_quiet(samples, "pause", sleeper.pause)
-        _time_after_quiet(samples, "wake from pause", sleeper.wake)
-        _time_after_quiet(samples, "pause, bare VMM", lambda: bare.run(bare_sleeper.pause()))
-        _time_after_quiet(samples, "wake, bare VMM", lambda: bare.run(bare_sleeper.resume()))
-        for kind in ("create", "pause"):
-            _time_after_quiet(samples, f"skeleton: {kind}", partial(skeleton, kind))
-        if number % 3 == 0:
-            _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
-        if number % 12 == 0:
-            _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN))
-    sleeper.delete()
-    bare.run(bare_sleeper.destroy())
+    with _create(stack, _POOLED) as sleeper, bare.machine(_POOLED) as bare_sleeper:
+        for number in range(rounds):
+            _settle(stack, bare)
+            with samples.timing(RUNSC) as lap:
+                runsc.run_true()
+                lap()
+            _time_both(samples, stack, bare, "warm_pool", _POOLED)
+            _settle(stack, bare)
+            with samples.timing(THROUGH_SHELL) as lap, _create(stack, _POOLED) as box:
+                box.run("true", check=True)
+                lap()
+            _settle(stack, bare)
+            _time_after_quiet(samples, "pause", sleeper.pause)
+            _time_after_quiet(samples, "wake from pause", sleeper.wake)
+            _time_after_quiet(samples, "pause, bare VMM", lambda: bare.run(bare_sleeper.pause()))
+            _time_after_quiet(samples, "wake, bare VMM", lambda: bare.run(bare_sleeper.resume()))
+            for kind in ("create", "pause"):
+                _time_after_quiet(samples, f"skeleton: {kind}", partial(skeleton, kind))
+            if number % 3 == 0:
+                _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
+            if number % 12 == 0:
+                _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN))
 
     samples.compare("warm_pool: create", RUNSC, at_most=0.12)
     p90 = samples.percentile("warm_pool: create", 90) / samples.percentile(RUNSC)
