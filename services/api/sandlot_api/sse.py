@@ -2,19 +2,31 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
 from litestar import Response
-from litestar.response import Stream
+from litestar.response.base import ASGIResponse
+from litestar.response.streaming import ASGIStreamingResponse
+from litestar.types import Receive, Send
 
 from sandlot_api.caller import HttpRequest
 from sandlot_api.problems import problem_of
+from sandlot_shared.background import abandon
 
 MEDIA_TYPE = "text/event-stream"
 # Shorter than the idle timeout of common proxies.
 _KEEP_ALIVE_S = 15
 KEEP_ALIVE = b":\n\n"
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+Frames = AsyncGenerator[bytes, None]
+
+
+class Last(bytes):
+    """A frame that ends the body, in the same write."""
 
 
 def wanted(request: HttpRequest) -> bool:
@@ -31,24 +43,54 @@ def bookmark(event_id: str) -> bytes:
     return f"id: {event_id}\n\n".encode()
 
 
-def respond(frames: AsyncGenerator[bytes, None]) -> Response[Any]:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return Stream(_kept_alive(frames), status_code=200, media_type=MEDIA_TYPE, headers=headers)
+def respond(frames: Frames) -> Response[Any]:
+    return _Events(frames)
 
 
-async def _kept_alive(frames: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-    """The status is already sent, so an error becomes a last event."""
-    while True:
-        upcoming = asyncio.ensure_future(anext(frames, None))
+async def hangup(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class _Events(Response[Any]):
+    def to_asgi_response(self, *_: Any, **__: Any) -> ASGIResponse:
+        return _Sending(self.content)
+
+
+class _Sending(ASGIStreamingResponse):
+    """Litestar's own ends the body only after the frames' source has tidied up."""
+
+    def __init__(self, frames: Frames) -> None:
+        super().__init__(iterator=frames, status_code=200, media_type=MEDIA_TYPE, headers=_HEADERS)
+        self._frames = frames
+        self._turn = asyncio.Lock()
+        self._has_ended = False
+
+    async def send_body(self, send: Send, receive: Receive) -> None:
+        ends = asyncio.create_task(self._send_all(send)), asyncio.create_task(hangup(receive))
         try:
-            while not (await asyncio.wait([upcoming], timeout=_KEEP_ALIVE_S))[0]:
-                yield KEEP_ALIVE
-            chunk = upcoming.result()
-        except Exception as error:
-            yield frame("error", problem_of(error))
-            return
+            wait = partial(asyncio.wait, ends, return_when=asyncio.FIRST_COMPLETED)
+            while not (done := (await wait(timeout=_KEEP_ALIVE_S))[0]):
+                await self._send(send, KEEP_ALIVE)
+            for each in done:
+                each.result()
         finally:
-            upcoming.cancel()
-        if chunk is None:
-            return
-        yield chunk
+            for each in ends:
+                abandon(each)
+
+    async def _send_all(self, send: Send) -> None:
+        """The status is already sent, so an error becomes a last event."""
+        async with aclosing(self._frames):
+            while not self._has_ended:
+                try:
+                    chunk = await anext(self._frames, Last())
+                except Exception as error:
+                    chunk = Last(frame("error", problem_of(error)))
+                await self._send(send, chunk)
+
+    async def _send(self, send: Send, chunk: bytes) -> None:
+        async with self._turn:
+            if not self._has_ended:
+                self._has_ended = isinstance(chunk, Last)
+                more = not self._has_ended
+                await send({"type": "http.response.body", "body": bytes(chunk), "more_body": more})

@@ -172,20 +172,14 @@ async def _events(
                 gap = wire.CommandGap(answer.stream, answer.offset, answer.size_bytes)
                 yield sse.frame("gap", gap, "{stdout}-{stderr}".format(**offsets))
             elif isinstance(answer, calls.Exit):
-                yield sse.frame(
-                    "exit", wire.CommandExit(answer.outcome, answer.exit_code, answer.denied)
-                )
+                end = wire.CommandExit(answer.outcome, answer.exit_code, answer.denied)
+                yield sse.Last(sse.frame("exit", end))
                 return
 
 
 async def _while_connected(request: HttpRequest, collecting: Coroutine[None, None, T]) -> T:
     """An abandoned wait would otherwise hold one of the guest's connections to its end."""
-
-    async def hangup() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    work, watch = asyncio.create_task(collecting), asyncio.create_task(hangup())
+    work, watch = asyncio.create_task(collecting), asyncio.create_task(sse.hangup(request.receive))
     try:
         await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
         if not work.done():
