@@ -14,7 +14,7 @@ _STEPS = (
     ("SDK and HTTP, to the route", "api.create_sandbox", "start"),
     ("authenticate, validate", "store.append", "start"),
     ("record the request", "store.append", "end"),
-    ("relay, JetStream, choose a worker", "scheduler.place", "start"),
+    ("relay early, JetStream, choose a worker", "scheduler.place", "start"),
     ("record the placement", "scheduler.order", "start"),
     ("order over JetStream", "vm.launch", "start"),
     ("claim the clone, which was woken meanwhile", "vm.launch", "end"),

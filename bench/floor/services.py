@@ -1,20 +1,21 @@
 """A SKELETON of api, scheduler and worker. Each row and message is a few bytes, and means nothing.
 
 It has the real path's commits and JetStream hops, in the same order and by the same pool and bus,
-and of its reads only the relay's.
+and none of its reads.
 """
 
 import asyncio
+import json
 import os
 import sys
 
 import uvicorn
 import uvloop
+from nats.aio.msg import Msg
 
 from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, worker_name
-from sandlot_shared.messages import Appended
 from sandlot_shared.settings import ControlSettings, load, split_address
 from sandlot_shared.store import open_store
 from sandlot_shared.store.pool import Pool
@@ -24,8 +25,10 @@ CREATE TABLE IF NOT EXISTS log (id serial, kind text, is_relayed boolean DEFAULT
 CREATE INDEX IF NOT EXISTS unrelayed ON log (id) WHERE NOT is_relayed
 """
 _APPEND = "INSERT INTO log (kind) VALUES ($1)"
-_RELAY = "UPDATE log SET is_relayed = true WHERE NOT is_relayed RETURNING kind"
-_END_AND_RELAY = f"WITH ended AS (INSERT INTO log VALUES (DEFAULT, 'ended', true)) {_RELAY}"
+_END_AND_RELAY = """
+WITH ended AS (INSERT INTO log VALUES (DEFAULT, 'ended', true))
+UPDATE log SET is_relayed = true WHERE NOT is_relayed RETURNING kind
+"""
 _WORKER = "w"
 
 
@@ -36,8 +39,9 @@ async def api(database: Pool, bus: Bus) -> None:
         # The outcome of a request that timed out at the start must not end this one early.
         while outcomes.pending_msgs:
             await outcomes.next_msg()
-        await database.execute(_APPEND, scope["path"].removeprefix("/"))
-        await bus.announce_append(Appended())
+        kind = scope["path"].removeprefix("/")
+        await database.execute(_APPEND, kind)
+        await bus.hint(bus.subjects.appended, kind)
         await outcomes.next_msg(timeout=3)
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})
@@ -54,9 +58,8 @@ async def scheduler(database: Pool, bus: Bus) -> None:
     await database.execute(_TABLE)
     await Topology(bus).ensure(_WORKER)
 
-    async def relay(_: object) -> None:
-        for (kind,) in await database.fetch(_RELAY):
-            await bus.store(subjects.event("operation.requested"), kind)
+    async def relay(hint: Msg) -> None:
+        await bus.post(subjects.event("operation.requested"), json.loads(hint.data))
 
     async def on_request(_: str, kind: str) -> None:
         if kind == "create":
@@ -65,7 +68,7 @@ async def scheduler(database: Pool, bus: Bus) -> None:
 
     async def on_report(_: str, kind: str) -> None:
         await database.fetch(_END_AND_RELAY)
-        await bus.store(subjects.event("operation.succeeded"), kind)
+        await bus.post(subjects.event("operation.succeeded"), kind)
 
     await bus.client.subscribe(subjects.appended, cb=relay)
     await asyncio.gather(

@@ -376,7 +376,10 @@ Activity = (
 
 
 class Recorded(Struct, frozen=True):
-    """An event as the relay has numbered it. Activity has the version 0."""
+    """An event as the relay publishes it. Activity has the version 0.
+
+    The position is 0 in a request's early copy, which only the services see.
+    """
 
     position: int
     stream_id: str

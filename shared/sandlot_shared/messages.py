@@ -1,4 +1,4 @@
-"""What the scheduler and the workers tell each other, and what it hears of a commit."""
+"""What the scheduler and the workers tell each other."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -8,15 +8,7 @@ from msgspec import Struct
 from sandlot_shared.events import Activity, Capture, Failure
 from sandlot_shared.recipes import Recipe
 from sandlot_shared.sizes import Size
-from sandlot_shared.wire import NO_NETWORK, NetworkPolicy, OperationKind, Source
-
-
-class Appended(Struct, frozen=True):
-    """A hint about a commit. The scheduler acts only on the events themselves."""
-
-    sandbox_id: str = ""
-    requested: OperationKind | None = None
-    has_placement: bool = False
+from sandlot_shared.wire import NO_NETWORK, NetworkPolicy, Source
 
 
 class Expected(Struct, frozen=True):

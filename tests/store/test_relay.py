@@ -9,7 +9,7 @@ import pytest
 from sandlot_scheduler.relay import Relay
 from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.subjects import SCHEDULER
-from sandlot_shared.events import Recorded
+from sandlot_shared.events import OperationEnded, Recorded
 from sandlot_shared.lifecycle import commands
 from sandlot_shared.store import history, sandboxes, streams
 from tests.store.steps import create, place_command, request
@@ -47,6 +47,20 @@ async def test_an_outcome_is_numbered_in_its_own_commit_with_all_before_it(store
     assert (await history.newest(store)).position == version > 2
 
 
+async def test_an_outcome_goes_out_early_and_once(store, bus, relay):
+    stored = await bus.client.subscribe(bus.subjects.event())
+    ids = [await create(store) for _ in range(2)]
+    for each in ids:
+        await request(store, each, "delete")
+    await bus.hint(bus.subjects.event("end"), "the end")
+    early = []
+    while not (message := await stored.next_msg(timeout=60)).subject.endswith(".end"):
+        early.append(msgspec.json.decode(message.data, type=Recorded))
+    events = await history.next_to_publish(store, 0, 100)
+    assert early == [each for each in events if isinstance(each.event, OperationEnded)]
+    assert {each.stream_id for each in early} == set(ids)
+
+
 async def test_an_outcome_that_waits_for_a_capacity_row_holds_up_no_numbering(store, relay):
     sandbox_id = await create(store)
     await streams.execute(store, sandbox_id, place_command(sandbox_id))
@@ -71,8 +85,11 @@ async def test_racing_outcomes_reach_the_stream_once_each_and_in_order(store, bu
         # Twice, so that some appends meet a conflict.
         await asyncio.gather(*(request(store, each, "delete") for each in sorted(ids * 2)))
         total = await store.pool.fetchval("SELECT count(*) FROM events")
-        messages = [await stored.next_msg(timeout=60) for _ in range(total)]
-    positions = [msgspec.json.decode(each.data, type=Recorded).position for each in messages]
+        positions = []
+        while len(positions) < total:
+            message = await stored.next_msg(timeout=60)
+            if "Nats-Msg-Id" in message.headers:  # An early copy has none.
+                positions.append(msgspec.json.decode(message.data, type=Recorded).position)
     assert positions == list(range(1, total + 1))
 
 

@@ -1,4 +1,4 @@
-"""What the scheduler reads ahead of a request's event may be out of date when that comes."""
+"""What the scheduler learns ahead of a request's event may be out of date when that comes."""
 
 import asyncio
 from functools import partial
@@ -11,13 +11,14 @@ from sandlot_scheduler import requests as module
 from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.foresight import Foresight
 from sandlot_scheduler.placing import Placer
+from sandlot_shared.appended import Appended, Awaited
 from sandlot_shared.events import OperationRequested
-from sandlot_shared.messages import Appended, Expected, Phase
+from sandlot_shared.messages import Expected, Phase
 from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.sizes import Size
 from sandlot_shared.store import history, sandboxes, streams, workers
 from tests.store.samples import STATUS
-from tests.store.steps import create, place_command, request
+from tests.store.steps import create, place_command, request, start
 
 NEVER_S = 3600
 
@@ -32,16 +33,19 @@ class Scheduler:
         dispatcher.on_room, dispatcher.send_order = self._look, self._order
         self.requests = module.Requests(store, dispatcher, Placer(store, dispatcher))
 
-    async def read_ahead(self, sandbox_id, kind):
+    async def read_ahead(self, sandbox_id):
+        awaited = Awaited(await self.last_request(sandbox_id))
         before = asyncio.all_tasks()
-        self.requests.expect(Appended(sandbox_id, kind))
+        self.requests.expect(awaited)
         await asyncio.wait(asyncio.all_tasks() - before)
 
-    async def take_up_last(self, sandbox_id):
+    async def last_request(self, sandbox_id):
         events = await history.next_to_publish(self.store, 0, 100)
         own = [each for each in events if each.stream_id == sandbox_id]
-        *_, last = (each for each in own if isinstance(each.event, OperationRequested))
-        await self.requests.take_up("", last)
+        return [each for each in own if isinstance(each.event, OperationRequested)][-1]
+
+    async def take_up_last(self, sandbox_id):
+        await self.requests.take_up("", await self.last_request(sandbox_id))
         return await sandboxes.load(self.store, sandbox_id)
 
     def _look(self):
@@ -57,23 +61,56 @@ async def scheduler(store, bus, monkeypatch):
     return Scheduler(store, bus)
 
 
-async def test_a_commit_is_announced_with_its_sandbox_and_what_it_holds(store, bus):
+@pytest.fixture
+async def announced(store, bus):
+    """Gives the next word of a commit, as the scheduler gets it."""
     announcements = await bus.client.subscribe(bus.subjects.appended)
     store.after_append.append(bus.announce_append)
-    sandbox_id = await create(store)
-    await streams.execute(store, sandbox_id, place_command(sandbox_id))
-    await request(store, sandbox_id, "pause")
-    heard = [(await announcements.next_msg(timeout=60)).data for _ in range(3)]
-    assert [msgspec.json.decode(each, type=Appended) for each in heard] == [
-        Appended(sandbox_id, "create"),
-        Appended(sandbox_id, has_placement=True),
-        Appended(sandbox_id, "pause"),
-    ]
+
+    async def hear():
+        return msgspec.json.decode((await announcements.next_msg(timeout=60)).data, type=Appended)
+
+    return hear
+
+
+async def test_an_awaited_request_is_announced_as_it_is_stored(store, scheduler, announced):
+    sandbox_id = await start(store)
+    heard = [await announced() for _ in range(3)]
+    assert heard == [Appended(), Appended(has_placement=True), Appended()]
+    for kind, has_sandbox in ("pause", True), ("suspend", False):
+        await request(store, sandbox_id, kind, is_awaited=True)
+        stored = replace(await scheduler.last_request(sandbox_id), position=0)
+        sandbox = await sandboxes.load(store, sandbox_id) if has_sandbox else None
+        assert await announced() == Appended(Awaited(stored, sandbox))
+
+
+async def test_a_large_request_and_one_that_ends_at_once_are_left_to_the_relay(store, announced):
+    sandbox_id = await start(store)
+    for _ in range(3):
+        await announced()
+    await request(store, sandbox_id, "wake", is_awaited=True)
+    assert await announced() == Appended()
+    large = await create(store, metadata={"note": "x" * 2**20})
+    await request(store, large, "pause", is_awaited=True)
+    assert [await announced(), await announced()] == [Appended(), Appended()]
+
+
+@pytest.mark.parametrize("copies", ["early numbered", "numbered", "early"])
+async def test_a_request_is_ordered_once_whichever_copies_come(store, scheduler, announced, copies):
+    sandbox_id = await start(store)
+    await request(store, sandbox_id, "pause", is_awaited=True)
+    *_, word = [await announced() for _ in range(4)]
+    scheduler.requests.expect(word.awaited)
+    assert scheduler.goals == []
+    events = {"early": word.awaited.request, "numbered": await scheduler.last_request(sandbox_id)}
+    for copy in copies.split():
+        await scheduler.requests.take_up("", events[copy])
+    assert scheduler.goals == [Phase.PAUSED]
 
 
 async def test_a_lone_create_is_placed_only_once_its_event_has_come(store, scheduler):
     sandbox_id = await create(store)
-    await scheduler.read_ahead(sandbox_id, "create")
+    await scheduler.read_ahead(sandbox_id)
     assert (await sandboxes.load(store, sandbox_id)).worker_id is None
     assert (await scheduler.take_up_last(sandbox_id)).worker_id == "w1"
     assert (scheduler.full_looks, scheduler.goals) == (0, [Phase.RUNNING])
@@ -96,7 +133,7 @@ async def test_a_worker_hears_ahead_only_of_a_lone_create_that_its_pool_can_serv
     hints = await bus.client.subscribe(subject := bus.subjects.expected("w1"))
     for _ in range(others + 1):
         sandbox_id = await create(store, **given)
-    await scheduler.read_ahead(sandbox_id, "create")
+    await scheduler.read_ahead(sandbox_id)
     await bus.hint(subject, Expected("the end"))
     first = msgspec.json.decode((await hints.next_msg(timeout=60)).data, type=Expected)
     assert first == Expected(sandbox_id if is_told else "the end")
@@ -105,7 +142,7 @@ async def test_a_worker_hears_ahead_only_of_a_lone_create_that_its_pool_can_serv
 async def test_a_create_does_not_pass_one_that_waited_before_it(store, scheduler):
     await create(store)
     sandbox_id = await create(store)
-    await scheduler.read_ahead(sandbox_id, "create")
+    await scheduler.read_ahead(sandbox_id)
     assert (await scheduler.take_up_last(sandbox_id)).worker_id is None
     assert scheduler.full_looks == 1
 
@@ -113,7 +150,7 @@ async def test_a_create_does_not_pass_one_that_waited_before_it(store, scheduler
 async def test_a_slot_that_was_taken_meanwhile_is_not_given_twice(store, scheduler):
     await workers.note_heartbeat(store, "w1", replace(STATUS, slots=1), live=True)
     sandbox_id = await create(store)
-    await scheduler.read_ahead(sandbox_id, "create")
+    await scheduler.read_ahead(sandbox_id)
     other = await create(store)
     await streams.execute(store, other, place_command(other))
     assert (await scheduler.take_up_last(sandbox_id)).worker_id is None
@@ -122,23 +159,19 @@ async def test_a_slot_that_was_taken_meanwhile_is_not_given_twice(store, schedul
 
 async def test_a_create_that_was_deleted_meanwhile_is_not_placed(store, scheduler):
     sandbox_id = await create(store)
-    (requested,) = [
-        each
-        for each in await history.next_to_publish(store, 0, 100)
-        if isinstance(each.event, OperationRequested)
-    ]
-    await scheduler.read_ahead(sandbox_id, "create")
+    requested = await scheduler.last_request(sandbox_id)
+    await scheduler.read_ahead(sandbox_id)
     await request(store, sandbox_id, "delete")
     await scheduler.requests.take_up("", requested)
     assert (await sandboxes.load(store, sandbox_id)).worker_id is None
     assert scheduler.goals == []
 
 
-async def test_a_sandbox_that_is_older_than_the_event_is_read_again(store, scheduler):
-    sandbox_id = await create(store)
-    await streams.execute(store, sandbox_id, place_command(sandbox_id))
-    await request(store, sandbox_id, "pause")
-    await scheduler.read_ahead(sandbox_id, "pause")
+async def test_a_sandbox_that_came_with_one_request_serves_no_other(store, scheduler, announced):
+    sandbox_id = await start(store)
+    await request(store, sandbox_id, "pause", is_awaited=True)
+    *_, word = [await announced() for _ in range(4)]
+    scheduler.requests.expect(word.awaited)
     await request(store, sandbox_id, "delete")
     await scheduler.take_up_last(sandbox_id)
     assert scheduler.goals == [Phase.GONE]

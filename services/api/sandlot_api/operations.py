@@ -81,6 +81,7 @@ async def submit(
             loaded=intent.loaded,
             plain=[idempotency.taking(claim, operation_id)] if claim else [],
             companions=intent.companions,
+            is_awaited=bool(wait_s),
         )
         operation = change.operations[operation_id]
         log.info("accepted", kind=operation.kind, sandbox_id=sandbox_id, operation_id=operation_id)

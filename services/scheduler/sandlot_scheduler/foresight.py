@@ -1,4 +1,4 @@
-"""Reads what a request will need, while its event is on its way through the relay and JetStream."""
+"""Reads what a request will need, while its event is on its way through JetStream."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,6 @@
 """The scheduler's process: which message or timer sets off which step."""
 
 import asyncio
-from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -24,11 +23,12 @@ from sandlot_scheduler.requests import Requests
 from sandlot_scheduler.tenant_streams import TenantStreams
 from sandlot_scheduler.topology import Topology
 from sandlot_shared import keys, telemetry
+from sandlot_shared.appended import Appended
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
 from sandlot_shared.events import Recorded
 from sandlot_shared.lifecycle import commands
-from sandlot_shared.messages import ActivityBatch, Appended, Report
+from sandlot_shared.messages import ActivityBatch, Report
 from sandlot_shared.retries import Routine, persist
 from sandlot_shared.service import run_service
 from sandlot_shared.settings import SchedulerSettings
@@ -53,8 +53,8 @@ _TICK_S = 1.0
 _SLOW_TICK_S = 2.0
 _TIDY_S = 600.0
 _MOST_LAG_S = 10
-# Relaying it would slow the start, and by then a warm start's outcome has taken it along.
-_PLACEMENT_WAITS_S = 0.05
+# It would slow an operation that is under way, and a quick one's outcome takes its events along.
+_NUMBERING_WAITS_S = 0.05
 
 
 class Scheduler:
@@ -137,13 +137,18 @@ class Scheduler:
         await self._collector.sweep_public()
 
     async def _on_announced(self, message: Msg) -> None:
-        self._relay.nudge()
-        with suppress(msgspec.DecodeError):
-            self._requests.expect(msgspec.json.decode(message.data, type=Appended))
+        try:
+            appended = msgspec.json.decode(message.data, type=Appended)
+        except msgspec.DecodeError:  # From a newer api.
+            appended = Appended()
+        await self._on_appended(appended)
 
     async def _on_appended(self, appended: Appended) -> None:
-        if appended.has_placement:
-            asyncio.get_running_loop().call_later(_PLACEMENT_WAITS_S, self._relay.nudge)
+        if awaited := appended.awaited:
+            self._requests.expect(awaited)
+            await self._relay.publish_early(awaited.request)
+        if awaited or appended.has_placement:
+            asyncio.get_running_loop().call_later(_NUMBERING_WAITS_S, self._relay.nudge)
         else:
             self._relay.nudge()
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 
 from sandlot_scheduler.topology import Topology
+from sandlot_shared.background import afterwards
 from sandlot_shared.bus.connection import Bus
-from sandlot_shared.events import Recorded
+from sandlot_shared.events import OperationEnded, Recorded
 from sandlot_shared.retries import Routine
 from sandlot_shared.store import Store, history
 from sandlot_shared.store.statements import Statement
@@ -35,6 +36,10 @@ class Relay:
         self._is_nudged = True
         self._routine.nudge()
 
+    async def publish_early(self, committed: Recorded) -> None:
+        """A copy for whoever waits, out of turn. The event follows, numbered and in order."""
+        await self._bus.hint(self._bus.subjects.event(committed.event.type), committed)
+
     async def append(self, statements: Sequence[Statement]) -> bool:
         """Numbers the events in their own commit, which spares whoever waits for them another.
 
@@ -43,13 +48,17 @@ class Relay:
         if self._is_appending:
             return False
         self._is_appending = True
+        told = max(self.published, self._numbered[-1].position if self._numbered else 0)
         try:
             self._numbered = await history.append_for_publishing(
                 self._store, statements, self.published, _BATCH
             )
         finally:
             self._is_appending = False
-        self._routine.nudge()
+        afterwards(self._routine.nudge)
+        for each in self._numbered:
+            if each.position > told and isinstance(each.event, OperationEnded):
+                await self.publish_early(each)
         return True
 
     async def _drain(self) -> None:

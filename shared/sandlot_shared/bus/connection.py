@@ -14,9 +14,9 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from sandlot_shared.appended import Appended
 from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
-from sandlot_shared.messages import Appended
 from sandlot_shared.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()
@@ -26,6 +26,7 @@ T = TypeVar("T")
 REPLY_TIMEOUT_S = 5.0
 # An acknowledgement makes the server write, and the operation's next steps would wait for that.
 _ANSWER_AFTER_S = 0.05
+_LARGEST_HINT_BYTES = 64 * 1024
 
 
 class Bus:
@@ -73,7 +74,11 @@ class Bus:
             await self._publish_now(subject, msgspec.json.encode(message))
 
     async def announce_append(self, appended: Appended) -> None:
-        await self.hint(self.subjects.appended, appended)
+        payload = msgspec.json.encode(appended)
+        if len(payload) > _LARGEST_HINT_BYTES:
+            payload = msgspec.json.encode(Appended())
+        with suppress(nats.errors.Error):
+            await self._publish_now(self.subjects.appended, payload)
 
     async def consume(
         self,

@@ -9,11 +9,11 @@ import asyncpg
 import tenacity
 
 from sandlot_shared import telemetry, wire
+from sandlot_shared.appended import Appended, Awaited
 from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.events import SCHEMA_VERSION, Event, OperationRequested, SandboxPlaced
+from sandlot_shared.events import SCHEMA_VERSION, Event, OperationRequested, Recorded, SandboxPlaced
 from sandlot_shared.lifecycle import Sandbox, commands, decide
 from sandlot_shared.lifecycle.views import fold
-from sandlot_shared.messages import Appended
 from sandlot_shared.retries import retried
 from sandlot_shared.store import projections, sandboxes, variables
 from sandlot_shared.store.database import Store
@@ -53,11 +53,13 @@ async def execute(
     loaded: Sandbox | None = None,
     plain: Sequence[Statement] = (),
     companions: Sequence[Companion] = (),
+    is_awaited: bool = False,
 ) -> Change:
     """Carry out a command, deciding it anew whenever another writer came first.
 
     `loaded` saves the first read. `plain` and `companions` write plain state in the same
     transaction. Raises `Refusal`, `KeyTaken`, or `Overbooked` if a placement no longer fits.
+    A request that `is_awaited` goes to the relay with the word of its commit.
     """
 
     async def attempt() -> Change:
@@ -71,17 +73,26 @@ async def execute(
         change = Change(before, sandbox, events, operations)
         if events:
             with telemetry.span("store.append"), _violations_explained(sandbox):
+                awaited = _awaited(change, now) if is_awaited else None
                 is_relayed = await _append(store, change, now, plain, companions)
+            has_placement = any(isinstance(each, SandboxPlaced) for each in events)
             for announce in () if is_relayed else store.after_append:
-                await announce(_appended(sandbox_id, events))
+                await announce(Appended(awaited, has_placement))
         return change
 
     return await retried(_ON_CONFLICT, attempt)
 
 
-def _appended(sandbox_id: str, events: list[Event]) -> Appended:
-    requested = next((each.kind for each in events if isinstance(each, OperationRequested)), None)
-    return Appended(sandbox_id, requested, any(isinstance(each, SandboxPlaced) for each in events))
+def _awaited(change: Change, now: datetime) -> Awaited | None:
+    """None if the commit ends an operation too: the news of that must not wait."""
+    sandbox, trace = change.sandbox, telemetry.traceparent()
+    if any(each.finished_at for each in change.operations.values()):
+        return None
+    for version, event in enumerate(change.events, sandbox.version - len(change.events) + 1):
+        if isinstance(event, OperationRequested):
+            request = Recorded(0, sandbox.id, version, sandbox.tenant_id, now, trace, event)
+            return Awaited(request, sandbox if event.kind in ("pause", "wake") else None)
+    return None
 
 
 async def _append(
