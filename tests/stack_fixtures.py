@@ -1,7 +1,6 @@
 """Real stacks, started by `sandlot up`, and a check that each leaves nothing behind."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
@@ -20,7 +19,7 @@ import pytest
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from sandlot import Client
-from sandlot_cli.stack import logs
+from sandlot_cli.stack import discovery, logs
 from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
@@ -172,8 +171,8 @@ class Stack:
         listen = self.url.removeprefix("http://") if self.url else "127.0.0.1:0"
         place = ["--data-dir", self.data_dir, "--listen", listen, "--pool", pool]
         result = self.cli("up", "--detach", *place, *arguments)
-        variables = json.loads(self.cli("env", "--json", "--data-dir", self.data_dir).stdout)
-        self.url, self.api_key = variables["SANDLOT_URL"], variables["SANDLOT_API_KEY"]
+        found = discovery.find(self.data_dir.resolve())
+        self.url, self.api_key = found.url, found.api_key
         return result
 
     def down(self, purge=False, force=False):
