@@ -1,7 +1,7 @@
 """A SKELETON of api, scheduler and worker. Each row and message is a few bytes, and means nothing.
 
-It has the real path's commits and JetStream hops, in the same order and by the same pool and bus,
-and none of its reads.
+It has those of the real path's commits and JetStream hops that the caller waits for, in the same
+order and by the same pool and bus, and none of its reads.
 """
 
 import asyncio

@@ -1,14 +1,23 @@
-"""What the scheduler and the workers tell each other."""
+"""What the scheduler and the workers tell each other, and what it hears of a commit."""
 
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
 
-from sandlot_shared.events import Activity, Capture, Failure
+from sandlot_shared.events import Activity, Capture, Failure, Recorded
 from sandlot_shared.recipes import Recipe
 from sandlot_shared.sizes import Size
 from sandlot_shared.wire import NO_NETWORK, NetworkPolicy, Source
+
+
+class Appended(Struct, frozen=True):
+    """A hint about a commit. The scheduler acts only on what it reads from the record."""
+
+    request: Recorded | None = None
+    """Without its position."""
+    is_awaited: bool = False
+    has_placement: bool = False
 
 
 class Expected(Struct, frozen=True):

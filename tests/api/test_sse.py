@@ -15,12 +15,19 @@ class Exchange:
         self.frames, self.sent, self.received = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
         self.closed = asyncio.Event()
         response = sse.respond(self._source()).to_asgi_response()
-        self.serving = asyncio.create_task(response({}, self.received.get, self.sent.put))
+        self.serving = asyncio.create_task(response({}, self.received.get, self._send))
 
     async def body(self):
-        while (message := await self.sent.get())["type"] != "http.response.body":
-            pass
+        message = await self.sent.get()
         return message["body"], message["more_body"]
+
+    async def _send(self, message):
+        if message["type"] == "http.response.start":
+            self.start = message
+            return
+        self.sent.put_nowait(message)
+        if not message["more_body"]:  # As uvicorn does.
+            self.received.put_nowait({"type": "http.disconnect"})
 
     async def _source(self):
         try:
@@ -29,6 +36,7 @@ class Exchange:
                     raise frame
                 yield frame
         finally:
+            await asyncio.sleep(0.01)
             self.closed.set()
 
 
@@ -45,6 +53,8 @@ async def test_the_last_frame_ends_the_body_and_closes_the_source(ending, last):
     for frame in (b"first", ending, b"too late"):
         exchange.frames.put_nowait(frame)
     await exchange.serving
+    assert exchange.start["status"] == 200
+    assert dict(exchange.start["headers"])[b"content-type"].startswith(b"text/event-stream")
     assert await exchange.body() == (b"first", True)
     body, more = await exchange.body()
     assert (body.partition(b"\n")[0], more) == (last, False)

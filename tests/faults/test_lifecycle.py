@@ -50,6 +50,7 @@ def test_one_key_and_redelivered_messages_make_one_vm(api, stack):
         run(bus.flush())
         sent = [run(each.next_msg()) for each in traffic for _ in range(each.pending_msgs)]
         assert any(message.subject.startswith(subjects.orders("")) for message in sent)
+        assert any(message.data.startswith(b'{"position":0,') for message in sent), "no early copy"
 
         def redeliver_then_pass_through():
             for message in reversed(sent):

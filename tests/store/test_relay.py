@@ -5,12 +5,15 @@ from contextlib import asynccontextmanager
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
+from sandlot_scheduler import main
 from sandlot_scheduler.relay import Relay
 from sandlot_scheduler.topology import Topology
 from sandlot_shared.bus.subjects import SCHEDULER
 from sandlot_shared.events import OperationEnded, Recorded
 from sandlot_shared.lifecycle import commands
+from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.store import history, sandboxes, streams
 from tests.store.steps import create, place_command, request
 from tests.vm_fixtures import eventually
@@ -45,6 +48,23 @@ async def test_an_outcome_is_numbered_in_its_own_commit_with_all_before_it(store
     await request(store, sandbox_id, "delete")
     version = (await sandboxes.load(store, sandbox_id)).version
     assert (await history.newest(store)).position == version > 2
+
+
+async def test_an_awaited_request_goes_out_early_and_then_numbered(store, bus, monkeypatch):
+    monkeypatch.setattr(main, "_TICK_S", NEVER_S)
+    settings = SchedulerSettings(database_url="", nats_url="", encryption_key_file="")
+    relay = main.Scheduler(settings, store, bus, bytes(32))._relay
+    requests = await bus.client.subscribe(bus.subjects.stored_event("operation.requested"))
+
+    async def next_request():
+        return msgspec.json.decode((await requests.next_msg(timeout=60)).data, type=Recorded)
+
+    async with running(relay.run()):
+        await create(store)
+        assert (await next_request()).position > 0
+        await create(store, is_awaited=True)
+        copies = sorted([await next_request() for _ in range(2)], key=lambda each: each.position)
+    assert copies[0] == replace(copies[1], position=0) != copies[1]
 
 
 async def test_an_outcome_goes_out_early_and_once(store, bus, relay):

@@ -1,4 +1,4 @@
-"""What the scheduler learns ahead of a request's event may be out of date when that comes."""
+"""What the scheduler reads ahead of a request's event may be out of date when that comes."""
 
 import asyncio
 from functools import partial
@@ -11,9 +11,8 @@ from sandlot_scheduler import requests as module
 from sandlot_scheduler.dispatch import Dispatcher
 from sandlot_scheduler.foresight import Foresight
 from sandlot_scheduler.placing import Placer
-from sandlot_shared.appended import Appended, Awaited
 from sandlot_shared.events import OperationRequested
-from sandlot_shared.messages import Expected, Phase
+from sandlot_shared.messages import Appended, Expected, Phase
 from sandlot_shared.settings import SchedulerSettings
 from sandlot_shared.sizes import Size
 from sandlot_shared.store import history, sandboxes, streams, workers
@@ -34,9 +33,9 @@ class Scheduler:
         self.requests = module.Requests(store, dispatcher, Placer(store, dispatcher))
 
     async def read_ahead(self, sandbox_id):
-        awaited = Awaited(await self.last_request(sandbox_id))
+        requested = await self.last_request(sandbox_id)
         before = asyncio.all_tasks()
-        self.requests.expect(awaited)
+        self.requests.expect(requested)
         await asyncio.wait(asyncio.all_tasks() - before)
 
     async def last_request(self, sandbox_id):
@@ -73,39 +72,39 @@ async def announced(store, bus):
     return hear
 
 
-async def test_an_awaited_request_is_announced_as_it_is_stored(store, scheduler, announced):
+async def test_a_request_is_announced_as_it_is_stored(store, scheduler, announced):
     sandbox_id = await start(store)
+    created = replace(await scheduler.last_request(sandbox_id), position=0)
     heard = [await announced() for _ in range(3)]
-    assert heard == [Appended(), Appended(has_placement=True), Appended()]
-    for kind, has_sandbox in ("pause", True), ("suspend", False):
+    assert heard == [Appended(created), Appended(has_placement=True), Appended()]
+    # The wake of a running sandbox ends at once.
+    for kind, is_hurried in ("wake", False), ("pause", True):
         await request(store, sandbox_id, kind, is_awaited=True)
         stored = replace(await scheduler.last_request(sandbox_id), position=0)
-        sandbox = await sandboxes.load(store, sandbox_id) if has_sandbox else None
-        assert await announced() == Appended(Awaited(stored, sandbox))
+        assert await announced() == Appended(stored, is_hurried)
 
 
-async def test_a_large_request_and_one_that_ends_at_once_are_left_to_the_relay(store, announced):
-    sandbox_id = await start(store)
-    for _ in range(3):
-        await announced()
-    await request(store, sandbox_id, "wake", is_awaited=True)
+async def test_a_request_too_large_for_a_hint_is_still_announced(store, bus, scheduler, announced):
+    requested = await scheduler.last_request(await create(store))
+    await announced()
+    await bus.announce_append(Appended(replace(requested, traceparent="x" * 2**20), True))
     assert await announced() == Appended()
-    large = await create(store, metadata={"note": "x" * 2**20})
-    await request(store, large, "pause", is_awaited=True)
-    assert [await announced(), await announced()] == [Appended(), Appended()]
 
 
-@pytest.mark.parametrize("copies", ["early numbered", "numbered", "early"])
-async def test_a_request_is_ordered_once_whichever_copies_come(store, scheduler, announced, copies):
+async def test_an_event_adds_no_order_to_that_of_its_early_copy(store, scheduler):
     sandbox_id = await start(store)
-    await request(store, sandbox_id, "pause", is_awaited=True)
-    *_, word = [await announced() for _ in range(4)]
-    scheduler.requests.expect(word.awaited)
+    await request(store, sandbox_id, "pause")
+    numbered = await scheduler.last_request(sandbox_id)
+    for copy in replace(numbered, position=0), numbered:
+        await scheduler.requests.take_up("", copy)
+        assert scheduler.goals == [Phase.PAUSED]
+
+
+async def test_a_copy_of_what_the_record_lacks_orders_nothing(store, scheduler):
+    created = await scheduler.last_request(await start(store))
+    made_up = replace(created.event, kind="pause", operation_id="never stored")
+    await scheduler.requests.take_up("", replace(created, position=0, version=99, event=made_up))
     assert scheduler.goals == []
-    events = {"early": word.awaited.request, "numbered": await scheduler.last_request(sandbox_id)}
-    for copy in copies.split():
-        await scheduler.requests.take_up("", events[copy])
-    assert scheduler.goals == [Phase.PAUSED]
 
 
 async def test_a_lone_create_is_placed_only_once_its_event_has_come(store, scheduler):
@@ -167,11 +166,11 @@ async def test_a_create_that_was_deleted_meanwhile_is_not_placed(store, schedule
     assert scheduler.goals == []
 
 
-async def test_a_sandbox_that_came_with_one_request_serves_no_other(store, scheduler, announced):
-    sandbox_id = await start(store)
-    await request(store, sandbox_id, "pause", is_awaited=True)
-    *_, word = [await announced() for _ in range(4)]
-    scheduler.requests.expect(word.awaited)
+async def test_a_sandbox_that_is_older_than_the_event_is_read_again(store, scheduler):
+    sandbox_id = await create(store)
+    await streams.execute(store, sandbox_id, place_command(sandbox_id))
+    await request(store, sandbox_id, "pause")
+    await scheduler.read_ahead(sandbox_id)
     await request(store, sandbox_id, "delete")
     await scheduler.take_up_last(sandbox_id)
     assert scheduler.goals == [Phase.GONE]

@@ -51,6 +51,8 @@ class Notices:
 
     async def _on_event(self, message: Msg) -> None:
         recorded = _decoder.decode(message.data)
+        if not recorded.position:
+            return  # A request's early copy: no reader of the history would find it yet.
         self._wake(recorded.tenant_id)
         self._wake(recorded.stream_id)
         if isinstance(recorded.event, OperationEnded):

@@ -67,13 +67,15 @@ class _Sending(ASGIStreamingResponse):
         self._has_ended = False
 
     async def send_body(self, send: Send, receive: Receive) -> None:
-        ends = asyncio.create_task(self._send_all(send)), asyncio.create_task(hangup(receive))
+        sending = asyncio.create_task(self._send_all(send))
+        ends = sending, asyncio.create_task(hangup(receive))
         try:
             wait = partial(asyncio.wait, ends, return_when=asyncio.FIRST_COMPLETED)
             while not (done := (await wait(timeout=_KEEP_ALIVE_S))[0]):
                 await self._send(send, KEEP_ALIVE)
-            for each in done:
-                each.result()
+            # After the last frame the server reports a hangup, but the source must still tidy up.
+            if sending in done or self._has_ended:
+                await sending
         finally:
             for each in ends:
                 abandon(each)

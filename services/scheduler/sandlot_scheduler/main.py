@@ -23,12 +23,11 @@ from sandlot_scheduler.requests import Requests
 from sandlot_scheduler.tenant_streams import TenantStreams
 from sandlot_scheduler.topology import Topology
 from sandlot_shared import keys, telemetry
-from sandlot_shared.appended import Appended
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import SCHEDULER, sender
 from sandlot_shared.events import Recorded
 from sandlot_shared.lifecycle import commands
-from sandlot_shared.messages import ActivityBatch, Report
+from sandlot_shared.messages import ActivityBatch, Appended, Report
 from sandlot_shared.retries import Routine, persist
 from sandlot_shared.service import run_service
 from sandlot_shared.settings import SchedulerSettings
@@ -144,10 +143,11 @@ class Scheduler:
         await self._on_appended(appended)
 
     async def _on_appended(self, appended: Appended) -> None:
-        if awaited := appended.awaited:
-            self._requests.expect(awaited)
-            await self._relay.publish_early(awaited.request)
-        if awaited or appended.has_placement:
+        if request := appended.request:
+            self._requests.expect(request)
+            if appended.is_awaited:
+                await self._relay.publish_early(request)
+        if appended.is_awaited or appended.has_placement:
             asyncio.get_running_loop().call_later(_NUMBERING_WAITS_S, self._relay.nudge)
         else:
             self._relay.nudge()

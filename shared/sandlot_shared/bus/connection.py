@@ -14,9 +14,9 @@ import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from sandlot_shared.appended import Appended
 from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
+from sandlot_shared.messages import Appended
 from sandlot_shared.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()

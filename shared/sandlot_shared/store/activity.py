@@ -1,8 +1,7 @@
 """What happens inside sandboxes, as their workers report it. It joins the history, and expires."""
 
-from sandlot_shared.appended import Appended
 from sandlot_shared.events import SCHEMA_VERSION
-from sandlot_shared.messages import Noted
+from sandlot_shared.messages import Appended, Noted
 from sandlot_shared.store.database import Store
 
 _FORGOTTEN_AT_ONCE = 10_000

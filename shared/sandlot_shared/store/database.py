@@ -8,7 +8,7 @@ import asyncpg
 import msgspec
 import tenacity
 
-from sandlot_shared.appended import Appended
+from sandlot_shared.messages import Appended
 from sandlot_shared.retries import log_retry
 from sandlot_shared.settings import SettingsError
 from sandlot_shared.store.migrate import migrate

@@ -9,11 +9,11 @@ import asyncpg
 import tenacity
 
 from sandlot_shared import telemetry, wire
-from sandlot_shared.appended import Appended, Awaited
 from sandlot_shared.errors import Code, Refusal
 from sandlot_shared.events import SCHEMA_VERSION, Event, OperationRequested, Recorded, SandboxPlaced
 from sandlot_shared.lifecycle import Sandbox, commands, decide
 from sandlot_shared.lifecycle.views import fold
+from sandlot_shared.messages import Appended
 from sandlot_shared.retries import retried
 from sandlot_shared.store import projections, sandboxes, variables
 from sandlot_shared.store.database import Store
@@ -59,7 +59,7 @@ async def execute(
 
     `loaded` saves the first read. `plain` and `companions` write plain state in the same
     transaction. Raises `Refusal`, `KeyTaken`, or `Overbooked` if a placement no longer fits.
-    A request that `is_awaited` goes to the relay with the word of its commit.
+    The relay hurries a request that `is_awaited`.
     """
 
     async def attempt() -> Change:
@@ -73,26 +73,25 @@ async def execute(
         change = Change(before, sandbox, events, operations)
         if events:
             with telemetry.span("store.append"), _violations_explained(sandbox):
-                awaited = _awaited(change, now) if is_awaited else None
+                appended = _appended(change, now, is_awaited)
                 is_relayed = await _append(store, change, now, plain, companions)
-            has_placement = any(isinstance(each, SandboxPlaced) for each in events)
             for announce in () if is_relayed else store.after_append:
-                await announce(Appended(awaited, has_placement))
+                await announce(appended)
         return change
 
     return await retried(_ON_CONFLICT, attempt)
 
 
-def _awaited(change: Change, now: datetime) -> Awaited | None:
-    """None if the commit ends an operation too: the news of that must not wait."""
-    sandbox, trace = change.sandbox, telemetry.traceparent()
-    if any(each.finished_at for each in change.operations.values()):
-        return None
-    for version, event in enumerate(change.events, sandbox.version - len(change.events) + 1):
+def _appended(change: Change, now: datetime, is_awaited: bool) -> Appended:
+    sandbox, events = change.sandbox, change.events
+    for version, event in enumerate(events, sandbox.version - len(events) + 1):
         if isinstance(event, OperationRequested):
+            trace = telemetry.traceparent()
             request = Recorded(0, sandbox.id, version, sandbox.tenant_id, now, trace, event)
-            return Awaited(request, sandbox if event.kind in ("pause", "wake") else None)
-    return None
+            # The numbering of an awaited request is put off, and that of an end must not be.
+            ends_one = any(each.finished_at for each in change.operations.values())
+            return Appended(request, is_awaited and not ends_one)
+    return Appended(has_placement=any(isinstance(each, SandboxPlaced) for each in events))
 
 
 async def _append(
