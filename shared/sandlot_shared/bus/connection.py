@@ -75,10 +75,8 @@ class Bus:
 
     async def announce_append(self, appended: Appended) -> None:
         payload = msgspec.json.encode(appended)
-        if len(payload) > _LARGEST_HINT_BYTES:
-            payload = msgspec.json.encode(Appended())
-        with suppress(nats.errors.Error):
-            await self._publish_now(self.subjects.appended, payload)
+        fits = len(payload) <= _LARGEST_HINT_BYTES
+        await self.hint(self.subjects.appended, msgspec.Raw(payload) if fits else Appended())
 
     async def consume(
         self,
