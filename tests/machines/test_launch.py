@@ -53,6 +53,12 @@ async def test_a_new_size_boots_and_earns_a_base_by_its_second_launch(host, laun
         assert 1900 < disk_mib <= 2048
 
 
+async def test_a_build_from_the_base_needs_no_boot(host):
+    machine = await host.start_for_build(Size(), None, is_of_base=True)
+    await machine.destroy()
+    assert machine.source == "base_snapshot"
+
+
 async def test_a_stalled_boot_is_tried_again(launch, cgroups_made, monkeypatch):
     monkeypatch.setattr(starter, "BOOT_TIMEOUTS_S", (0.05, 120))
     machine = await launch(Size(disk_mib=1024))

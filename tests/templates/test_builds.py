@@ -56,10 +56,10 @@ def test_a_dockerfile_as_people_save_it_builds_and_is_cached_by_step(cli, client
     assert output(client, "cat a.txt", "typed") == "two"
 
 
-def test_a_failed_build_says_why_and_changes_nothing(client, tiny):
-    client.templates.build("kept", image=tiny)
+def test_a_failed_build_says_why_and_changes_nothing(client):
+    client.templates.build("kept", dockerfile="FROM base")
     before, log = client.templates.get("kept"), []
-    dockerfile = f"FROM {tiny}\nRUN echo trying; busybox nslookup forbidden.test"
+    dockerfile = "FROM base\nRUN echo trying; getent hosts forbidden.test"
     with pytest.raises(
         OperationFailedError, match=r"(?s)line 2: RUN.*denied forbidden.test"
     ) as error:
@@ -79,10 +79,9 @@ def test_a_failed_build_says_why_and_changes_nothing(client, tiny):
     assert client.sandboxes() == client.snapshots() == []
 
 
-def test_six_builds_of_one_name_all_end_usable(client, tiny):
+def test_six_builds_of_one_name_all_end_usable(client):
     def build(number):
-        dockerfile = f"FROM {tiny}\nENV NUMBER={number}"
-        return client.templates.build("raced", dockerfile=dockerfile, memory_mib=128)
+        return client.templates.build("raced", dockerfile=f"FROM base\nENV NUMBER={number}")
 
     with ThreadPoolExecutor(6) as threads:
         versions = list(threads.map(build, range(6)))
@@ -182,16 +181,20 @@ def test_create_takes_an_image_and_fetches_each_digest_once(client, registry, tm
     assert ["(cached)" in each for each in logs] == [False, True, False]
 
 
-def test_a_build_outlasts_its_workers_death(client, stack, tiny, tmp_path):
-    (tmp_path / "Dockerfile").write_text(f"FROM {tiny}\nRUN echo begun; sleep 3\nCOPY Dockerfile /")
-    kills = []
+def test_a_build_outlasts_its_workers_death(client, stack, tmp_path):
+    """It begins in a clone of the base, and goes on in a boot of the disk that it had cached."""
+    steps = "RUN echo early > /early\nRUN echo begun; sleep 3\nCOPY Dockerfile /"
+    (tmp_path / "Dockerfile").write_text(f"FROM base\n{steps}")
+    kills, log = [], []
 
     def kill_once(text):
+        log.append(text)
         if "begun\n" in text and not kills:
             kills.append(stack.kill("worker"))
 
     client.templates.build("survivor", tmp_path, on_log=kill_once)
-    assert kills and "begun" in output(client, "cat /Dockerfile", "survivor")
+    assert kills and "/early (cached)" in "".join(log)
+    assert output(client, "cat /early /Dockerfile", "survivor") == f"early\nFROM base\n{steps}"
 
 
 def test_a_template_that_the_worker_has_evicted_is_fetched_again(start_stack, tmp_path):

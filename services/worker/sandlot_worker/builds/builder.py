@@ -133,7 +133,7 @@ class _Build:
 
         self._place = ""
         if (machine := self._machine) is None:
-            machine = self._machine = await shop.host.boot_for_build(order.size, disk, is_of_base)
+            machine = self._machine = await shop.host.start_for_build(order.size, disk, is_of_base)
             await machine.agent.prepare(order.sandbox_id)
         await shop.warden.enforce(order, machine.parts.cell.network)
         hands = Hands(machine.agent, self._log, context)

@@ -1,7 +1,8 @@
 """The one door to this host's VMs."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -35,6 +36,8 @@ HOST_PACKAGES = {
     "losetup": "mount",
     "skopeo": "skopeo",
 }
+
+_Finish = Callable[[Machine], Awaitable[Machine]]
 
 log = structlog.get_logger()
 
@@ -94,11 +97,12 @@ class Host:
 
         `instance` tells apart the machines of one sandbox.
         """
+        finish = partial(hand_over, sandbox_id=sandbox_id, instance=instance)
         return (
             await self._head_starts.claim(sandbox_id, size, instance)
             or await from_pool(self._pool.take(size), sandbox_id, instance)
-            or await self._clone(sandbox_id, size, instance)
-            or await self._boot(sandbox_id, size, instance)
+            or await self._clone(size, finish)
+            or await self._boot(size, finish)
         )
 
     async def capture(self, machine: Machine, layer_id: str, *, then_resume: bool) -> float:
@@ -143,10 +147,12 @@ class Host:
         """Boot a copy of an ended machine's disk. `dead` stays as it is."""
         return await self._restorer.boot_disk_of(dead, instance)
 
-    async def boot_for_build(
+    async def start_for_build(
         self, size: Size, disk: Path | None, is_of_base: bool, inherited: Inheritance | None = None
     ) -> Machine:
         """A running machine that is nobody's yet. Without `disk` it is the base template's."""
+        if disk is None and (clone := await self._clone(size)):
+            return clone
 
         async def attempt(timeout_s: float) -> Machine:
             machine = self._starter.new(size, "boot")
@@ -163,7 +169,7 @@ class Host:
 
     async def boot_layer_for_build(self, size: Size, layer_id: str) -> Machine:
         with self._restorer.disk_of(layer_id) as (disk, inherited):
-            return await self.boot_for_build(size, disk, False, inherited)
+            return await self.start_for_build(size, disk, False, inherited)
 
     def layers(self) -> list[str]:
         """Tenants' layers on the shelf."""
@@ -211,7 +217,7 @@ class Host:
         finally:
             os.close(lock_fd)
 
-    async def _clone(self, sandbox_id: str, size: Size, instance: str) -> Machine | None:
+    async def _clone(self, size: Size, finish: _Finish | None = None) -> Machine | None:
         if not self.has_base(size):
             return None
         async with self._starter.restore_turns:
@@ -219,22 +225,22 @@ class Host:
                 return None
             try:
                 async with self._bases.clone(base, "base_snapshot") as machine:
-                    return await hand_over(machine, sandbox_id, instance)
+                    return await finish(machine) if finish else machine
             except Failed as failure:
                 log.warning("a restore failed", base=base.digest, why=failure.message)
                 return None
 
-    async def _boot(self, sandbox_id: str, size: Size, instance: str) -> Machine:
+    async def _boot(self, size: Size, finish: _Finish) -> Machine:
         async def attempt(timeout_s: float) -> Machine:
             machine = self._starter.new(size, "boot")
             async with starting(machine, timeout_s):
                 await self._starter.boot(machine)
-                return await hand_over(machine, sandbox_id, instance)
+                return await finish(machine)
 
         self._bases.note_boot(size)
         had_base = self.has_base(size)
         async with self._starter.boot_turns:
             # In a burst, the base is built while most launches still wait for their turn.
-            if not had_base and (restored := await self._clone(sandbox_id, size, instance)):
+            if not had_base and (restored := await self._clone(size, finish)):
                 return restored
             return await again_if_stalled(attempt)
