@@ -21,7 +21,9 @@ from sandlot_worker.builds.log import BuildLog
 from sandlot_worker.host.blocking import in_thread
 
 _MAX_TABLE_BYTES = 1024 * 1024
-_READY_EVERY_S = 0.5
+_FIRST_REST_S, _LONGEST_REST_S = 0.5, 5
+# `ready` takes its time from `start`, so it gets about a tenth of the guest's.
+_REST_TO_PROBE = 9
 _SIGKILL = 9
 
 
@@ -87,13 +89,17 @@ class Hands:
             starting = asyncio.create_task(_follow(answers, self._log))
         try:
             async with asyncio.timeout(timeout_s):
+                rest_s = _FIRST_REST_S
                 while True:
-                    await asyncio.sleep(_READY_EVERY_S)
+                    await asyncio.sleep(rest_s)
+                    began_at = time.monotonic()
                     is_ready = not ready or (await self._run(None, shell=ready)).exit_code == 0
                     if starting and starting.done() and (code := starting.result().exit_code):
                         raise Failed(Cause.BUILD_FAILED, f"the start command exited with {code}")
                     if is_ready:
                         return
+                    fair_s = _REST_TO_PROBE * (time.monotonic() - began_at)
+                    rest_s = max(_FIRST_REST_S, min(fair_s, _LONGEST_REST_S, timeout_s / 10))
         except TimeoutError:
             raise Failed(Cause.BUILD_FAILED, f"it was not ready within {timeout_s:g} s") from None
         finally:
