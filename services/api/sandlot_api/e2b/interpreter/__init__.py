@@ -18,7 +18,7 @@ TEMPLATE = "code-interpreter-v1"
 PORT = 49999
 
 _FOLDER = "/opt/interpreter"
-_FILES = ("server.py", "kernels.py", "startup.py")
+_FILES = ("server.py", "kernels.py", "launcher.py", "startup.py")
 _BUILD = wire.BuildTemplate(
     dockerfile=f"FROM base-science\nCOPY . {_FOLDER}",
     upload="context",

@@ -3,15 +3,18 @@
 import asyncio
 import queue
 import re
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from jupyter_client import AsyncKernelManager
+from jupyter_client.kernelspec import KernelSpec
 
 Line = dict[str, Any]
 
+_LAUNCHER = Path(__file__).with_name("launcher.py")
 _STARTUP = Path(__file__).with_name("startup.py")
 _START_TIMEOUT_S = 600
 _LOOK_EVERY_S = 0.25
@@ -31,6 +34,13 @@ _FIELDS = {
     "application/javascript": "javascript",
     "application/vnd.table+json": "data",
 }
+
+
+class _Manager(AsyncKernelManager):
+    """To look a kernel up, jupyter_client would import all of IPython into this process too."""
+
+    # Without -P, this folder's modules would hide the user's own of the same names.
+    kernel_spec = KernelSpec(argv=[sys.executable, "-P", str(_LAUNCHER), "-f", "{connection_file}"])
 
 
 class Context:
@@ -76,7 +86,7 @@ class Context:
         await self.stop()
         if old := getattr(self, "_client", None):
             old.stop_channels()
-        kernel = AsyncKernelManager()
+        kernel = _Manager()
         options = [f"--IPKernelApp.exec_files={_STARTUP}", "--HistoryManager.enabled=False"]
         await kernel.start_kernel(cwd=self.cwd, extra_arguments=options)
         self._client = kernel.client()
