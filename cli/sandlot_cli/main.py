@@ -16,6 +16,7 @@ from sandlot_cli.command_line import mark_command
 from sandlot_cli.errors import FAILURE, OWN_FAILURE, USAGE_ERROR, CliError, explain
 from sandlot_cli.interrupts import Interrupted
 from sandlot_cli.output import warn
+from sandlot_shared.startup import import_structlog_alone
 
 SANDBOX_COMMANDS = {
     "run": ("running:run", "Run a command in a new sandbox, then delete the sandbox."),
@@ -62,6 +63,7 @@ STACK_COMMANDS = {
 }
 # How many words of their own these take before the command that they run.
 RUNNERS = {"run": 0, "exec": 1}
+_USERS_OF_SERVER_CODE = ("up", "join", "leave", "down", "serve", "admin")
 
 
 def installed_version() -> str:
@@ -134,6 +136,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _dispatch(name: str, tokens: list[str]) -> None:
     if sys.platform != "linux" and (name in STACK_COMMANDS or name == "admin"):
         raise CliError(f"`{name}` needs Linux; set SANDLOT_URL and SANDLOT_API_KEY to use a server")
+    if name in _USERS_OF_SERVER_CODE:
+        import_structlog_alone()
     app = build_app()
     if name in RUNNERS:
         tokens = [name, *mark_command(app[name], tokens[1:], RUNNERS[name])]

@@ -9,7 +9,7 @@ def start(package: str) -> None:
     """Import the package's module `main`, and run its function `main`."""
     # Collections would take a third of the imports' time, and find almost nothing.
     gc.disable()
-    _import_structlog_alone()
+    import_structlog_alone()
     module = importlib.import_module(f"{package}.main")
     # What was imported lives for ever, and a collection that visited it would stall a request.
     gc.freeze()
@@ -17,7 +17,7 @@ def start(package: str) -> None:
     module.main()
 
 
-def _import_structlog_alone() -> None:
+def import_structlog_alone() -> None:
     """It would load rich, a tenth of a service's start, for a renderer that we never use."""
     if "rich" not in sys.modules:
         sys.modules["rich"] = None  # type: ignore[assignment]
