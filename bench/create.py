@@ -24,6 +24,8 @@ _SNAPSHOTTED = Size(disk_mib=_POOLED.disk_mib + 1)
 _NEVER_SEEN = (Size(disk_mib=disk_mib) for disk_mib in count(_POOLED.disk_mib + 2))
 _MOST_WARM_UPS = 30
 _QUIET_S = 0.1
+# Odd, so that boots too go first in turn.
+_ROUNDS_PER_BOOT = 9
 
 
 def measure(
@@ -45,7 +47,7 @@ def measure(
             with samples.timing(RUNSC) as lap:
                 runsc.run_true()
                 lap()
-            _time_both(samples, stack, bare, "warm_pool", _POOLED)
+            _time_both(samples, stack, bare, "warm_pool", _POOLED, number)
             _settle(stack, bare)
             with samples.timing(THROUGH_SHELL) as lap, _create(stack, _POOLED) as box:
                 box.run("true", check=True)
@@ -55,12 +57,10 @@ def measure(
             _time_after_quiet(samples, "wake from pause", sleeper.wake)
             _time_after_quiet(samples, "pause, bare VMM", lambda: bare.run(bare_sleeper.pause()))
             _time_after_quiet(samples, "wake, bare VMM", lambda: bare.run(bare_sleeper.resume()))
-            for kind in ("create", "pause"):
-                _time_after_quiet(samples, f"skeleton: {kind}", partial(skeleton, kind))
-            if number % 3 == 0:
-                _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED)
-            if number % 12 == 0:
-                _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN))
+            _time_skeleton(samples, skeleton)
+            _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED, number)
+            if number % _ROUNDS_PER_BOOT == 0:
+                _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN), number)
 
     samples.compare("warm_pool: create", RUNSC, at_most=0.12)
     p90 = samples.percentile("warm_pool: create", 90) / samples.percentile(RUNSC)
@@ -78,9 +78,10 @@ def measure(
 def _judge_floors(samples: Samples) -> None:
     """What each would take if Sandlot's own logic were free. A clone wakes beside its placement."""
     median, bare = samples.percentile, "warm_pool, bare VMM: start"
+    first_command = median(f"{bare} + true") - median(bare)
     floors = {
         "create": median("skeleton: create"),
-        "create + true": median("skeleton: create") + median(f"{bare} + true") - median(bare),
+        "create + true": median("skeleton: create + command") + first_command,
         "pause": median("skeleton: pause") + median("pause, bare VMM"),
         "wake": median("skeleton: pause") + median("wake, bare VMM"),
     }
@@ -95,8 +96,26 @@ def _time_after_quiet(samples: Samples, name: str, step: Callable[[], object]) -
         lap()
 
 
-def _time_both(samples: Samples, stack: Stack, bare: Bare, source: str, size: Size) -> None:
-    _settle(stack, bare)
+def _time_skeleton(samples: Samples, skeleton: Pass) -> None:
+    time.sleep(_QUIET_S)
+    with samples.timing("skeleton: create", "skeleton: create + command") as lap:
+        for kind in ("create", "command"):
+            skeleton(kind)
+            lap()
+    _time_after_quiet(samples, "skeleton: pause", partial(skeleton, "pause"))
+
+
+def _time_both(
+    samples: Samples, stack: Stack, bare: Bare, source: str, size: Size, number: int
+) -> None:
+    """Each goes first in turn: the second finds the host's caches as the first has left them."""
+    turns = [partial(_time_create, samples, stack), partial(_time_bare, samples, bare)]
+    for turn in reversed(turns) if number % 2 else turns:
+        _settle(stack, bare)
+        turn(source, size)
+
+
+def _time_create(samples: Samples, stack: Stack, source: str, size: Size) -> None:
     with (
         samples.timing(f"{source}: create", f"{source}: create + true") as lap,
         _create(stack, size) as box,
@@ -105,7 +124,9 @@ def _time_both(samples: Samples, stack: Stack, bare: Bare, source: str, size: Si
         lap()
         box.run(["true"], check=True)
         lap()
-    _settle(stack, bare)
+
+
+def _time_bare(samples: Samples, bare: Bare, source: str, size: Size) -> None:
     with samples.timing(f"{source}, bare VMM: start", f"{source}, bare VMM: start + true") as lap:
         bare.launch_and_run_true(size, source, lap)
 

@@ -16,11 +16,12 @@ _WARM_UPS = 30
 
 @contextmanager
 def skeleton(folder: Path) -> Iterator[Pass]:
-    """Yields a function that sends a `create` or a `pause` all the way."""
+    """Yields a function that sends a `create`, a `pause` or a `command` all the way."""
     with ExitStack() as cleanup:
         servers = Servers(folder, cleanup)
         for role in ("scheduler", "worker", "api"):
-            servers.add_python(role, str(Path(__file__).with_name("services.py")), role)
+            program = Path(__file__).with_name("services.py")
+            servers.add_python(role, str(program), role, str(folder / "link"))
             servers.start(role, cleanup)
         http = cleanup.enter_context(httpx.Client(base_url=servers.url, trust_env=False))
 
@@ -32,4 +33,5 @@ def skeleton(folder: Path) -> Iterator[Pass]:
         )
         for _ in range(_WARM_UPS):
             patiently(send, "create")
+            patiently(send, "command")
         yield send

@@ -1,7 +1,8 @@
 """A SKELETON of api, scheduler and worker. Each row and message is a few bytes, and means nothing.
 
 It has those of the real path's commits and JetStream hops that the caller waits for, in the same
-order and by the same pool and bus, and none of its reads.
+order and by the same pool and bus. Of the reads it has one, which stands for the key's check. A
+command makes that read, and one round trip to the worker over a connection that is open.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ _TABLE = """
 CREATE TABLE IF NOT EXISTS log (id serial, kind text, is_relayed boolean DEFAULT false);
 CREATE INDEX IF NOT EXISTS unrelayed ON log (id) WHERE NOT is_relayed
 """
+_CHECK_KEY = "SELECT kind FROM log LIMIT 1"
 _APPEND = "INSERT INTO log (kind) VALUES ($1)"
 _END_AND_RELAY = """
 WITH ended AS (INSERT INTO log VALUES (DEFAULT, 'ended', true))
@@ -34,15 +36,27 @@ _WORKER = "w"
 
 async def api(database: Pool, bus: Bus) -> None:
     outcomes = await bus.client.subscribe(bus.subjects.stored_event("operation.succeeded"))
+    links: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
-    async def app(scope, receive, send) -> None:
+    async def operate(kind: str) -> None:
         # The outcome of a request that timed out at the start must not end this one early.
         while outcomes.pending_msgs:
             await outcomes.next_msg()
-        kind = scope["path"].removeprefix("/")
         await database.execute(_APPEND, kind)
         await bus.hint(bus.subjects.appended, kind)
         await outcomes.next_msg(timeout=3)
+
+    async def command() -> None:
+        if not links:
+            links.append(await asyncio.open_unix_connection(_link_path()))
+        ((reader, writer),) = links
+        writer.write(b"true\n")
+        await reader.readline()
+
+    async def app(scope, receive, send) -> None:
+        await database.fetch(_CHECK_KEY)
+        kind = scope["path"].removeprefix("/")
+        await (command() if kind == "command" else operate(kind))
         await send({"type": "http.response.start", "status": 204})
         await send({"type": "http.response.body"})
 
@@ -81,7 +95,16 @@ async def worker(_: Pool, bus: Bus) -> None:
     async def on_order(_: str, kind: str) -> None:
         await bus.post(bus.subjects.reports(_WORKER), kind)
 
-    await bus.consume(bus.subjects.order_stream, worker_name(_WORKER), str, on_order)
+    async def on_link(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async for line in reader:
+            writer.write(line)
+
+    async with await asyncio.start_unix_server(on_link, _link_path()):
+        await bus.consume(bus.subjects.order_stream, worker_name(_WORKER), str, on_order)
+
+
+def _link_path() -> str:
+    return sys.argv[2]
 
 
 async def main(role: str) -> None:
