@@ -108,6 +108,8 @@ class S3Server:
 
     def _spawn(self, command, *options):
         environ = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        # A third less CPU, which the tests are short of.
+        environ |= {"GOMAXPROCS": "1", "GOGC": "400"}
         with open(self._folder / f"{command}.log", "ab") as log:
             self._children[command] = subprocess.Popen(
                 [

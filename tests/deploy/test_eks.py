@@ -25,7 +25,9 @@ def tofu(tmp_path_factory):
     shutil.copytree(theirs, mirror, copy_function=os.symlink)
 
     def run(module, *arguments):
-        options = {"cwd": folder / "infra/eks" / module, "env": {"HOME": str(folder)}}
+        # Go's collector would take much of the time in which the providers' schemas are read.
+        environ = {"HOME": str(folder), "GOGC": "800"}
+        options = {"cwd": folder / "infra/eks" / module, "env": environ}
         tool("tofu", "init", f"-plugin-dir={mirror.parent}", **options)
         return tool("tofu", *arguments, **options).stdout
 
