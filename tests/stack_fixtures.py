@@ -108,9 +108,10 @@ def _works_in(process, data_dir):
     if f"SANDLOT_DATA_DIR={data_dir}" in _read(process / "environ").split("\0"):
         return True
     with suppress(OSError):
-        for link in (process / "cwd", *(process / "fd").iterdir()):
+        # As strings: a host has thousands of these, and paths would take ten times as long.
+        for name in ("cwd", *(f"fd/{fd}" for fd in os.listdir(process / "fd"))):
             with suppress(OSError):
-                if link.readlink().is_relative_to(data_dir):
+                if f"{os.readlink(f'{process}/{name}')}/".startswith(f"{data_dir}/"):
                     return True
     return False
 
