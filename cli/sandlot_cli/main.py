@@ -16,7 +16,6 @@ from sandlot_cli.command_line import mark_command
 from sandlot_cli.errors import FAILURE, OWN_FAILURE, USAGE_ERROR, CliError, explain
 from sandlot_cli.interrupts import Interrupted
 from sandlot_cli.output import warn
-from sandlot_shared.startup import import_structlog_alone
 
 SANDBOX_COMMANDS = {
     "run": ("running:run", "Run a command in a new sandbox, then delete the sandbox."),
@@ -137,6 +136,8 @@ def _dispatch(name: str, tokens: list[str]) -> None:
     if sys.platform != "linux" and (name in STACK_COMMANDS or name == "admin"):
         raise CliError(f"`{name}` needs Linux; set SANDLOT_URL and SANDLOT_API_KEY to use a server")
     if name in _USERS_OF_SERVER_CODE:
+        from sandlot_shared.startup import import_structlog_alone
+
         import_structlog_alone()
     app = build_app()
     if name in RUNNERS:
