@@ -30,6 +30,8 @@ assert box.run_code(variables, envs={"OF_CELL": "!"}).text == "yes!"
 assert box.run_code(variables).text == "yes"
 hidden = "import importlib.util as u; [bool(u.find_spec(n)) for n in ('jedi', 'kernels')]"
 assert box.run_code(hidden).results[0].json == [True, False]
+box.files.write("mine.py", "ANSWER = 7")
+assert box.run_code("os.chdir('/tmp'); import mine; mine.ANSWER").text == "7"
 assert box.run_code("{'a': [1]}").results[0].json == {"a": [1]}
 
 (table,) = box.run_code("import pandas; pandas.DataFrame({'a': [1, 2], 'b': ['x', None]})").results
