@@ -47,7 +47,7 @@ def measure(
             with samples.timing(RUNSC) as lap:
                 runsc.run_true()
                 lap()
-            _time_both(samples, stack, bare, "warm_pool", _POOLED, number)
+            _time_both(samples, stack, bare, "warm_pool", _POOLED, bare_first=False)
             _settle(stack, bare)
             with samples.timing(THROUGH_SHELL) as lap, _create(stack, _POOLED) as box:
                 box.run("true", check=True)
@@ -58,9 +58,11 @@ def measure(
             _time_after_quiet(samples, "pause, bare VMM", lambda: bare.run(bare_sleeper.pause()))
             _time_after_quiet(samples, "wake, bare VMM", lambda: bare.run(bare_sleeper.resume()))
             _time_skeleton(samples, skeleton)
-            _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED, number)
+            # The second finds the host's caches as the first has left them, and gains a tenth.
+            bare_first = number % 2 == 1
+            _time_both(samples, stack, bare, "base_snapshot", _SNAPSHOTTED, bare_first)
             if number % _ROUNDS_PER_BOOT == 0:
-                _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN), number)
+                _time_both(samples, stack, bare, "boot", next(_NEVER_SEEN), bare_first)
 
     samples.compare("warm_pool: create", RUNSC, at_most=0.12)
     p90 = samples.percentile("warm_pool: create", 90) / samples.percentile(RUNSC)
@@ -106,11 +108,10 @@ def _time_skeleton(samples: Samples, skeleton: Pass) -> None:
 
 
 def _time_both(
-    samples: Samples, stack: Stack, bare: Bare, source: str, size: Size, number: int
+    samples: Samples, stack: Stack, bare: Bare, source: str, size: Size, bare_first: bool
 ) -> None:
-    """Each goes first in turn: the second finds the host's caches as the first has left them."""
     turns = [partial(_time_create, samples, stack), partial(_time_bare, samples, bare)]
-    for turn in reversed(turns) if number % 2 else turns:
+    for turn in reversed(turns) if bare_first else turns:
         _settle(stack, bare)
         turn(source, size)
 

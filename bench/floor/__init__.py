@@ -23,10 +23,14 @@ def skeleton(folder: Path) -> Iterator[Pass]:
             program = Path(__file__).with_name("services.py")
             servers.add_python(role, str(program), role, str(folder / "link"))
             servers.start(role, cleanup)
-        http = cleanup.enter_context(httpx.Client(base_url=servers.url, trust_env=False))
+        # As the SDK does, it goes without httpx's client.
+        transport = cleanup.enter_context(httpx.HTTPTransport())
 
         def send(kind: str) -> None:
-            http.post(f"/{kind}").raise_for_status()
+            url, limits = f"{servers.url}/{kind}", {"timeout": httpx.Timeout(5).as_dict()}
+            answer = transport.handle_request(httpx.Request("POST", url, extensions=limits))
+            answer.read()
+            assert answer.is_success, answer
 
         patiently = tenacity.Retrying(
             wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(60)
