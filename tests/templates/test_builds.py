@@ -206,7 +206,8 @@ def test_a_template_that_the_worker_has_evicted_is_fetched_again(start_stack, tm
         assert not [*volume.glob("shelf/*/memory"), *volume.glob("steps/*")]
 
     with stack.client() as client:
-        client.templates.build("evicted", archive=save_image(tmp_path / "image.tar"))
-        holds_none_of_it()
-        with Sandbox.create("evicted", client=client) as box:
-            assert box.run("true").ok and list(box.events(type="sandbox.fetched"))
+        for source in {"archive": save_image(tmp_path / "image.tar")}, {"dockerfile": "FROM base"}:
+            client.templates.build("evicted", **source)
+            holds_none_of_it()
+            with Sandbox.create("evicted", client=client) as box:
+                assert box.run("true").ok and list(box.events(type="sandbox.fetched"))

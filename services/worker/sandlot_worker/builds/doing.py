@@ -89,7 +89,7 @@ class Hands:
             starting = asyncio.create_task(_follow(answers, self._log))
         try:
             async with asyncio.timeout(timeout_s):
-                rest_s = _FIRST_REST_S
+                deadline, rest_s = time.monotonic() + timeout_s, _FIRST_REST_S
                 while True:
                     await asyncio.sleep(rest_s)
                     began_at = time.monotonic()
@@ -98,8 +98,8 @@ class Hands:
                         raise Failed(Cause.BUILD_FAILED, f"the start command exited with {code}")
                     if is_ready:
                         return
-                    fair_s = _REST_TO_PROBE * (time.monotonic() - began_at)
-                    rest_s = max(_FIRST_REST_S, min(fair_s, _LONGEST_REST_S, timeout_s / 10))
+                    now = time.monotonic()
+                    rest_s = rest_after(probe_s=now - began_at, left_s=deadline - now)
         except TimeoutError:
             raise Failed(Cause.BUILD_FAILED, f"it was not ready within {timeout_s:g} s") from None
         finally:
@@ -158,6 +158,11 @@ class Hands:
                     if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
                         break
         return text
+
+
+def rest_after(probe_s: float, left_s: float) -> float:
+    """Shorter towards the deadline, so that what is ready just in time is seen to be."""
+    return max(_FIRST_REST_S, min(_REST_TO_PROBE * probe_s, _LONGEST_REST_S, left_s / 2))
 
 
 def _new_folder(path: str, owner: tuple[int, int]) -> calls.Entry:
