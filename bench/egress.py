@@ -21,6 +21,8 @@ _SITE = "allowed.test"
 _POLICY = {"allow": [_SITE, "*.wild.test"], "deny": ["bad.wild.test"]}
 _DOWNLOAD_MIB = 512
 _RUNS = 10
+# Many and short, since a shared host's speed can halve from one second to the next.
+_FLOOD_TURNS = 12
 _FLOOD = f"""
 import socket, time
 until, sender = time.monotonic() + 120, socket.socket(type=socket.SOCK_DGRAM)
@@ -90,13 +92,13 @@ def _beside_direct(
 
 def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
     """The baseline's neighbour spins, so that both runs have as many cores to spare."""
-    for _ in range(3):
+    for _ in range(_FLOOD_TURNS):
         for name, program in (("spinning", _SPIN), ("flooding", _FLOOD)):
             with Sandbox.create(client=stack.client, network=_POLICY) as neighbour:
                 stack.wait_for_pool()
                 neighbour.start(["python3", "-c", program])
                 time.sleep(3)
-                for _ in range(30):
+                for _ in range(10):
                     with samples.timing(f"true, beside a {name} guest") as lap:
                         box.run("true", check=True)
                         lap()
