@@ -73,7 +73,6 @@ def _begins(section: Section, wanted: set[str]) -> bool:
 
 def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
     """Returns which VMM it was. One stack runs at a time."""
-    few = max(1, rounds // 12)
     # Not /tmp, which can be a tmpfs: that would make every fsync free.
     with tempfile.TemporaryDirectory(prefix="sandlot-bench-", dir="/var/tmp") as scratch:
         folder = Path(scratch)
@@ -84,7 +83,7 @@ def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
                     _measure_on_default_stack(samples, stack, bare, internet, rounds, wanted)
             if _begins("burst", wanted):
                 with running_stack(folder / "burst", {"pool_size": burst.POOL}) as stack:
-                    burst.measure(samples, stack, bare, few)
+                    burst.measure(samples, stack, bare, max(1, rounds // 5))
             if _begins("profile", wanted):
                 with (
                     collector() as collected,
@@ -92,7 +91,7 @@ def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
                 ):
                     profile.measure(samples, stack, collected.spans, rounds)
             if _begins("up", wanted):
-                commands.measure_up(samples, folder / "up", few)
+                commands.measure_up(samples, folder / "up", max(1, rounds // 12))
             return bare.vmm
 
 
