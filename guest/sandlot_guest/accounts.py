@@ -74,7 +74,9 @@ class Accounts:
         return self._start_command
 
     def _refresh(self) -> None:
-        versions = (_version(_PASSWD), _version(_GROUP), _version(protocol.DEFAULTS_FILE))
+        # Most guests have no such file, and an exception is slow.
+        defaults = os.access(protocol.DEFAULTS_FILE, os.F_OK) and _version(protocol.DEFAULTS_FILE)
+        versions = (_version(_PASSWD), _version(_GROUP), defaults)
         if versions != self._versions:
             self._known = _read_accounts()
             self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}

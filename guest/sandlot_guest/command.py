@@ -11,7 +11,7 @@ from sandlot_guest.cgroups import Cgroups, Tree
 from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
 from sandlot_guest.input import Input
 from sandlot_guest.loop import Loop
-from sandlot_guest.output import Budget, Stream
+from sandlot_guest.output import Stream
 from sandlot_guest.protocol import frame
 
 STALL_S = 30.0
@@ -25,7 +25,7 @@ class Command:
     def __init__(
         self,
         loop: Loop,
-        budget: Budget,
+        streams: tuple[Stream, Stream],
         cgroups: Cgroups,
         fingerprint: bytes,
         label: list[bytes],
@@ -40,7 +40,9 @@ class Command:
         self._ending = (0, 0)
         self._tell_exit = tell_exit
         self._exit_is_known = False
-        self.streams = (Stream(loop, budget), Stream(loop, budget))
+        self.streams = streams
+        for stream in streams:
+            stream.on_output = self.on_output
         self.readers: list[Reader] = []
         self.tree: Tree | None = None
         self.exit_frame = b""

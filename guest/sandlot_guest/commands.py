@@ -14,7 +14,7 @@ from sandlot_guest.errors import Refusal, shown
 from sandlot_guest.exits import Exits
 from sandlot_guest.input import Input
 from sandlot_guest.loop import Loop
-from sandlot_guest.output import Budget
+from sandlot_guest.output import Budget, Outputs
 from sandlot_guest.spawn import CannotExecute, shell_argv, spawn
 from sandlot_guest.trust import Trust
 from sandlot_guest.wakefulness import Wakefulness
@@ -35,6 +35,8 @@ class Commands:
         self._has_booted = False
         self._cgroups = Cgroups()
         self._budget = Budget()
+        self._spare: Outputs | None = None
+        self._last_owner = (0, 0)
         self._known: dict[bytes, Command] = {}
         self._running: dict[int, Command] = {}
         self._ended: deque[bytes] = deque()
@@ -115,6 +117,14 @@ class Commands:
                 if command.tree:
                     self._cgroups.retire(command.tree)
         self._cgroups.remove_empty()
+        # The next command need not wait for its pipes, and most often has the last one's user.
+        with suppress(OSError):
+            self._next_outputs().open_pipes(*self._last_owner)
+
+    def _next_outputs(self) -> Outputs:
+        """For a command without a terminal. One that is refused leaves them to the next."""
+        self._spare = self._spare or Outputs(self._loop, self._budget)
+        return self._spare
 
     def _find(self, command_id: bytes) -> Command:
         if command_id not in self._known:
@@ -130,9 +140,10 @@ class Commands:
         variables = self._trust.variables + account.variables + rest[int(count) :]
         if int(flags) & protocol.SHELL:
             argv = shell_argv(argv[0])
+        outputs = Outputs(self._loop, self._budget) if size else self._next_outputs()
         command = Command(
             self._loop,
-            self._budget,
+            outputs.streams,
             self._cgroups,
             fingerprint,
             [command_id, account.name, note, *argv],
@@ -144,7 +155,7 @@ class Commands:
         self._cgroups.make_room()
         try:
             given = None if int(flags) & protocol.OPEN_INPUT else stdin
-            pid, outputs, input_fd = spawn(account, argv, cwd, variables, given, size)
+            pid, input_fd = spawn(account, argv, cwd, variables, given, size, outputs)
         except CannotExecute as failure:
             stream = command.streams[protocol.STDOUT if size else protocol.STDERR]
             stream.append(f"{failure.message}\n".encode())
@@ -153,14 +164,14 @@ class Commands:
             command.tree = self._cgroups.claim()
             self._running[pid] = command
             command.pid = pid
-            for stream, ends in zip(command.streams, outputs, strict=False):
-                stream.connect(ends, command.on_output)
             if input_fd is not None:
                 command.input = Input(self._loop, input_fd, is_terminal=bool(size))
             if int(flags) & protocol.KEEP_AWAKE:
                 self._wakefulness.hold(pid)
             if timeout_s:
                 self._loop.call_later(float(timeout_s), command.time_out)
+        if not size:
+            self._spare, self._last_owner = None, (account.uid, account.gid)
         self._known[command_id] = command
         return command
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from io import FileIO
 from select import EPOLLIN
 
 from sandlot_guest.loop import Loop
@@ -48,26 +49,27 @@ class Stream:
         self._loop = loop
         self._budget = budget
         self._data = bytearray()
-        self._read_end = self._write_end = -1
+        # Unlike `os.read`, it raises nothing for an empty pipe, and an exception is slow.
+        self._read_end: FileIO | None = None
+        self.write_end = -1
         self._watching = False
-        self._on_output: Callable[[], None] | None = None
+        self.on_output: Callable[[], None] | None = None
 
-    def connect(self, pipe: tuple[int, int], on_output: Callable[[], None]) -> None:
+    def connect(self, pipe: tuple[int, int]) -> None:
         # Keeping the write end open spares the agent a wake-up for each pipe of a dying process.
-        self._read_end, self._write_end = pipe
-        self._on_output = on_output
-        os.set_blocking(self._read_end, False)
+        self._read_end, self.write_end = FileIO(pipe[0]), pipe[1]
+        os.set_blocking(pipe[0], False)
         self.regulate()
 
     @property
     def is_open(self) -> bool:
-        return self._read_end >= 0
+        return self._read_end is not None
 
     def expect_end(self) -> None:
         """From now on the pipe closes with its last writer."""
-        if self._write_end >= 0:
-            os.close(self._write_end)
-            self._write_end = -1
+        if self.write_end >= 0:
+            os.close(self.write_end)
+            self.write_end = -1
 
     def read(self, offset: int, size: int) -> bytearray:
         return self._data[offset - self.start : offset - self.start + size]
@@ -91,16 +93,16 @@ class Stream:
 
     def regulate(self) -> None:
         """Call after a hold has changed."""
-        if self._read_end < 0:
+        if self._read_end is None:
             return
         lagging = bool(self.holds) and self.end - min(self.holds.values()) >= _WINDOW_BYTES
         wanted = self.ended or not lagging
         if wanted != self._watching:
-            self._watching = wanted
             if wanted:
-                self._loop.watch(self._read_end, EPOLLIN, self._on_readable)
+                self._loop.watch(self._read_end.fileno(), EPOLLIN, self._on_readable)
             else:
-                self._loop.unwatch(self._read_end)
+                self._loop.unwatch(self._read_end.fileno())
+            self._watching = wanted
 
     def finish(self) -> None:
         """Take what the process left in the pipe. Later output is read, but not kept.
@@ -108,31 +110,48 @@ class Stream:
         Closing the pipe instead would kill a background child that goes on logging.
         """
         self.ended = True
-        self._on_output = None
-        if self._read_end >= 0:
-            # A pipe gives all at once, and a terminal a page at a time.
-            left = len(_scratch)
-            while left and self._read_end >= 0 and (count := self._read_pipe(_scratch[:left])):
-                self.append(_scratch[:count])
-                left -= count
-            self.regulate()
+        self.on_output = None
+        # A pipe gives all at once, and a terminal a page at a time.
+        left = len(_scratch)
+        while left and (count := self._read_pipe(_scratch[:left])):
+            self.append(_scratch[:count])
+            left -= count
+        self.regulate()
 
     def _on_readable(self, _events: int) -> None:
         count = self._read_pipe(_scratch[:_READ_BYTES])
-        if self._on_output and (count or not self.is_open):
+        if self.on_output and (count or not self.is_open):
             if count:
                 self.append(_scratch[:count])
-            self._on_output()
+            self.on_output()
 
     def _read_pipe(self, buffer: memoryview) -> int:
-        try:
-            count = os.readv(self._read_end, (buffer,))
-        except BlockingIOError:
+        if self._read_end is None:
             return 0
+        try:
+            count = self._read_end.readinto(buffer)
         except OSError:
             count = 0  # A terminal that nobody holds any more.
         if count == 0:
-            self._loop.unwatch(self._read_end)
-            os.close(self._read_end)
-            self._read_end = -1
-        return count
+            self._loop.unwatch(self._read_end.fileno())
+            self._read_end.close()
+            self._read_end = None
+        return count or 0
+
+
+class Outputs:
+    """A command's stdout and stderr. Their pipes can be made before the command is known."""
+
+    def __init__(self, loop: Loop, budget: Budget) -> None:
+        self.streams = (Stream(loop, budget), Stream(loop, budget))
+        self._owner: tuple[int, int] | None = None
+
+    def open_pipes(self, uid: int, gid: int) -> None:
+        """They must be the user's own, or `> /dev/stderr` could not open them again."""
+        if self._owner != (uid, gid):
+            self._owner = None
+            for stream in self.streams:
+                if not stream.is_open:
+                    stream.connect(os.pipe())
+                os.fchown(stream.write_end, uid, gid)
+            self._owner = uid, gid

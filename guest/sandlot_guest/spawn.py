@@ -8,6 +8,7 @@ from sandlot_guest import errors
 from sandlot_guest.accounts import Account
 from sandlot_guest.errors import Refusal, refusal_for, shown
 from sandlot_guest.input import set_size
+from sandlot_guest.output import Outputs
 
 _SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Python ignores these, and a child would inherit that.
@@ -40,15 +41,19 @@ def spawn(
     variables: list[bytes],
     stdin: bytes | None,
     terminal_size: bytes,
-) -> tuple[int, list[tuple[int, int]], int | None]:
-    """Gives the pid, both ends of each output, and our end of an input that stays open.
+    outputs: Outputs,
+) -> tuple[int, int | None]:
+    """Gives the pid, and our end of an input that stays open.
 
     That is a terminal, which has one output, or else a pipe if `stdin` is None. An empty program
     stands for the account's login shell.
     """
     opened: list[int] = []
+    stdout, stderr = outputs.streams
     try:
-        # The pipes must be the user's own, or `> /dev/stderr` could not open them again.
+        if not terminal_size:
+            outputs.open_pipes(account.uid, account.gid)
+        # A terminal or an input must be the user's own too, to be opened again by name.
         with account:
             environment = _environment(account, _enter(account, cwd), variables)
             program = _find_program(argv[0] or account.shell, environment[b"PATH"])
@@ -57,18 +62,15 @@ def spawn(
                 opened += (terminal := os.openpty())
                 set_size(terminal[0], terminal_size)
                 opened.append(our_input := os.dup(terminal[0]))
-                outputs, their_input = [terminal], None
+                their_input = None
                 environment.setdefault(b"TERM", b"xterm-256color")
                 # Opened by name, it becomes the new session's controlling terminal.
                 actions = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(terminal[1]), os.O_RDWR, 0)]
                 actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
             else:
-                opened += (stdout := os.pipe())
-                opened += (stderr := os.pipe())
-                outputs = [stdout, stderr]
                 their_input, our_input = os.pipe() if stdin is None else (_open_input(stdin), -1)
                 opened += [fd for fd in (their_input, our_input) if fd >= 0]
-                theirs = (their_input, stdout[1], stderr[1])
+                theirs = (their_input, stdout.write_end, stderr.write_end)
                 actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(theirs)]
             pid = os.posix_spawn(
                 program,
@@ -81,7 +83,9 @@ def spawn(
                 scheduler=_USUAL_SCHEDULING,
             )
         opened[:] = [] if their_input is None else [their_input]
-        return pid, outputs, our_input if our_input >= 0 else None
+        if terminal_size:
+            stdout.connect(terminal)
+        return pid, our_input if our_input >= 0 else None
     except OSError as error:
         if exit_code := _EXIT_CODES.get(error.errno):
             raise CannotExecute(exit_code, f"{shown(argv[0])}: {error.strerror}") from None

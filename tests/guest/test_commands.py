@@ -6,12 +6,36 @@ import pytest
 from sandlot_guest.commands import MAX_REMEMBERED, MAX_RUNNING
 from sandlot_shared.calls import AttachCommand, Exit, SignalCommand
 from sandlot_shared.errors import Code
+from sandlot_shared.wire import TerminalSize
 from tests.guest.support import collect, refused
 
 
 async def test_streams_and_exit_code_arrive_apart(guest):
     result = await guest.run("echo out >/dev/stdout; echo err >/dev/stderr; exit 3")
     assert (result.stdout, result.stderr, result.last) == (b"out\n", b"err\n", Exit("exited", 3))
+
+
+async def test_output_is_each_commands_own_whoever_ran_before(guest):
+    """The agent makes a command's pipes ahead of time, for the user of the one before."""
+    for user in ("root", "user", "4242", "user"):
+        with refused(Code.INVALID_REQUEST, "cwd"):
+            await guest.run("true", cwd="/nowhere", user="daemon")
+        assert (await guest.run(argv=["nope"], user="root")).last == Exit("exited", 127)
+        script = f"echo {user} >/dev/stdout; echo err >/dev/stderr; (sleep 0.1; echo late) &"
+        result = await guest.run(script, user=user)
+        assert (result.stdout, result.stderr) == (f"{user}\n".encode(), b"err\n")
+
+
+async def test_commands_leave_no_pipe_open_in_the_agent(own_guest):
+    count_pipes = "sleep 0.2; ls -l /proc/1/fd | grep -c pipe:"
+    before = await own_guest.sh(count_pipes, user="root")
+    for _ in range(3):
+        with refused(Code.INVALID_REQUEST, "cwd"):
+            await own_guest.run("true", cwd="/nowhere")
+        await own_guest.run(argv=["/etc/passwd"])
+        await own_guest.run("true", terminal=TerminalSize())
+        await own_guest.run("true")
+    assert await own_guest.sh(count_pipes, user="root") == before
 
 
 async def test_a_command_runs_as_user_in_its_home(guest):
