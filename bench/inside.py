@@ -14,7 +14,8 @@ from sandlot_shared.sizes import Size
 from sandlot_worker.machines import Machine
 
 _TRANSFER_MIB = 256
-_TRANSFERS = 3
+_UPLOADS = 3
+_DOWNLOADS = 9
 _PIECE_BYTES = 256 * 1024
 _SERVICES = ("api", "worker")
 
@@ -35,13 +36,14 @@ def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
         for pid in pids:
             reset_peak(pid)
         before = [status_mib(pid, "VmHWM") for pid in pids]
-        for _ in range(_TRANSFERS):
+        for _ in range(_UPLOADS):
             with samples.timing("upload") as lap:
                 box.files.upload(source, "large")
                 lap()
             with samples.timing("upload, agent") as lap:
                 bare.run(_upload(machine, source))
                 lap()
+        for _ in range(_DOWNLOADS):
             with samples.timing("download") as lap:
                 box.files.download("large", os.devnull)
                 lap()
