@@ -139,8 +139,7 @@ class Launch:
         api_key = readiness.api_key(plan.environ("api"), outside, self._configuration.api_key)
         self._progress.step("Waiting for the worker and its first guest")
         with _api(url, api_key) as api:
-            worker = readiness.worker(api, worker_id)
-            readiness.full_pool(api, worker, self._progress)
+            worker = readiness.warm_worker(api, worker_id)
         summary = Summary(url, worker.vmm, worker.accelerator, worker.choice_reason)
         self._runtime.write_summary(summary)
         print(f"Sandlot is ready at {url}, with its data in {self._folder.path}.")

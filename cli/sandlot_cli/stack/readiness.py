@@ -15,7 +15,6 @@ from sandlot_cli.stack import logs
 from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.files import write_file
 from sandlot_cli.stack.processes import Process
-from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.runtime import CRASH_LOOP_DEATHS, Runtime
 from sandlot_shared.bus.connection import tls_context
 from sandlot_shared.settings import ControlSettings, ServiceSettings, load
@@ -26,7 +25,6 @@ T = TypeVar("T")
 _OUTSIDE_PATIENCE_S = 10
 # Recovery of the database, or the first boot of a guest, on a busy host with an emulated CPU.
 _START_PATIENCE_S = 300
-_PATIENCE_PER_CLONE_S = 60
 
 
 class NotYet(Exception):
@@ -72,17 +70,16 @@ class Readiness:
         """This stack's worker, once a create would succeed."""
         return self.insist(lambda: _ready_worker(api, worker_id), _START_PATIENCE_S)
 
-    def full_pool(self, api: httpx.Client, worker: Worker, progress: Progress) -> None:
-        def fuller() -> Worker:
-            now = _ready_worker(api, worker.id)
-            if now.pool_ready <= worker.pool_ready and now.pool_ready < now.pool_target:
-                raise NotYet(f"the warm pool stays at {now.pool_ready} of {now.pool_target}")
-            return now
+    def warm_worker(self, api: httpx.Client, worker_id: str) -> Worker:
+        """Once its pool can serve a create, which also shows that guests run here."""
 
-        while worker.pool_ready < worker.pool_target:
-            progress.step(f"Filling the warm pool: {worker.pool_ready} of {worker.pool_target}")
-            first = worker.pool_ready == 0
-            worker = self.insist(fuller, _START_PATIENCE_S if first else _PATIENCE_PER_CLONE_S)
+        def attempt() -> Worker:
+            worker = _ready_worker(api, worker_id)
+            if worker.pool_target and not worker.pool_ready:
+                raise NotYet("the warm pool stays empty")
+            return worker
+
+        return self.insist(attempt, _START_PATIENCE_S)
 
     async def _api_key(self, settings: ControlSettings, given: str | None) -> str:
         store = await open_store(settings.database_url, settings.region, patience_s=0)
