@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from sandlot_guest import errors, protocol
-from sandlot_guest.accounts import Accounts
+from sandlot_guest.accounts import Account, Accounts
 from sandlot_guest.cgroups import Cgroups
 from sandlot_guest.command import Command, Reader
 from sandlot_guest.connection import DONE_FRAME, Connection
@@ -126,6 +126,10 @@ class Commands:
         self._spare = self._spare or Outputs(self._loop, self._budget)
         return self._spare
 
+    def _use_up(self, outputs: Outputs, account: Account) -> None:
+        if outputs is self._spare:
+            self._spare, self._last_owner = None, (account.uid, account.gid)
+
     def _find(self, command_id: bytes) -> Command:
         if command_id not in self._known:
             raise Refusal(errors.NOT_FOUND, f"there is no command {shown(command_id)}")
@@ -157,10 +161,12 @@ class Commands:
             given = None if int(flags) & protocol.OPEN_INPUT else stdin
             pid, input_fd = spawn(account, argv, cwd, variables, given, size, outputs)
         except CannotExecute as failure:
+            self._use_up(outputs, account)
             stream = command.streams[protocol.STDOUT if size else protocol.STDERR]
             stream.append(f"{failure.message}\n".encode())
             command.end(protocol.EXITED, failure.exit_code)
         else:
+            self._use_up(outputs, account)
             command.tree = self._cgroups.claim()
             self._running[pid] = command
             command.pid = pid
@@ -170,8 +176,6 @@ class Commands:
                 self._wakefulness.hold(pid)
             if timeout_s:
                 self._loop.call_later(float(timeout_s), command.time_out)
-        if not size:
-            self._spare, self._last_owner = None, (account.uid, account.gid)
         self._known[command_id] = command
         return command
 

@@ -17,17 +17,27 @@ async def test_streams_and_exit_code_arrive_apart(guest):
 
 async def test_output_is_each_commands_own_whoever_ran_before(guest):
     """The agent makes a command's pipes ahead of time, for the user of the one before."""
-    for user in ("root", "user", "4242", "user"):
-        with refused(Code.INVALID_REQUEST, "cwd"):
-            await guest.run("true", cwd="/nowhere", user="daemon")
-        assert (await guest.run(argv=["nope"], user="root")).last == Exit("exited", 127)
-        script = f"echo {user} >/dev/stdout; echo err >/dev/stderr; (sleep 0.1; echo late) &"
-        result = await guest.run(script, user=user)
+
+    async def check(user):
+        result = await guest.run(f"echo {user} >/dev/stdout; echo err >/dev/stderr", user=user)
         assert (result.stdout, result.stderr) == (f"{user}\n".encode(), b"err\n")
 
+    for user in ("root", "user", "4242", "user"):
+        await check(user)
+    with refused(Code.INVALID_REQUEST, "cwd"):
+        await guest.run("true", cwd="/nowhere", user="daemon")
+    await check("user")
+    assert b"nope" in (await guest.run(argv=["nope"])).stderr
+    await check("user")
 
-async def test_commands_leave_no_pipe_open_in_the_agent(own_guest):
-    count_pipes = "sleep 0.2; ls -l /proc/1/fd | grep -c pipe:"
+
+async def test_a_background_child_does_not_write_into_the_next_commands_output(guest):
+    await guest.sh("mkfifo go gone; (read < go; echo late; echo > gone) &")
+    assert await guest.sh("echo > go; read < gone; rm go gone", timeout_s=60) == ""
+
+
+async def test_commands_leave_no_pipe_or_terminal_open_in_the_agent(own_guest):
+    count_pipes = "sleep 0.2; ls -l /proc/1/fd | grep -cE 'pipe:|/dev/pt'"
     before = await own_guest.sh(count_pipes, user="root")
     for _ in range(3):
         with refused(Code.INVALID_REQUEST, "cwd"):
