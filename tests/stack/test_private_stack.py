@@ -71,7 +71,7 @@ def test_the_first_guest_was_booted_ahead_of_the_worker(private):
     assert builders == ["supervisor"]
 
 
-def test_the_pool_is_full_when_up_returns(client):
+def test_the_first_create_after_up_is_warm(client):
     with Sandbox.create(client=client) as box:
         assert box.source == "warm_pool"
 

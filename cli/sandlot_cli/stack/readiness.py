@@ -79,6 +79,7 @@ class Readiness:
                 raise NotYet("the warm pool stays empty")
             return worker
 
+        self.worker(api, worker_id)
         return self.insist(attempt, _START_PATIENCE_S)
 
     async def _api_key(self, settings: ControlSettings, given: str | None) -> str:

@@ -89,6 +89,7 @@ class Worker:
         self._pool_size = 0
         self._status_files = StatusFiles(host_settings.data_dir)
         self._was_drained = False
+        self._is_pool_empty = True
         self._foreign_database = asyncio.Event()
 
     async def run(self) -> None:
@@ -185,8 +186,9 @@ class Worker:
             self._host.set_pool(Size(), target)
 
     def _on_pool_change(self) -> None:
+        was_empty, self._is_pool_empty = self._is_pool_empty, not self._host.pool_ready
         # Not for a claim, whose create would share the CPU with the heartbeat.
-        if self._host.pool_ready >= self._presence.pool_target:
+        if was_empty or self._host.pool_ready >= self._presence.pool_target:
             self._heartbeat.nudge()
 
     async def _on_expected(self, message: Msg) -> None:
