@@ -6,12 +6,14 @@ import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import nats
 import pytest
 
 from chaos.fleet import GRACE_S, REGION, running_fleet
+from sandlot import Client, Sandbox
 from sandlot_cli.stack.invitation import read_invitation
 from sandlot_shared import keys, link_tls
 from sandlot_shared.settings import split_address
@@ -44,12 +46,18 @@ def worker_of(fleet, sandbox_id):
     return worker
 
 
+@contextmanager
+def drained(fleet, worker):
+    fleet.admin("drain", worker.id)
+    try:
+        yield
+    finally:
+        fleet.admin("drain", worker.id, "--undo")
+
+
 def on_one_worker(fleet, api, *bodies):
-    other = fleet.workers[1]
-    fleet.admin("drain", other.id)
-    made = [api.create(**body) for body in bodies]
-    fleet.admin("drain", other.id, "--undo")
-    return made
+    with drained(fleet, fleet.workers[1]):
+        return [api.create(**body) for body in bodies]
 
 
 def test_a_worker_has_only_its_own_subjects_and_its_link_only_its_own_certificate(fleet):
@@ -158,6 +166,17 @@ def test_a_drain_moves_memory_and_calls_meanwhile_wait(fleet, api):
     assert f"{paused} is suspended" in draining.result().stderr
     assert worker_of(fleet, running) is not old and not old.sandbox_ids()
     fleet.admin("drain", old.id, "--undo")
+
+
+def test_a_template_starts_on_a_worker_that_did_not_build_it(fleet, api):
+    """It was built in a clone, so its memory rests on the base snapshot of its builder."""
+    builder, other = fleet.workers
+    with Client(fleet.urls[0], fleet.api_key) as client:
+        with drained(fleet, other):
+            client.templates.build("roaming", dockerfile="FROM base\nRUN echo built > /note")
+        with drained(fleet, builder), Sandbox.create("roaming", client=client) as box:
+            assert worker_of(fleet, box.id) is other and box.source == "base_snapshot"
+            assert box.run("cat /note").stdout == "built\n"
 
 
 def test_an_outage_of_nats_loses_nothing(fleet, api):
