@@ -28,6 +28,7 @@ def measure_up(samples: Samples, folder: Path, rounds: int) -> None:
 
 
 def measure_ls(samples: Samples, stack: Stack, rounds: int) -> None:
+    stack.wait_for_pool()
     environ = stack.environ | {"SANDLOT_URL": stack.url, "SANDLOT_API_KEY": stack.api_key}
     commands = {
         _LS: [Path(sys.executable).with_name("sandlot"), "ls"],

@@ -27,12 +27,19 @@ _FLOOD = f"""
 import socket, time
 until, sender = time.monotonic() + 120, socket.socket(type=socket.SOCK_DGRAM)
 query = bytes.fromhex("000101000001000000000000") + b"\\x09forbidden\\x04test\\0\\0\\1\\0\\1"
+print("begun", flush=True)
 while time.monotonic() < until:
     sender.sendto(query, ("{HOST_ADDRESS}", 53))
     with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as connection:
         connection.connect_ex(("{SHARED}", 443))
 """
-_SPIN = "import time\nuntil = time.monotonic() + 120\nwhile time.monotonic() < until: pass"
+_SPIN = """
+import time
+until = time.monotonic() + 120
+print("begun", flush=True)
+while time.monotonic() < until:
+    pass
+"""
 
 
 def measure(samples: Samples, stack: Stack, internet: Internet, rounds: int) -> None:
@@ -96,8 +103,9 @@ def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
         for name, program in (("spinning", _SPIN), ("flooding", _FLOOD)):
             with Sandbox.create(client=stack.client, network=_POLICY) as neighbour:
                 stack.wait_for_pool()
-                neighbour.start(["python3", "-c", program])
-                time.sleep(3)
+                with neighbour.stream(["python3", "-c", program]) as output:
+                    assert next(iter(output)).text.startswith("begun")
+                time.sleep(1)
                 for _ in range(10):
                     with samples.timing(f"true, beside a {name} guest") as lap:
                         box.run("true", check=True)

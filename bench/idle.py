@@ -69,6 +69,8 @@ def _cost(stack: Stack) -> tuple[float, float]:
 def _time_creates(samples: Samples, stack: Stack, name: str, rounds: int) -> None:
     """Once the making or deleting of many has died down, which would slow either side."""
     time.sleep(_SETTLE_S)
+    # The first after a rest is slower, and one side has more rests.
+    Sandbox.create(client=stack.client).delete()
     for _ in range(rounds):
         stack.wait_for_pool()
         with samples.timing(name) as lap, Sandbox.create(client=stack.client) as box:
