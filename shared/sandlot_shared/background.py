@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-# By then a quick operation has been answered, and its last steps had the CPUs to themselves.
-AFTERWARDS_S = 0.01
+# By then a quick operation has been answered, and so has a short command that followed it.
+_AFTERWARDS_S = 0.05
 
 
 def afterwards(step: Callable[[], object]) -> None:
     """Keeps it out of the way of the operation at hand. A stop meanwhile drops `step`."""
-    asyncio.get_running_loop().call_later(AFTERWARDS_S, step)
+    asyncio.get_running_loop().call_later(_AFTERWARDS_S, step)
 
 
 def abandon(work: asyncio.Future[Any]) -> None:

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from sandlot_shared.background import AFTERWARDS_S
 from sandlot_shared.link import Link, LinkBroken
 from sandlot_worker.gateway import messages
 from sandlot_worker.host.blocking import in_thread
 from sandlot_worker.host.processes import Process
 
 _ANSWER_TIMEOUT_S = 20
+_HAND_OVER_AFTER_S = 0.01
 _INHERITED = ("PYTHON", "LD_LIBRARY_PATH", "SSL_CERT_", "SANDLOT_EGRESS_", "SANDLOT_DATA_DIR")
 # Otherwise glibc hands each freed buffer back to the kernel, and faults the next one in.
 _KEEPS_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(2**20), "MALLOC_TRIM_THRESHOLD_": str(8 * 2**20)}
@@ -95,7 +95,7 @@ class GatewayProcess:
                 try:
                     if sockets:
                         # They are most often a new VM's, whose report goes first.
-                        await asyncio.sleep(AFTERWARDS_S * self._outbox.empty())
+                        await asyncio.sleep(_HAND_OVER_AFTER_S * self._outbox.empty())
                         await _hand_over(handles, sockets)
                 finally:
                     _close(sockets)
