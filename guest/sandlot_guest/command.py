@@ -149,14 +149,18 @@ class Reader(Exchange):
                 return
             if frames:
                 connection.send(frames)
-            for stream, cursor in zip(self._command.streams, self._cursors, strict=True):
-                stream.holds[self] = cursor
+            self._hold()
             if connection.blocked:
                 self._loop.call_later(STALL_S, self._let_go)
             if caught_up:
                 break
         for stream in self._command.streams:
             stream.regulate()
+
+    def pump_within(self, delay_s: float) -> None:
+        """Output or the exit ends the wait."""
+        self._hold()
+        self._loop.call_later(delay_s, self.pump)
 
     def on_writable(self) -> None:
         self._loop.cancel(self._let_go)
@@ -165,8 +169,13 @@ class Reader(Exchange):
     def release(self) -> None:
         self._command.readers.remove(self)
         self._command.account_for_exit()
+        self._loop.cancel(self.pump)
         self._loop.cancel(self._let_go)
         self._let_go()
+
+    def _hold(self) -> None:
+        for stream, cursor in zip(self._command.streams, self._cursors, strict=True):
+            stream.holds[self] = cursor
 
     def _let_go(self) -> None:
         for stream in self._command.streams:

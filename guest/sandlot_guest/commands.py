@@ -1,6 +1,7 @@
 """The table of commands, and the requests that start, read and signal them."""
 
 import os
+import time
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from sandlot_guest.wakefulness import Wakefulness
 
 MAX_RUNNING = 128
 MAX_REMEMBERED = 1024
+_LATEST_START_S = 0.05
 
 
 class Commands:
@@ -42,15 +44,22 @@ class Commands:
         self._ended: deque[bytes] = deque()
 
     def start(self, connection: Connection, fields: list[bytes]) -> None:
-        command_id, fingerprint, flags = fields[:3]
-        command = self._known.get(command_id) or self._launch(fields)
+        command_id, fingerprint, flags = fields[0], fields[1], int(fields[2])
+        known, began_at = self._known.get(command_id), time.monotonic()
+        command = known or self._launch(fields)
         if command.fingerprint != fingerprint:
             message = f"command {shown(command_id)} was started with another request"
             raise Refusal(errors.IDEMPOTENCY_MISMATCH, message)
-        if int(flags) & protocol.FOLLOW:
-            Reader(self._loop, connection, command, [0, 0], follow=True).pump()
-        else:
+        if not flags & protocol.FOLLOW:
             connection.send(DONE_FRAME)
+            return
+        reader = Reader(self._loop, connection, command, [0, 0], follow=True)
+        host_only_waits = flags & ~protocol.SHELL == protocol.FOLLOW and not command.input
+        if host_only_waits and not (known or command.exit_frame):
+            # A short command lasts about as long as its start, and then needs one answer only.
+            reader.pump_within(min(2 * (time.monotonic() - began_at), _LATEST_START_S))
+        else:
+            reader.pump()
 
     def start_templates_command(self) -> None:
         """Once in each boot. A clone has it running already."""

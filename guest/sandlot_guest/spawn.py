@@ -11,8 +11,8 @@ from sandlot_guest.input import set_size
 from sandlot_guest.output import Outputs
 
 _SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Python ignores these, and a child would inherit that.
-_IGNORED_SIGNALS = (int(signal.SIGPIPE), int(signal.SIGXFSZ))
+# A child would go on ignoring those that Python does. Any that is left out costs a system call.
+_ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _USUAL_SCHEDULING = (os.SCHED_OTHER, os.sched_param(0))
 _EXIT_CODES: dict[int | None, int] = {
     **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), 127),
@@ -79,7 +79,7 @@ def spawn(
                 file_actions=actions,
                 setsid=True,
                 setsigmask=(),
-                setsigdef=_IGNORED_SIGNALS,
+                setsigdef=_ALL_SIGNALS,
                 scheduler=_USUAL_SCHEDULING,
             )
         opened[:] = [] if their_input is None else [their_input]

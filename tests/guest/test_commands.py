@@ -4,15 +4,23 @@ import signal
 import pytest
 
 from sandlot_guest.commands import MAX_REMEMBERED, MAX_RUNNING
-from sandlot_shared.calls import AttachCommand, Exit, SignalCommand
+from sandlot_shared.calls import AttachCommand, Done, Exit, SignalCommand
 from sandlot_shared.errors import Code
 from sandlot_shared.wire import TerminalSize
-from tests.guest.support import collect, refused
+from tests.guest.support import collect, command, refused
 
 
 async def test_streams_and_exit_code_arrive_apart(guest):
     result = await guest.run("echo out >/dev/stdout; echo err >/dev/stderr; exit 3")
     assert (result.stdout, result.stderr, result.last) == (b"out\n", b"err\n", Exit("exited", 3))
+
+
+async def test_a_command_that_stays_silent_is_said_to_have_started(guest):
+    call = command(argv=["sleep", "600"])
+    answers = guest.agent.call(call)
+    assert await anext(answers) == Done()
+    await guest.ask(SignalCommand(call.id, signal.SIGKILL))
+    assert (await collect(answers)).last == Exit("signaled", 137)
 
 
 async def test_output_is_each_commands_own_whoever_ran_before(guest):
