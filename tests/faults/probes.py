@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import asyncpg
 import nats
@@ -40,7 +40,9 @@ def frozen(stack, name):
         yield
     finally:
         if stack.pid(name) == pid:
-            os.kill(pid, signal.SIGCONT)
+            # One that was killed meanwhile is gone a moment before the roster says so.
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager
