@@ -11,7 +11,8 @@ from sandlot_guest.input import set_size
 from sandlot_guest.output import Outputs
 
 _SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# A child would go on ignoring those that Python does. Any that is left out costs a system call.
+# A child would go on ignoring those that Python does. glibc 2.36 resets the others too, but asks
+# the kernel about each first.
 _ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _USUAL_SCHEDULING = (os.SCHED_OTHER, os.sched_param(0))
 _EXIT_CODES: dict[int | None, int] = {
