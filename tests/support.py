@@ -2,8 +2,9 @@
 
 import json
 import os
+import signal
 import ssl
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 # For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
@@ -11,6 +12,15 @@ DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 def count(ci, soak):
     return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def vmm_pids(stack):

@@ -11,6 +11,7 @@ from tests.egress.conftest import Box
 from tests.egress.internet import OTHER, SHARED
 from tests.stack_fixtures import eventually
 from tests.state.workspace import empty_shelf
+from tests.support import stopped
 
 S = repr(SHARED)
 
@@ -102,14 +103,11 @@ def test_nothing_passes_while_the_gateway_is_down(new_box, internet, stack):
     )
     box.sh("cat > /run/ask", stdin=attempts, user="root")
     # Stopped, the worker starts no other gateway.
-    os.kill(worker, signal.SIGSTOP)
-    try:
+    with stopped(worker):
         os.kill(gateway, signal.SIGKILL)
         internet.seen.clear()
         time.sleep(5)
         assert internet.seen == []
-    finally:
-        os.kill(worker, signal.SIGCONT)
     assert box.sh("cat /run/tell > /dev/null; cat /run/during") == "ConnectionRefusedErrorclosed"
     eventually(check_only_allowed_is_reached_again)(box, internet)
 

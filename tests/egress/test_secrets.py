@@ -1,6 +1,4 @@
 import base64
-import os
-import signal
 import subprocess
 import uuid
 
@@ -8,6 +6,7 @@ import pytest
 
 from tests.api_fixtures import Api, refused
 from tests.egress.internet import OTHER, SHARED
+from tests.support import stopped
 
 S = repr(SHARED)
 RULE = {"host": "allowed.test", "secret": "key", "header": "X-Key"}
@@ -73,11 +72,8 @@ def test_the_last_value_serves_while_the_scheduler_is_away(new_box, internet, st
     box = new_box(allow=["allowed.test"], inject=[RULE])
     attempt = f"https({S}, 'allowed.test')"
     headers_seen(internet, box, attempt)
-    os.kill(scheduler := stack.pid("scheduler"), signal.SIGSTOP)
-    try:
+    with stopped(stack.pid("scheduler")):
         assert headers_seen(internet, box, attempt)["X-Key"] == value
-    finally:
-        os.kill(scheduler, signal.SIGCONT)
 
 
 def test_a_secret_is_in_no_guest_snapshot_event_or_log(api, new_box, internet, store, stack):

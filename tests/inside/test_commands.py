@@ -1,7 +1,6 @@
 import hashlib
 import json
 import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +12,7 @@ from websockets.sync.client import connect
 
 from sandlot import Client, ConflictError, InvalidRequestError, Sandbox, TerminalSize
 from tests.stack_fixtures import eventually
-from tests.support import count, vmm_pids
+from tests.support import count, stopped, vmm_pids
 
 MIB = 2**20
 
@@ -101,14 +100,11 @@ def test_history_has_each_start_and_exit_once_and_no_argument(own_box):
 @pytest.mark.parametrize("script", ["exit 5", "sleep 2; exit 5"])
 def test_history_has_a_command_whose_caller_left_before_its_start(own_box, stack, api, script):
     (vmm,) = vmm_pids(stack)[own_box.id]
-    os.kill(vmm, signal.SIGSTOP)
-    try:
+    with stopped(vmm):
         with pytest.raises(httpx.ReadTimeout):
             path = f"/v1/sandboxes/{own_box.id}/commands?wait=60"
             api.post(path, json={"shell": script}, timeout=2)
         time.sleep(1)
-    finally:
-        os.kill(vmm, signal.SIGCONT)
 
     @eventually
     def history():
