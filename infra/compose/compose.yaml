@@ -59,6 +59,8 @@ services:
       - -ip=s3
       - -ip.bind=0.0.0.0
       - -s3
+      # With the default, its parts reconnect as they start, and a race can leave 4.18 spinning.
+      - -master.port.grpc=19334
       - -master.telemetry=false
       - -master.volumeSizeLimitMB=1024
       - -volume.max=0
@@ -80,6 +82,12 @@ services:
         http = httpx.Client(transport=httpx.HTTPTransport(retries=9), timeout=60)
         if (answer := http.post("http://s3:8888/buckets/sandlot/")).status_code != 409:
             answer.raise_for_status()
+        # For 15 s after its start it holds writes back, which is longer than a snapshot waits.
+        # Only the very first, which makes a volume, passes at once.
+        probe = "http://s3:8888/buckets/sandlot/probe"
+        for _ in range(2):
+            http.put(probe, content=bytes(4096)).raise_for_status()
+        http.delete(probe).raise_for_status()
     networks: [store]
     depends_on:
       s3: {condition: service_started}
