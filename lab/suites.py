@@ -17,9 +17,6 @@ from pathlib import Path
 # Time for fixtures to stop their stacks and VMs, after an interrupt.
 CLEAN_UP_S = 120
 
-# Others that happen to be installed would only be slow to load.
-_PLUGINS = ("-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", "-p", "no:cacheprovider")
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,18 +38,15 @@ def run_suites(plan: Plan) -> Iterator[Outcome]:
     for vmm, program in plan.programs.items():
         version = _version_of(program)
         print(f"\nlab: testing {vmm} {version} with KVM on Linux {os.uname().release}", flush=True)
-        environ = os.environ | {
-            "SANDLOT_VMM": vmm,
-            "SANDLOT_ACCELERATOR": "kvm",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-        }
+        environ = os.environ | {"SANDLOT_VMM": vmm, "SANDLOT_ACCELERATOR": "kvm"}
         if firecracker := plan.programs.get("firecracker"):
             environ["SANDLOT_FIRECRACKER_DIR"] = str(Path(firecracker).parent)
         yield Outcome(vmm, version, _run_pytest(plan, environ))
 
 
 def _run_pytest(plan: Plan, environ: dict[str, str]) -> str | None:
-    command = [sys.executable, "-u", "-m", "pytest", *_PLUGINS, *plan.pytest_arguments]
+    options = ["-p", "no:cacheprovider", *plan.pytest_arguments]
+    command = [sys.executable, "-u", "-m", "pytest", *options]
     # In its own session it gets one interrupt, from us. A second would cut its clean-up short.
     pytest = subprocess.Popen(command, env=environ, start_new_session=True)
     try:
