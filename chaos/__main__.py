@@ -24,6 +24,7 @@ _SHOWN = 5
 def main(
     seed: int = 1,
     faults: int = 200,
+    workers: int = 3,
     only: list[str] | None = None,
     without: Literal["lease", "reservations"] | None = None,
 ) -> None:
@@ -33,6 +34,8 @@ def main(
     ----------
     seed
         Decides the faults and each client's steps, but not how they interleave.
+    workers
+        How many there are at once. Each has two slots, and clients ask for all but one of them.
     only
         Inflict only this kind of fault. May be repeated.
     without
@@ -42,13 +45,15 @@ def main(
     known = (*fault_kinds.SHORT, *fault_kinds.LONG)
     if unknown := set(only or ()) - set(known):
         sys.exit(f"there is no fault {min(unknown)}; there is {', '.join(known)}")
+    if workers < 2:
+        sys.exit("--workers must be 2 or more, so that a sandbox has somewhere to move")
     kinds, environ = fault_kinds.schedule(Random(seed), faults, only or known), {}
     if without:
         paths = (str(Path(__file__).with_name("sabotage")), os.environ.get("PYTHONPATH"))
         environ = {"SANDLOT_CHAOS_WITHOUT": without, "PYTHONPATH": ":".join(filter(None, paths))}
     folder = Path(tempfile.mkdtemp(prefix="sandlot-chaos-", dir="/var/tmp"))
     print(f"If the run fails, its logs stay in {folder}", flush=True)
-    with running_fleet(folder, workers=3, slots=2, environ=environ) as fleet:
+    with running_fleet(folder, workers, slots=2, environ=environ) as fleet:
         evidence, inflicted = asyncio.run(run(fleet, seed, kinds))
     (folder / "history").write_text("\n".join(map(repr, evidence.history)))
     if not _report(evidence, inflicted):

@@ -3,7 +3,6 @@ an api and a scheduler each, and workers that come in through `sandlot join`.
 """
 
 import itertools
-import json
 import os
 import shutil
 import signal
@@ -19,14 +18,17 @@ from msgspec.structs import replace
 
 from chaos.hosts import HUB, NETWORK, Daemon, Host, bridged, send
 from sandlot_cli.stack import nats_server, postgres
+from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.plan import python_environ
 from sandlot_cli.stack.processes import FOLDER, NATS_USER, Program
 from sandlot_shared import keys
 from sandlot_shared.bus import accounts, subjects
 from sandlot_shared.egress import authority
 from sandlot_shared.settings import ControlSettings, load, variable_name
+from sandlot_shared.store.workers import list_workers
+from tests.head_start import copy_empty_cluster, share_volume
 from tests.s3_fixtures import S3Server
-from tests.stack_fixtures import Stack, eventually
+from tests.stack_fixtures import Stack, eventually, with_store
 from tests.support import DIRECT, vmm_pids
 
 REGION = "fleet"
@@ -109,6 +111,11 @@ class Fleet:
             k: v for k, v in self.bucket.items() if k.startswith("AWS_")
         } | self._extra
         self._cleanup.enter_context(stack)
+        # The first makes its own base, so that sandboxes move between workers whose bases differ.
+        if self.workers:
+            stack.data_dir.mkdir()
+            DataFolder(stack.data_dir).claim(host.name)
+            share_volume(stack.data_dir, stack.after_down)
         invitation = self.admin("invite", host.name).stdout
         place = ("--listen", f"{host.address}:0", "--data-dir", stack.data_dir)
         with host.entered():
@@ -136,8 +143,8 @@ class Fleet:
         self.postgres.revive()
         for url in self.urls:
             assert httpx.get(f"{url}/readyz", **DIRECT).is_success
-        listed = json.loads(self.admin("workers", "--json").stdout)
-        assert {each.id for each in self.workers} <= {each["id"] for each in listed if each["live"]}
+        listed = with_store(self.settings, list_workers)
+        assert {each.id for each in self.workers} <= {each.id for each in listed if each.live}
 
     def _host(self, name):
         self.hosts.append(host := Host(name, next(self._numbers)))
@@ -151,7 +158,7 @@ class Fleet:
         return daemon
 
     def _start_postgres(self):
-        host, cluster = self._host("database"), self.folder / "postgres"
+        host, cluster = self._host("database"), copy_empty_cluster(self.folder / "postgres")
         program = postgres.prepare(cluster, self.folder / "socket")
         with (cluster / "pg_hba.conf").open("a") as access:
             access.write(f"host all sandlot {NETWORK} trust\n")

@@ -15,7 +15,7 @@ from chaos.workload import Client, Notes
 from sandlot_shared.store import history, open_store, projections, sandboxes, tenants
 from tests.store.samples import projection_rows
 
-_CLIENTS, _SUBSCRIBERS, _FAULTS_AT_ONCE = 5, 2, 2
+_SUBSCRIBERS, _FAULTS_AT_ONCE = 2, 2
 _WARM_UP_S = 8
 _SETTLING_S = 150
 
@@ -23,6 +23,7 @@ _SETTLING_S = 150
 async def run(fleet, seed, kinds):
     """Returns the evidence, and how often each fault was inflicted."""
     notes, stop = Notes(), asyncio.Event()
+    users = len(fleet.workers) * fleet.slots - 1
     headers = {"Authorization": f"Bearer {fleet.api_key}"}
     with beacons.listening() as seen:
         async with (
@@ -32,10 +33,10 @@ async def run(fleet, seed, kinds):
         ):
             clients = [
                 Client(fleet, http, notes, Random(f"{seed} client {number}"))
-                for number in range(_CLIENTS + _SUBSCRIBERS)
+                for number in range(users + _SUBSCRIBERS)
             ]
-            working = [tasks.create_task(each.run(stop)) for each in clients[:_CLIENTS]]
-            subscribed = [tasks.create_task(each.subscribe()) for each in clients[_CLIENTS:]]
+            working = [tasks.create_task(each.run(stop)) for each in clients[:users]]
+            subscribed = [tasks.create_task(each.subscribe()) for each in clients[users:]]
             await asyncio.sleep(_WARM_UP_S)
             inflictor = faults.Faults(fleet, wiretap.replay)
             await _inflict(inflictor, kinds, seed)

@@ -1,6 +1,8 @@
-"""Spares a stack what is alike in each: the guest image's copy, a base snapshot, and their upload.
+"""Spares a stack what is alike in each: the guest image's copy, a base snapshot, their upload, and
+an empty PostgreSQL cluster.
 
-One real stack makes these for the whole run. The others get reflinks, in a folder on its volume.
+Each is made once for the whole run, by the code that makes it for a user. Outside pytest there is
+nothing to share, and every stack makes its own.
 """
 
 import fcntl
@@ -11,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from sandlot import Sandbox
+from sandlot_cli.stack import postgres
 from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_shared.settings import HostSettings
 from sandlot_worker.host.volume import mount_volume, unmount_volume
@@ -29,32 +32,49 @@ def pytest_configure(config):
 
 def give_head_start(stack):
     """Before its first start."""
-    first, folder = _first_data_folder(type(stack)), DataFolder(stack.data_dir)
-    theirs, ours = _layout(first.path), _layout(folder.path)
+    first, folder = DataFolder(_made_once("data", _make_data_folder)), DataFolder(stack.data_dir)
     folder.path.mkdir()
     folder.claim()
-    ours.root.mkdir(mode=0o700)
-    volume = stack.after_down.enter_context(tempfile.TemporaryDirectory(dir=theirs.volume))
-    ours.volume.symlink_to(volume)
-    subprocess.run(["cp", "-a", "--reflink", theirs.images, theirs.bases, volume], check=True)
+    share_volume(folder.path, stack.after_down)
+    if "SANDLOT_DATABASE_URL" not in stack.environ:
+        copy_empty_cluster(folder.postgres)
     # The base trusts the root certificate that follows from this key.
     shutil.copy(first.encryption_key, folder.encryption_key)
     shutil.copytree(first.snapshots / "public", folder.snapshots / "public")
 
 
-def _first_data_folder(new_stack):
-    home = Path(os.environ[_HOME_VARIABLE])
-    layout = _layout(home / "data")
-    with (home / "lock").open("w") as lock:
+def share_volume(data_dir, cleanup):
+    """Gives a new worker a folder on the first stack's volume, with its image and its base."""
+    if _HOME_VARIABLE in os.environ:
+        theirs, ours = _layout(_made_once("data", _make_data_folder)), _layout(data_dir)
+        ours.root.mkdir(mode=0o700)
+        volume = cleanup.enter_context(tempfile.TemporaryDirectory(dir=theirs.volume))
+        ours.volume.symlink_to(volume)
+        subprocess.run(["cp", "-a", "--reflink", theirs.images, theirs.bases, volume], check=True)
+
+
+def copy_empty_cluster(target):
+    """Returns `target`, for `postgres.prepare`."""
+    if _HOME_VARIABLE in os.environ:
+        empty = _made_once("postgres", lambda path: postgres.prepare(path, path.parent / "socket"))
+        subprocess.run(["cp", "-a", empty, target], check=True)
+    return target
+
+
+def _made_once(name, make):
+    path = Path(os.environ[_HOME_VARIABLE], name)
+    with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (home / "ready").exists():
-            _store_one_sandbox(new_stack(data_name=home / "data"))
-            mount_volume(layout.volume, layout.volume_image, HostSettings().volume_gib)
-            (home / "ready").touch()
-    return DataFolder(home / "data")
+        if not path.with_suffix(".ready").exists():
+            make(path)
+            path.with_suffix(".ready").touch()
+    return path
 
 
-def _store_one_sandbox(stack):
+def _make_data_folder(path):
+    from tests.stack_fixtures import Stack  # which imports this module
+
+    stack = Stack(data_name=path)
     try:
         stack.up()
         with stack.client() as client, Sandbox.create(client=client) as box:
@@ -62,6 +82,8 @@ def _store_one_sandbox(stack):
     finally:
         stack.down(force=True)
         shutil.rmtree(stack.folder)
+    layout = _layout(path)
+    mount_volume(layout.volume, layout.volume_image, HostSettings().volume_gib)
 
 
 def _remove(home):

@@ -27,6 +27,7 @@ from sandlot_shared.bus import subjects
 from sandlot_shared.bus.accounts import issue_credentials, new_account_seed, server_trust
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.settings import ServiceSettings
+from tests.head_start import copy_empty_cluster
 
 POSTGRES_IMAGE = "postgres:15-alpine"
 NATS_IMAGE = "nats:2.10-alpine"
@@ -129,7 +130,7 @@ def _in_containers(folder, seed):
 def _from_binaries(folder, seed):
     port = free_port()
     programs = [
-        postgres.prepare(folder / "postgres", folder / "socket"),
+        postgres.prepare(copy_empty_cluster(folder / "postgres"), folder / "socket"),
         nats_server.prepare(folder / "nats", port, seed),
     ]
     with ExitStack() as cleanup:

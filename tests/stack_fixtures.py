@@ -124,6 +124,20 @@ def _read(path):
         return ""
 
 
+def with_store(settings, work):
+    """In a thread of its own, so that async tests can call it too."""
+
+    async def run():
+        store = await open_store(settings.database_url, settings.region)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, run()).result()
+
+
 class Stack:
     """One stack in a temporary folder. `settings` are variables: `worker_slots=2` and the like."""
 
@@ -148,7 +162,8 @@ class Stack:
 
     def __exit__(self, *_):
         _live_stacks.remove(self)
-        self.down(purge=True)
+        if self.data_dir.exists() or footprint(self.data_dir):
+            self.down(purge=True)
         self.after_down.close()
         shutil.rmtree(self.folder)
 
@@ -188,17 +203,7 @@ class Stack:
         return Client(self.url, self.api_key)
 
     def with_store(self, work):
-        """In a thread of its own, so that async tests can call it too."""
-
-        async def run():
-            store = await open_store(self.settings.database_url, self.settings.region)
-            try:
-                return await work(store)
-            finally:
-                await store.close()
-
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, run()).result()
+        return with_store(self.settings, work)
 
     def new_tenant(self, name):
         """Returns its key."""

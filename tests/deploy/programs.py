@@ -21,6 +21,7 @@ from sandlot_cli.stack.processes import SYSTEM_PATH, Program
 from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.machines import release_host
 from scripts.tools import ensure_tool
+from tests.head_start import copy_empty_cluster, share_volume
 from tests.stack_fixtures import eventually
 from tests.support import DIRECT
 
@@ -58,8 +59,10 @@ class Site:
         (folder := self.folder / name).mkdir(parents=True, exist_ok=True)
         return folder
 
-    def data_folder(self, name):
+    def data_folder(self, name, from_nothing=False):
         folder = self.new_folder(name)
+        if not from_nothing:
+            share_volume(folder, self.cleanup)
         self.cleanup.callback(release_host, HostSettings(data_dir=str(folder)))
         return folder
 
@@ -85,7 +88,8 @@ class Site:
         return output
 
     def start_postgres(self, host):
-        program = postgres.prepare(cluster := self.folder / "postgres", self.folder / "socket")
+        cluster = copy_empty_cluster(self.folder / "postgres")
+        program = postgres.prepare(cluster, self.folder / "socket")
         with (cluster / "pg_hba.conf").open("a") as access:
             access.write("host all sandlot all trust\n")
         program.argv.append("--listen_addresses=*")

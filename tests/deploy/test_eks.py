@@ -40,8 +40,8 @@ def test_the_examples_are_valid(tofu, example):
     assert json.loads(tofu(example, "validate", "-json"))["diagnostics"] == []
 
 
-def test_the_module_applies_to_mocks_and_the_chart_takes_its_values(tofu):
-    tofu("region", "fmt", "-check", "-recursive", "..")
+def test_the_module_applies_to_mocks_and_the_chart_takes_its_values(tofu, tmp_path):
+    tool("tofu", "fmt", "-check", "-recursive", INFRA / "eks", env={"HOME": str(tmp_path)})
     lines = map(json.loads, tofu("region", "test", "-json", "-verbose").splitlines())
     (state,) = (each["test_state"] for each in lines if "test_state" in each)
     made = {each["type"]: each["values"] for each in state["values"]["root_module"]["resources"]}

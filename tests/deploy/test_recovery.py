@@ -7,6 +7,7 @@ from sandlot import Client, Sandbox
 from sandlot_cli.stack import postgres
 from sandlot_shared import keys
 from sandlot_shared.store import rekeying
+from tests.head_start import give_head_start
 from tests.stack_fixtures import Stack, settings_on
 
 
@@ -25,6 +26,7 @@ def test_a_dump_the_key_and_the_bucket_give_all_back_and_then_the_key_is_replace
     dump, old_key, new_key = (tmp_path / each for each in ("dump", "old.key", "new.key"))
     with Stack(**settings) as lost:
         lost.environ |= bucket
+        give_head_start(lost)
         lost.up()
         with lost.client() as client:
             box = Sandbox.create(client=client, env={"SECRET": "sealed"})

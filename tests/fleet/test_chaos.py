@@ -16,8 +16,8 @@ LATER = datetime(2031, 1, 1, tzinfo=UTC).timestamp()
 
 
 def test_every_kind_of_fault_once():
-    count = len(faults.SHORT) + len(faults.LONG)
-    argv = [sys.executable, "-m", "chaos", "--seed=1", f"--faults={count}"]
+    kinds = len(faults.SHORT) + len(faults.LONG)
+    argv = [sys.executable, "-m", "chaos", "--seed=1", f"--faults={kinds}", "--workers=2"]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("\nok ") == len(checker.CHECKS)

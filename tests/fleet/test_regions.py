@@ -13,6 +13,7 @@ from chaos.hosts import frozen
 from sandlot import Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.runtime import Runtime
 from tests.api_fixtures import Api, refused
+from tests.head_start import give_head_start
 from tests.stack_fixtures import Stack, eventually, footprint
 from tests.support import DIRECT
 
@@ -20,6 +21,7 @@ from tests.support import DIRECT
 @pytest.fixture(scope="module")
 def stack():
     with Stack() as both:
+        give_head_start(both)
         both.up("--regions", "eu,us")
         both.us_dir = both.data_dir / "regions/us"
         variables = json.loads(both.cli("env", "--json", "--data-dir", both.us_dir).stdout)

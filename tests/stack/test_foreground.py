@@ -14,6 +14,7 @@ from tests.stack_fixtures import Stack, footprint, settings_on
 @pytest.fixture(scope="module")
 def outside(servers):
     with Stack(listen="127.0.0.1:0", pool_size=0, **settings_on(servers)) as stack:
+        give_head_start(stack)
         yield stack
 
 

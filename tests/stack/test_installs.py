@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.head_start import give_head_start
 from tests.stack_fixtures import Stack
 
 CHECKOUT = Path(__file__).parents[2]
 GIT = ["git", "-c", "commit.gpgsign=false"]
 AUTHOR = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+SERVICES = ", ".join(
+    f"sandlot_{each}.main" for each in ("api", "cli", "scheduler", "snapshotter", "worker")
+)
 
 
 def run(*argv, **options):
@@ -49,7 +53,7 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
     venv = folder / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    options = ["--constraint", source / "constraints.txt"]
+    options = ["--constraint", source / "constraints.txt", "--no-compile"]
     if package is as_git_url:
         # The wheel's test shows that the dependencies are complete. This one borrows them.
         (site_packages,) = venv.glob("lib/*/site-packages")
@@ -57,8 +61,12 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
         options = ["--no-deps", "--ignore-installed"]
     run(*pip, "install", *options, package(source), umask=0o022)
     shutil.rmtree(source)
+    # Compiles what the services import, which is a small part of what pip would.
+    run(venv / "bin/python", "-I", "-c", f"import {SERVICES}", umask=0o022)
 
     with Stack(command=[venv / "bin/sandlot"]) as stack:
+        if package is as_git_url:
+            give_head_start(stack)
         said = stack.up("--install-deps").stdout
         assert stack.cli("run", "--", "uname", "-a").stdout.startswith("Linux ")
         as_root = Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
