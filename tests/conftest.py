@@ -14,12 +14,14 @@ pytest_plugins = [
 
 # A folder's tests share a stack, and so run in one process. In these, each file has its own.
 _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
-# These begin first, so that none of them is still running alone at the end.
+# These begin first, so that none of them is still running alone at the end. A process takes a
+# group of one or two tests together with the next, so those stand earlier, and apart.
 _LONGEST_FIRST = (
-    *("e2b", "state", "egress", "test_chaos", "machines", "templates", "test_fleet", "history"),
-    *("guest", "snapshotter", "inside", "client", "contract", "test_regions", "test_installs"),
-    *("vmm", "test_helm", "faults", "cli", "test_recovery", "test_eks", "api", "test_down_and_up"),
-    *("test_private_stack", "test_install_firecracker", "test_refusals", "test_foreground"),
+    *("state", "e2b", "egress", "machines", "test_chaos", "templates", "snapshotter", "test_fleet"),
+    *("test_helm", "inside", "test_recovery", "guest", "test_installs", "history", "test_eks"),
+    *("vmm", "test_compose", "client", "test_systemd", "contract", "test_whole_pass", "faults"),
+    *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
+    *("test_refusals", "test_install_firecracker", "store", "lifecycle"),
 )
 
 

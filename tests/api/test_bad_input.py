@@ -13,8 +13,7 @@ UNSATISFIABLE = (422, "unsatisfiable")
 @pytest.fixture(scope="module")
 def api(stack):
     """As a tenant of its own, whose whole history is one create."""
-    stack.cli("admin", "tenant", "create", "careless")
-    with Api(stack, stack.cli("admin", "key", "create", "careless").stdout.strip()) as client:
+    with Api(stack, stack.new_tenant("careless")) as client:
         client.create(name="box")
         yield client
 

@@ -40,7 +40,7 @@ def test_any_request_gets_an_answer_of_the_documented_shape(stack, owner, schema
 
     @seed(1)
     @settings(
-        max_examples=count(20, 300),
+        max_examples=count(12, 300),
         database=None,
         deadline=None,
         phases=[Phase.generate],

@@ -6,6 +6,9 @@ from tests.api_fixtures import WAIT, Api, succeeded
 from tests.egress.internet import small_internet
 from tests.stack_fixtures import running_stack
 
+# The shell starts no program for this, which would cost an emulated guest more than the answer.
+ASK_THE_PROBE = 'printf %s "$ASK" > /run/ask; printf %s "$(< /run/tell)"'
+
 
 @pytest.fixture(scope="package")
 def internet(tmp_path_factory):
@@ -28,7 +31,7 @@ class Box:
         return self.api.output(self.id, script, **options)
 
     def probe(self, expression):
-        return self.sh("cat > /run/ask; cat /run/tell", stdin=expression, user="root")
+        return self.sh(ASK_THE_PROBE, env={"ASK": expression}, user="root")
 
     def put(self, path, content):
         place = {"path": path, "user": "root"}

@@ -33,11 +33,15 @@ def put_files(box, files):
 
 def test_curl_passes_bodies_untouched(box):
     digest = box.sh("head -c 3M /dev/urandom > blob; sha256sum < blob").split()[0]
-    for framing in ("", "-H 'Transfer-Encoding: chunked'"):
-        answer = box.sh(f"curl -fsS {framing} -T blob https://allowed.test/up")
-        assert json.loads(answer)["body"] == digest
+    # One curl for all three, which then reads its root certificates once.
+    upload = "-fsS -T blob https://allowed.test/up"
+    chunked = "-H 'Transfer-Encoding: chunked'"
+    download = "-fsS -o big https://allowed.test/big/8"
+    box.sh(f"curl {upload} -o plain --next {upload} {chunked} -o chunked --next {download}")
+    for answer in ("plain", "chunked"):
+        assert json.loads(box.sh(f"cat {answer}"))["body"] == digest
     expected = hashlib.sha256(bytes(range(256)) * 4096 * 8).hexdigest()
-    assert box.sh("curl -fsS https://allowed.test/big/8 | sha256sum").startswith(expected)
+    assert box.sh("sha256sum big").startswith(expected)
 
 
 def test_git_clones_and_pushes_with_a_secret_that_it_never_sees(api, box, internet):
@@ -78,14 +82,15 @@ def test_node_trusts_the_gateway(box):
     libraries = map(
         Path, re.findall(r"=> (\S+)", subprocess.check_output(["ldd", node], text=True))
     )
-    own = {
-        f"lib/{each.name}": each for each in libraries if each.is_relative_to(node.parent.parent)
-    }
-    put_files(box, {"bin/node": node, **own})
+    box.put("/opt/bin/node", node.read_bytes())
+    for each in libraries:
+        if each.is_relative_to(node.parent.parent):
+            box.put(f"/opt/lib/{each.name}", each.read_bytes())
+    box.sh("chmod +x /opt/bin/node", user="root")
     program = (
         "require('https').get('https://allowed.test/', r => console.log(r.resume().statusCode))"
     )
-    assert box.sh("bin/node", stdin=program) == "200"
+    assert box.sh("/opt/bin/node", stdin=program) == "200"
 
 
 def test_the_cli_says_what_to_allow(stack):

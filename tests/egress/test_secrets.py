@@ -87,7 +87,8 @@ def test_a_secret_is_in_no_guest_snapshot_event_or_log(api, new_box, internet, s
         # Of the volume, the layers: the guest's whole memory, as it is.
         places = [*stack.data_dir.glob("worker/volume/shelf/ly*/memory")]
         places += [stack.data_dir / name for name in ("logs", "postgres", "nats", "worker/records")]
-        found = subprocess.run(["grep", "-rlaF", text, *places], capture_output=True, text=True)
+        # With -z, grep skips the files' holes.
+        found = subprocess.run(["grep", "-rlzF", text, *places], capture_output=True, text=True)
         assert found.returncode < 2, found.stderr
         return found.stdout
 
@@ -98,8 +99,7 @@ def test_a_secret_is_in_no_guest_snapshot_event_or_log(api, new_box, internet, s
 
 def test_secrets_are_a_tenants_own(api, stack, store):
     store()
-    stack.cli("admin", "tenant", "create", "stranger")
-    with Api(stack, stack.cli("admin", "key", "create", "stranger").stdout.strip()) as stranger:
+    with Api(stack, stack.new_tenant("stranger")) as stranger:
         assert stranger.get("/v1/secrets").json()["items"] == []
         refused(stranger.delete("/v1/secrets/key"), 404, "not_found")
         network = {"mode": "public", "inject": [RULE]}

@@ -7,7 +7,7 @@ from unittest.mock import ANY
 import pytest
 
 from tests.api_fixtures import Api
-from tests.egress.conftest import Box
+from tests.egress.conftest import ASK_THE_PROBE, Box
 from tests.egress.internet import CLOSED, OTHER, OWN, RESOLVER, SHARED
 from tests.stack_fixtures import eventually
 
@@ -232,7 +232,7 @@ def test_denied(boxes, internet, name):
     box = boxes[case.policy]
     internet.seen.clear()
 
-    command = box.api.run(box.id, "cat > /run/ask; cat /run/tell", stdin=case.attempt, user="root")
+    command = box.api.run(box.id, ASK_THE_PROBE, env={"ASK": case.attempt}, user="root")
     assert case.result in command["stdout"]
     (denial,) = command["denied"]
     assert case.rule in denial["rule"]

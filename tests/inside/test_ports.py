@@ -48,8 +48,7 @@ def socket_to(url, **options):
 def test_a_port_is_private_until_it_is_made_public(site, stack, own_box):
     url, link = site.port(3000).url, site.link(3000).url
     assert url == f"http://3000-{site.id}.localhost:{httpx.URL(stack.url).port}"
-    stack.cli("admin", "tenant", "create", "visitor")
-    strangers = stack.cli("admin", "key", "create", "visitor").stdout.strip()
+    strangers = stack.new_tenant("visitor")
     for closed in (
         fetch(url),
         fetch(url, headers={"X-Sandlot-Key": strangers}),

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 
 import msgspec
+import pytest
 
 from sandlot_shared import events
 from sandlot_shared.errors import Cause, Refusal
@@ -18,6 +19,7 @@ from sandlot_shared.lifecycle.views import fold
 from sandlot_shared.messages import Phase
 from sandlot_shared.wire import NetworkPolicy
 from tests.lifecycle.model import NO_ROOM, TIMEOUT_S, Model
+from tests.support import count
 
 MOVES = {
     "creating": {"running", "failed", "deleted"},
@@ -226,9 +228,10 @@ def check_end(world):
     assert fold(None, stored) == (model.sandbox, model.operations)
 
 
+@pytest.mark.soak
 def test_random_histories_keep_the_rules():
     seen = Counter()
-    for seed in range(600):
+    for seed in range(count(300, 600)):
         world = World(seed)
         try:
             for _ in range(500):

@@ -9,8 +9,9 @@ from sandlot_worker.host.namespaces import inside
 from sandlot_worker.host.programs import run_program
 from tests.vm_fixtures import output_of
 
+# An emulated guest takes longer to import `site` and `socket` than to do all the rest.
 PROBE = """
-import socket, sys
+import _socket as socket, sys
 kind, address, port = sys.argv[1:]
 probe = socket.socket(type=getattr(socket, kind))
 probe.settimeout(20)
@@ -29,7 +30,7 @@ except OSError:
 
 async def probe(machine, address, port, kind="SOCK_STREAM"):
     return await output_of(
-        machine.agent, f"python3 - {kind} {address} {port}", stdin=PROBE.encode()
+        machine.agent, f"python3 -S - {kind} {address} {port}", stdin=PROBE.encode()
     )
 
 

@@ -14,17 +14,19 @@ from sandlot_worker.host.network import Network
 from sandlot_worker.host.programs import HostError
 from sandlot_worker.machines import starter
 from tests.machines.footprint import footprint, is_alive
+from tests.support import count
 from tests.vm_fixtures import eventually, new_sandbox_id, output_of
 
 IDENTITY = "hostname; cat /etc/machine-id; head -c 16 /dev/urandom | base64; date +%s.%N"
 
 
+@pytest.mark.soak
 async def test_clones_differ_and_know_the_time(launch, fill_pool, monkeypatch):
     monkeypatch.setattr(requests, "prepare", prepare := Mock(wraps=requests.prepare))
     await fill_pool(2)
     # A rehearsal can stir the generator too, so different draws would not prove this.
     assert prepare.call_args_list.count(call(None, True)) >= 2
-    names = [new_sandbox_id() for _ in range(20)]
+    names = [new_sandbox_id() for _ in range(count(8, 20))]
     machines = await asyncio.gather(*(launch(sandbox_id=name) for name in names))
     assert {machine.source for machine in machines} == {"warm_pool", "base_snapshot"}
     seen = []
@@ -35,7 +37,7 @@ async def test_clones_differ_and_know_the_time(launch, fill_pool, monkeypatch):
         seen.append(identity)
     hostnames, machine_ids, randomness = zip(*seen, strict=True)
     assert list(hostnames) == names
-    assert len(set(machine_ids)) == len(set(randomness)) == 20
+    assert len(set(machine_ids)) == len(set(randomness)) == len(names)
 
 
 async def test_a_new_size_boots_and_earns_a_base_by_its_second_launch(host, launch):

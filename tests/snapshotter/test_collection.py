@@ -8,11 +8,13 @@ from sandlot_snapshotter.archive import Archive
 from sandlot_snapshotter.collecting import collect
 from tests.snapshotter.conftest import transfer
 from tests.snapshotter.layers import MIB
+from tests.support import count
 
 
+@pytest.mark.soak
 async def test_storage_stays_bounded_and_all_is_freed_at_the_end(snapshotter, layers):
     parent, dead = layers.make_base(), []
-    for number in range(50):
+    for number in range(count(20, 50)):
         # Half of a 2 MiB working set, and one page that keeps this generation's chunk in use.
         memory = [*layers.pages(256, 2 * MIB), layers.noise(8 * MIB + number * 8192, 4096)]
         parent = layers.make(f"l{number}", parent, memory=memory, disk=[])

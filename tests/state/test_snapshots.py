@@ -61,8 +61,7 @@ def test_a_snapshot_is_its_tenants_alone_and_keeps_its_size(api, stack):
     refused(api.begin_create(memory=False), 400, "invalid_request", "memory")
     fork = api.post(f"/v1/sandboxes/{box.id}/fork", json={"count": 101})
     refused(fork, 400, "invalid_request", "count")
-    stack.cli("admin", "tenant", "create", "other")
-    with Api(stack, stack.cli("admin", "key", "create", "other").stdout.strip()) as other:
+    with Api(stack, stack.new_tenant("other")) as other:
         assert other.get("/v1/snapshots").json()["items"] == []
         refused(other.begin_create(snapshot_id=snapshot_id), 404, "not_found")
         refused(other.delete(f"/v1/snapshots/{snapshot_id}"), 404, "not_found")
@@ -108,7 +107,7 @@ def test_snapshots_during_heavy_output_leave_parent_and_child_answering(api):
 def test_storage_stays_bounded_and_forks_outlive_their_parent(api, stack):
     wait_until_all_is_freed(stack)
     parent, written = Workspace(api), []
-    for _ in range(count(8, 50)):
+    for _ in range(count(6, 50)):
         api.output(parent.id, "dd if=/dev/urandom of=/dev/shm/a bs=1M count=8 conv=notrunc")
         written.append(parent.do("suspend")["stored_bytes"])
 

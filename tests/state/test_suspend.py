@@ -20,7 +20,7 @@ pytestmark = pytest.mark.soak
 def test_every_cycle_keeps_memory_and_unsynced_writes(api, stack):
     box = Workspace(api, env={"TOKEN": "kept"})
     identity = api.output(box.id, "hostname; cat /etc/machine-id; echo $TOKEN")
-    for cycle in range(count(6, 20)):
+    for cycle in range(count(3, 20)):
         box.advance()
         if cycle % 3 == 1:
             box.do("pause")

@@ -19,7 +19,7 @@ def suspends(box):
 def test_a_silent_command_that_is_waited_on_or_kept_awake_is_activity(api):
     waited_on, kept, paused, doomed = (Workspace(api) for _ in range(4))
     paused.do("pause")
-    detached = {"shell": "until [ -e stop ]; do sleep 0.5; done", "keep_awake": True}
+    detached = {"shell": "mkfifo stop; read < stop", "keep_awake": True}
     api.post(f"/v1/sandboxes/{kept.id}/commands", json=detached).raise_for_status()
     api.patch(f"/v1/sandboxes/{doomed.id}", json={"on_idle": "delete"})
     waited_on.advance()
@@ -28,7 +28,7 @@ def test_a_silent_command_that_is_waited_on_or_kept_awake_is_activity(api):
 
     assert api.output(waited_on.id, "sleep 20; echo done") == "done"
     assert suspends(waited_on) == suspends(kept) == []
-    api.run(kept.id, "touch stop")
+    api.run(kept.id, "echo > stop")
     # Polling their state all the while, which is no activity.
     for box in (waited_on, kept, paused):
         wait_for(box, "suspended")

@@ -132,8 +132,7 @@ def test_a_live_sandbox_and_the_base_template_become_templates(client, stack):
     )
     assert seen == "built\nheld\nuser\n"
 
-    stack.cli("admin", "tenant", "create", "stranger")
-    key = stack.cli("admin", "key", "create", "stranger").stdout.strip()
+    key = stack.new_tenant("stranger")
     with type(client)(stack.url, key) as stranger, pytest.raises(InvalidRequestError):
         Sandbox.create(version, client=stranger)
 

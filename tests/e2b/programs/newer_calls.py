@@ -9,12 +9,14 @@ from e2b import Sandbox, Secret, Template
 from support import fetch, raises, until
 
 EVERYTHING = ["0.0.0.0/0"]
-SERVER = """
-import http.server
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(200); self.end_headers(); self.wfile.write(bytes(self.headers))
-http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
+# Answers with the request's head. An emulated guest would take seconds to import http.server.
+SERVER = r"""
+import socket
+server = socket.create_server(("127.0.0.1", 8000))
+while True:
+    with server.accept()[0] as client, client.makefile("rb") as request:
+        head = b"".join(iter(lambda: request.readline().strip(), b""))
+        client.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + head)
 """
 
 
@@ -64,8 +66,8 @@ async def ports_and_deadlines():
     def serving(**options):
         box = Sandbox.create(**options)
         box.files.write("server.py", SERVER)
-        box.commands.run("python3 server.py", background=True, timeout=0).disconnect()
-        output(box, "until ss -Htln sport = :8000 | grep -q .; do sleep 0.2; done")
+        box.commands.run("python3 -S server.py", background=True, timeout=0).disconnect()
+        output(box, "until ss -Htln sport = :8000 | grep -q .; do sleep 0.5; done")
         return box, f"http://{box.get_host(8000)}"
 
     box, url = serving(lifecycle={"on_timeout": "pause", "auto_resume": True})
