@@ -31,9 +31,7 @@ down: venv
 test: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static \
 		systemd-analyze=systemd
-	@$(AS_ROOT) $(BIN)/python -m scripts.tools
-	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients
-	@$(AS_ROOT) $(BIN)/python -m sandlot_worker.guest_image.science >/dev/null
+	@$(AS_ROOT) $(BIN)/python -m scripts.prepare_tests
 	$(AS_ROOT) $(PYTEST) -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)

@@ -1,0 +1,18 @@
+"""Fills the cache with what the tests need. Each part keeps one CPU busy, so two run at once."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+_LANES = (["sandlot_worker.guest_image.science"], ["scripts.tools", "scripts.e2b_clients"])
+
+
+def _all_succeed(modules: list[str]) -> bool:
+    return not any(
+        subprocess.call([sys.executable, "-m", each], stdout=subprocess.DEVNULL) for each in modules
+    )
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor(len(_LANES)) as threads:
+        sys.exit(not all(threads.map(_all_succeed, _LANES)))
