@@ -59,7 +59,8 @@ services:
       - -ip=s3
       - -ip.bind=0.0.0.0
       - -s3
-      # With the default, its parts reconnect as they start, and a race can leave 4.18 spinning.
+      # At the default port, 4.18's parts spell the master's address in two ways, and so
+      # reconnect as they start. A race there can leave it spinning for good.
       - -master.port.grpc=19334
       - -master.telemetry=false
       - -master.volumeSizeLimitMB=1024
