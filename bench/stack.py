@@ -14,7 +14,7 @@ import tenacity
 from bench.processes import percent_of_a_core
 from sandlot import Client
 from sandlot_shared.settings import variable_name
-from tests.stack_fixtures import footprint
+from tests.stacks import footprint
 
 _QUIET_S = 0.12
 _BUSY_PERCENT = 5

@@ -28,7 +28,7 @@ from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store.workers import list_workers
 from tests.head_start import copy_empty_cluster, share_volume
 from tests.s3_fixtures import S3Server
-from tests.stack_fixtures import Stack, eventually, with_store
+from tests.stacks import Stack, eventually, with_store
 from tests.support import DIRECT, vmm_pids
 
 REGION = "fleet"

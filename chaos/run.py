@@ -23,7 +23,7 @@ _SETTLING_S = 150
 async def run(fleet, seed, kinds):
     """Returns the evidence, and how often each fault was inflicted."""
     notes, stop = Notes(), asyncio.Event()
-    users = len(fleet.workers) * fleet.slots - 1
+    working_count = len(fleet.workers) * fleet.slots - 1
     headers = {"Authorization": f"Bearer {fleet.api_key}"}
     with beacons.listening() as seen:
         async with (
@@ -33,10 +33,10 @@ async def run(fleet, seed, kinds):
         ):
             clients = [
                 Client(fleet, http, notes, Random(f"{seed} client {number}"))
-                for number in range(users + _SUBSCRIBERS)
+                for number in range(working_count + _SUBSCRIBERS)
             ]
-            working = [tasks.create_task(each.run(stop)) for each in clients[:users]]
-            subscribed = [tasks.create_task(each.subscribe()) for each in clients[users:]]
+            working = [tasks.create_task(each.run(stop)) for each in clients[:working_count]]
+            subscribed = [tasks.create_task(each.subscribe()) for each in clients[working_count:]]
             await asyncio.sleep(_WARM_UP_S)
             inflictor = faults.Faults(fleet, wiretap.replay)
             await _inflict(inflictor, kinds, seed)

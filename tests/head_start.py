@@ -1,8 +1,8 @@
 """Spares a stack what is alike in each: the guest image's copy, a base snapshot, their upload, and
 an empty PostgreSQL cluster.
 
-Each is made once for the whole run, by the code that makes it for a user. Outside pytest there is
-nothing to share, and every stack makes its own.
+Each is made once for the whole run, by the code that makes it for a user. `make chaos` runs outside
+pytest, where `share_volume` and `copy_empty_cluster` do nothing.
 """
 
 import fcntl
@@ -18,6 +18,7 @@ from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_shared.settings import HostSettings
 from sandlot_worker.host.volume import mount_volume, unmount_volume
 from sandlot_worker.machines.layout import Layout
+from tests.stacks import Stack
 
 # The processes that run the tests inherit it from the one that starts them.
 _HOME_VARIABLE = "SANDLOT_TEST_HEAD_START"
@@ -72,8 +73,6 @@ def _made_once(name, make):
 
 
 def _make_data_folder(path):
-    from tests.stack_fixtures import Stack  # which imports this module
-
     stack = Stack(data_name=path)
     try:
         stack.up()

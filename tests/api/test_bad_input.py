@@ -4,7 +4,7 @@ import pytest
 
 from sandlot_shared import wire
 from tests.api_fixtures import Api, refused
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 INVALID = (400, "invalid_request")
 UNSATISFIABLE = (422, "unsatisfiable")

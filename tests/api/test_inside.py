@@ -7,7 +7,7 @@ import pytest
 
 from sandlot_api.routes.commands import MAX_TEXT_BYTES
 from tests.api_fixtures import WAIT, refused
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 def stdout_of(events):

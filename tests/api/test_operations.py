@@ -1,6 +1,6 @@
 from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.faults.probes import frozen
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 def test_an_operation_is_accepted_and_polled_by_id(api):

@@ -1,6 +1,7 @@
 from tests.api_fixtures import WAIT, Api, succeeded
 from tests.collector import collector
-from tests.stack_fixtures import eventually, running_stack
+from tests.stack_fixtures import running_stack
+from tests.stacks import eventually
 
 TRACE_ID, CALLER_SPAN_ID = "ab" * 16, "cd" * 8
 

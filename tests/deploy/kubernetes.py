@@ -15,7 +15,7 @@ from sandlot_shared import keys
 from sandlot_shared.egress import authority
 from scripts.tools import ensure_tool
 from tests.deploy.programs import CACHE, INFRA, answers, tool, translated
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 CHART = INFRA / "helm/sandlot"
 _GROUPS = {
@@ -219,7 +219,9 @@ class Release:
             if path.endswith("/data"):
                 node = pod.spec["nodeName"]
                 if node not in self._nodes:
-                    self._nodes[node] = self._site.data_folder(f"nodes/{node}")
+                    self._nodes[node] = self._site.data_folder(
+                        f"nodes/{node}", has_head_start=bool(self._nodes)
+                    )
                 return self._nodes[node]
             return CACHE if path.endswith("/cache") else path
         folder = self._site.new_folder(

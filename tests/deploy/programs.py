@@ -22,7 +22,7 @@ from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.machines import release_host
 from scripts.tools import ensure_tool
 from tests.head_start import copy_empty_cluster, share_volume
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import DIRECT
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -59,9 +59,9 @@ class Site:
         (folder := self.folder / name).mkdir(parents=True, exist_ok=True)
         return folder
 
-    def data_folder(self, name, from_nothing=False):
+    def data_folder(self, name, has_head_start=False):
         folder = self.new_folder(name)
-        if not from_nothing:
+        if has_head_start:
             share_volume(folder, self.cleanup)
         self.cleanup.callback(release_host, HostSettings(data_dir=str(folder)))
         return folder

@@ -18,7 +18,7 @@ from sandlot_shared import keys
 from tests.deploy.kubernetes import CHART, Kubernetes, Release
 from tests.deploy.programs import busy_sandbox, tool
 from tests.s3_fixtures import S3Server
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import DIRECT
 
 LEAST = {"image": "sandlot:1", "databaseSecret": "database", "store": {"url": "s3://bucket"}}

@@ -8,7 +8,7 @@ from sandlot_cli.stack import postgres
 from sandlot_shared import keys
 from sandlot_shared.store import rekeying
 from tests.head_start import give_head_start
-from tests.stack_fixtures import Stack, settings_on
+from tests.stacks import Stack, settings_on
 
 
 def postgresql(program, *arguments):

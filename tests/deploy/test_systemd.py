@@ -40,7 +40,7 @@ def test_a_restart_leaves_vms_running_and_a_shutdown_suspends_them(site):
     places = {
         "/opt/sandlot/bin": BIN,
         "/etc/sandlot": site.new_folder("etc"),
-        "/var/lib/sandlot": site.data_folder("data", from_nothing=True),
+        "/var/lib/sandlot": site.data_folder("data"),
         "/var/lib/sandlot-nats": site.new_folder("nats"),
         "/run/postgresql": site.folder / "socket",
     }

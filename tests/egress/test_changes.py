@@ -9,7 +9,7 @@ from sandlot_worker.gateway.doors import MAX_CONNECTIONS
 from sandlot_worker.gateway.main import UID
 from tests.egress.conftest import Box
 from tests.egress.internet import OTHER, SHARED
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.state.workspace import empty_shelf
 from tests.support import stopped
 

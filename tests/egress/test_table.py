@@ -9,7 +9,7 @@ import pytest
 from tests.api_fixtures import Api
 from tests.egress.conftest import ASK_THE_PROBE, Box
 from tests.egress.internet import CLOSED, OTHER, OWN, RESOLVER, SHARED
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 POLICIES = {
     "none": {},

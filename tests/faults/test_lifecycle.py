@@ -11,7 +11,7 @@ import pytest
 
 from tests.api_fixtures import WAIT, succeeded
 from tests.faults.probes import SLOTS, connected, frozen, guest_answers, slots_used
-from tests.stack_fixtures import eventually, footprint
+from tests.stacks import eventually, footprint
 from tests.support import count, vmm_pids
 
 pytestmark = pytest.mark.soak

@@ -7,7 +7,7 @@ import uuid
 
 from sandlot_shared.store.projections import TABLES
 from tests.faults.probes import connected, frozen
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.store.samples import projection_rows
 from tests.support import vmm_pids
 

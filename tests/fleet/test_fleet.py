@@ -18,7 +18,7 @@ from sandlot_cli.stack.invitation import read_invitation
 from sandlot_shared import keys, link_tls
 from sandlot_shared.settings import split_address
 from tests.api_fixtures import WAIT, Api, refused
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import count
 
 SLOTS = 3

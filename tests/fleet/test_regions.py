@@ -14,7 +14,7 @@ from sandlot import Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.runtime import Runtime
 from tests.api_fixtures import Api, refused
 from tests.head_start import give_head_start
-from tests.stack_fixtures import Stack, eventually, footprint
+from tests.stacks import Stack, eventually, footprint
 from tests.support import DIRECT
 
 

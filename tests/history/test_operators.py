@@ -12,7 +12,7 @@ from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.runtime import Runtime
 from tests.api_fixtures import refused
 from tests.history.conftest import METRICS
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import DIRECT
 
 

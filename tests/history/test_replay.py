@@ -13,7 +13,8 @@ from sandlot_shared.lifecycle.usage import add_usage
 from sandlot_shared.sizes import Size
 from tests.api_fixtures import refused
 from tests.lifecycle.model import Model
-from tests.stack_fixtures import eventually, running_stack
+from tests.stack_fixtures import running_stack
+from tests.stacks import eventually
 
 
 def test_a_sandbox_is_shown_as_of_any_event(client, cli, api):

@@ -22,7 +22,7 @@ from sandlot_shared.store import activity, sandboxes
 from sandlot_shared.subscriptions import Place, cursor_at
 from scripts import event_reference
 from tests.api_fixtures import refused
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 def ids(events):

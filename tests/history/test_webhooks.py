@@ -9,7 +9,7 @@ from sandlot import Sandbox
 from sandlot_scheduler.couriers import backoff
 from tests.api_fixtures import refused
 from tests.history.conftest import OPENED
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from sandlot import Client, ConflictError, InvalidRequestError, Sandbox, TerminalSize
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import count, stopped, vmm_pids
 
 MIB = 2**20

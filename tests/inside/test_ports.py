@@ -19,7 +19,7 @@ from sandlot_shared import calls
 from sandlot_worker.agent import requests
 from sandlot_worker.agent.client import MAX_TUNNELS
 from tests.api_fixtures import refused
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.support import DIRECT
 
 

@@ -8,7 +8,7 @@ import pytest
 from sandlot import Client, Sandbox
 from tests.stack.test_foreground import up_until
 from tests.stack.test_private_stack import kill_supervisor
-from tests.stack_fixtures import footprint
+from tests.stacks import footprint
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.head_start import give_head_start
-from tests.stack_fixtures import Stack, footprint, settings_on
+from tests.stacks import Stack, footprint, settings_on
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +31,11 @@ def up_until(stack, words):
             up.kill()
 
 
-def test_an_interrupted_start_leaves_nothing(outside):
-    with up_until(outside, "Waiting for the worker") as up:
-        up.send_signal(signal.SIGINT)
-    assert not footprint(outside.data_dir)
+def test_an_interrupted_first_start_leaves_nothing(servers):
+    with Stack(listen="127.0.0.1:0", pool_size=0, **settings_on(servers)) as stack:
+        with up_until(stack, "Waiting for the worker") as up:
+            up.send_signal(signal.SIGINT)
+        assert not footprint(stack.data_dir)
 
 
 def test_sigterm_stops_the_stack(outside):

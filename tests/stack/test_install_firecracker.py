@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.stack_fixtures import Stack
+from tests.stacks import Stack
 
 RELEASE = f"v1.16.1-{platform.machine()}"
 ARCHIVE = f"/v1.16.1/firecracker-{RELEASE}.tgz"

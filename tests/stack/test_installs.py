@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.head_start import give_head_start
-from tests.stack_fixtures import Stack
+from tests.stacks import Stack
 
 CHECKOUT = Path(__file__).parents[2]
 GIT = ["git", "-c", "commit.gpgsign=false"]
@@ -53,13 +53,13 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
     venv = folder / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    options = ["--constraint", source / "constraints.txt", "--no-compile"]
+    options = ["--constraint", source / "constraints.txt"]
     if package is as_git_url:
         # The wheel's test shows that the dependencies are complete. This one borrows them.
         (site_packages,) = venv.glob("lib/*/site-packages")
         (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
         options = ["--no-deps", "--ignore-installed"]
-    run(*pip, "install", *options, package(source), umask=0o022)
+    run(*pip, "install", "--no-compile", *options, package(source), umask=0o022)
     shutil.rmtree(source)
     # Compiles what the services import, which is a small part of what pip would.
     run(venv / "bin/python", "-I", "-c", f"import {SERVICES}", umask=0o022)

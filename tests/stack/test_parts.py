@@ -15,7 +15,7 @@ from sandlot_cli.stack.processes import Process
 from sandlot_cli.stack.progress import Progress
 from sandlot_cli.stack.runtime import Roster, Runtime
 from sandlot_shared.processes import ProcessId, boot_id
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 
 
 def test_a_log_stays_bounded_under_a_writer_that_keeps_it_open(tmp_path):

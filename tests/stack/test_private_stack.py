@@ -16,7 +16,7 @@ from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.bus.subjects import Subjects, worker_name
 from sandlot_shared.messages import Expected
 from tests.faults.probes import connected
-from tests.stack_fixtures import Stack, eventually, footprint
+from tests.stacks import Stack, eventually, footprint
 from tests.vm_fixtures import new_sandbox_id
 
 NAMES = ["postgres", "nats", "scheduler", "worker", "snapshotter", "api"]
@@ -189,6 +189,7 @@ def test_down_leaves_nothing_and_up_brings_everything_back(private, client, box)
 
     private.down(purge=True)
     assert not private.data_dir.exists()
+    assert "No stack runs" in private.down(purge=True).stdout
 
 
 def kill_supervisor(stack):

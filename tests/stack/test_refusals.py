@@ -9,7 +9,7 @@ import pytest
 
 from sandlot_cli.stack.ports import free_port
 from tests.head_start import give_head_start
-from tests.stack_fixtures import Stack, footprint
+from tests.stacks import Stack, footprint
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 from sandlot_shared.settings import HostSettings, load
 from tests.api_fixtures import Api
-from tests.stack_fixtures import eventually, running_stack
+from tests.stack_fixtures import running_stack
+from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf, stored_files
 from tests.support import vmm_pids
 

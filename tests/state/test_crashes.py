@@ -4,7 +4,7 @@ import pytest
 
 from tests.api_fixtures import Api
 from tests.faults.probes import frozen
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf
 from tests.support import vmm_pids
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.api_fixtures import WAIT, Api, refused, succeeded
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf, shelved, stored_files
 from tests.support import count
 

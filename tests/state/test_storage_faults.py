@@ -8,7 +8,8 @@ import pytest
 
 from tests.api_fixtures import Api, refused
 from tests.faults.probes import frozen
-from tests.stack_fixtures import eventually, running_stack
+from tests.stack_fixtures import running_stack
+from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf, stored_files
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.api_fixtures import refused
 from tests.faults.probes import slots_used
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf
 from tests.support import count, vmm_pids
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.soak
 def test_every_cycle_keeps_memory_and_unsynced_writes(api, stack):
     box = Workspace(api, env={"TOKEN": "kept"})
     identity = api.output(box.id, "hostname; cat /etc/machine-id; echo $TOKEN")
-    for cycle in range(count(3, 20)):
+    for cycle in range(count(4, 20)):
         box.advance()
         if cycle % 3 == 1:
             box.do("pause")

@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.state.workspace import Workspace
 
 

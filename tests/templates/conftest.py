@@ -5,7 +5,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.cli.conftest import cli as cli
-from tests.stack_fixtures import eventually, running_stack
+from tests.stack_fixtures import running_stack
+from tests.stacks import eventually
 from tests.templates.images import save_image
 
 PASSWORD = "open sesame"

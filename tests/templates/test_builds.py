@@ -4,7 +4,7 @@ from tarfile import LNKTYPE, REGTYPE, SYMTYPE
 import pytest
 
 from sandlot import InvalidRequestError, OperationFailedError, Sandbox
-from tests.stack_fixtures import eventually
+from tests.stacks import eventually
 from tests.templates.conftest import PASSWORD, push
 from tests.templates.images import save_image, tar_of
 

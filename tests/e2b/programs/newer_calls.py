@@ -11,10 +11,11 @@ from support import fetch, raises, until
 EVERYTHING = ["0.0.0.0/0"]
 # Answers with the request's head. An emulated guest would take seconds to import http.server.
 SERVER = r"""
-import socket
+import contextlib, socket
 server = socket.create_server(("127.0.0.1", 8000))
 while True:
-    with server.accept()[0] as client, client.makefile("rb") as request:
+    client = server.accept()[0]
+    with contextlib.suppress(OSError), client, client.makefile("rb") as request:
         head = b"".join(iter(lambda: request.readline().strip(), b""))
         client.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + head)
 """
