@@ -6,8 +6,9 @@ import sys
 
 import structlog
 import uvloop
+from msgspec.structs import replace
 
-from sandlot_shared.settings import HostSettings
+from sandlot_shared.settings import HostSettings, load
 from sandlot_shared.sizes import Size
 from sandlot_worker.machines import Host
 from tests.vm_fixtures import eventually, output_of
@@ -15,7 +16,7 @@ from tests.vm_fixtures import eventually, output_of
 
 async def main():
     structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
-    host = await Host.open(HostSettings(data_dir=sys.argv[1], volume_gib=32))
+    host = await Host.open(replace(load(HostSettings), data_dir=sys.argv[1], volume_gib=32))
     await host.prepare_base(Size())
     machines = {name: await host.launch(name, Size()) for name in ("running", "paused", "dead")}
     for name, machine in machines.items():
