@@ -18,7 +18,6 @@ from msgspec.structs import replace
 
 from chaos.hosts import HUB, NETWORK, Daemon, Host, bridged, send
 from sandlot_cli.stack import nats_server, postgres
-from sandlot_cli.stack.data_folder import DataFolder
 from sandlot_cli.stack.plan import python_environ
 from sandlot_cli.stack.processes import FOLDER, NATS_USER, Program
 from sandlot_shared import keys
@@ -26,7 +25,7 @@ from sandlot_shared.bus import accounts, subjects
 from sandlot_shared.egress import authority
 from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store.workers import list_workers
-from tests.head_start import copy_empty_cluster, share_volume
+from tests.head_start import claim_on_shared_volume, copy_empty_cluster
 from tests.s3_fixtures import S3Server
 from tests.stacks import Stack, eventually, with_store
 from tests.support import DIRECT, vmm_pids
@@ -113,9 +112,7 @@ class Fleet:
         self._cleanup.enter_context(stack)
         # The first makes its own base, so that sandboxes move between workers whose bases differ.
         if self.workers:
-            stack.data_dir.mkdir()
-            DataFolder(stack.data_dir).claim(host.name)
-            share_volume(stack.data_dir, stack.after_down)
+            claim_on_shared_volume(stack, host.name)
         invitation = self.admin("invite", host.name).stdout
         place = ("--listen", f"{host.address}:0", "--data-dir", stack.data_dir)
         with host.entered():

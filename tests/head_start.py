@@ -34,14 +34,19 @@ def pytest_configure(config):
 def give_head_start(stack):
     """Before its first start."""
     first, folder = DataFolder(_made_once("data", _make_data_folder)), DataFolder(stack.data_dir)
-    folder.path.mkdir()
-    folder.claim()
-    share_volume(folder.path, stack.after_down)
+    claim_on_shared_volume(stack)
     if "SANDLOT_DATABASE_URL" not in stack.environ:
         copy_empty_cluster(folder.postgres)
     # The base trusts the root certificate that follows from this key.
     shutil.copy(first.encryption_key, folder.encryption_key)
     shutil.copytree(first.snapshots / "public", folder.snapshots / "public")
+
+
+def claim_on_shared_volume(stack, worker_id=None):
+    """A folder that holds anything but is not claimed would be refused as someone else's."""
+    stack.data_dir.mkdir()
+    DataFolder(stack.data_dir).claim(worker_id)
+    share_volume(stack.data_dir, stack.after_down)
 
 
 def share_volume(data_dir, cleanup):

@@ -9,7 +9,6 @@ import shutil
 import tempfile
 import uuid
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +27,7 @@ from sandlot_shared.bus.accounts import issue_credentials, new_account_seed, ser
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.settings import ServiceSettings
 from tests.head_start import copy_empty_cluster
+from tests.support import run_in_thread
 
 POSTGRES_IMAGE = "postgres:15-alpine"
 NATS_IMAGE = "nats:2.10-alpine"
@@ -151,7 +151,7 @@ def _wait_until_serving(database_url, nats_url):
         writer.close()
         return line
 
-    assert _run(greeting()).startswith(b"INFO")
+    assert run_in_thread(greeting()).startswith(b"INFO")
     _execute(database_url, "SELECT 1")
 
 
@@ -163,10 +163,4 @@ def _execute(url, statement):
         finally:
             await connection.close()
 
-    _run(execute())
-
-
-def _run(coroutine):
-    """In a thread of its own, so that async tests can call the plain methods too."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, coroutine).result()
+    run_in_thread(execute())

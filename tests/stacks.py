@@ -1,6 +1,5 @@
 """Real stacks, started by `sandlot up`, and a check that each leaves nothing behind."""
 
-import asyncio
 import os
 import shutil
 import signal
@@ -9,7 +8,6 @@ import sys
 import tempfile
 import uuid
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,7 +21,7 @@ from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
 from sandlot_shared.store import open_store, tenants
-from tests.support import DIRECT
+from tests.support import DIRECT, run_in_thread
 
 # Of the developer's own settings, only these may reach a test's stack.
 _INHERITED = (
@@ -123,8 +121,6 @@ def _read(path):
 
 
 def with_store(settings, work):
-    """In a thread of its own, so that async tests can call it too."""
-
     async def run():
         store = await open_store(settings.database_url, settings.region)
         try:
@@ -132,8 +128,7 @@ def with_store(settings, work):
         finally:
             await store.close()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, run()).result()
+    return run_in_thread(run())
 
 
 class Stack:

@@ -1,10 +1,11 @@
 """Small helpers that need no fixture."""
 
+import asyncio
 import json
 import os
-import signal
 import ssl
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 # For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
@@ -14,13 +15,10 @@ def count(ci, soak):
     return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
 
 
-@contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
+def run_in_thread(coroutine):
+    """So that async tests can call plain helpers that wait for one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 def vmm_pids(stack):

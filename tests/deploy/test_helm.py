@@ -1,9 +1,7 @@
 """The chart on a real API server, with its pods' own commands and settings."""
 
-import asyncio
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
 import httpx
@@ -19,7 +17,7 @@ from tests.deploy.kubernetes import CHART, Kubernetes, Release
 from tests.deploy.programs import busy_sandbox, tool
 from tests.s3_fixtures import S3Server
 from tests.stacks import eventually
-from tests.support import DIRECT
+from tests.support import DIRECT, run_in_thread
 
 LEAST = {"image": "sandlot:1", "databaseSecret": "database", "store": {"url": "s3://bucket"}}
 
@@ -67,8 +65,7 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
         )
         await connection.close()
 
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, add_database()).result()
+    run_in_thread(add_database())
 
     def release(name, database_name, secrets, regions, **more):
         urls = {each: f"https://{each}.test" for each in ("eu", "us")}

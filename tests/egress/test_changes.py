@@ -5,13 +5,13 @@ import signal
 import time
 from pathlib import Path
 
+from chaos.hosts import frozen
 from sandlot_worker.gateway.doors import MAX_CONNECTIONS
 from sandlot_worker.gateway.main import UID
 from tests.egress.conftest import Box
 from tests.egress.internet import OTHER, SHARED
 from tests.stacks import eventually
 from tests.state.workspace import empty_shelf
-from tests.support import stopped
 
 S = repr(SHARED)
 
@@ -103,7 +103,7 @@ def test_nothing_passes_while_the_gateway_is_down(new_box, internet, stack):
     )
     box.sh("cat > /run/ask", stdin=attempts, user="root")
     # Stopped, the worker starts no other gateway.
-    with stopped(worker):
+    with frozen([worker]):
         os.kill(gateway, signal.SIGKILL)
         internet.seen.clear()
         time.sleep(5)

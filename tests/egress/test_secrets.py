@@ -4,9 +4,9 @@ import uuid
 
 import pytest
 
+from chaos.hosts import frozen
 from tests.api_fixtures import Api, refused
 from tests.egress.internet import OTHER, SHARED
-from tests.support import stopped
 
 S = repr(SHARED)
 RULE = {"host": "allowed.test", "secret": "key", "header": "X-Key"}
@@ -72,7 +72,7 @@ def test_the_last_value_serves_while_the_scheduler_is_away(new_box, internet, st
     box = new_box(allow=["allowed.test"], inject=[RULE])
     attempt = f"https({S}, 'allowed.test')"
     headers_seen(internet, box, attempt)
-    with stopped(stack.pid("scheduler")):
+    with frozen([stack.pid("scheduler")]):
         assert headers_seen(internet, box, attempt)["X-Key"] == value
 
 

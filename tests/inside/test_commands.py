@@ -10,9 +10,10 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
+from chaos.hosts import frozen
 from sandlot import Client, ConflictError, InvalidRequestError, Sandbox, TerminalSize
 from tests.stacks import eventually
-from tests.support import count, stopped, vmm_pids
+from tests.support import count, vmm_pids
 
 MIB = 2**20
 
@@ -100,7 +101,7 @@ def test_history_has_each_start_and_exit_once_and_no_argument(own_box):
 @pytest.mark.parametrize("script", ["exit 5", "sleep 2; exit 5"])
 def test_history_has_a_command_whose_caller_left_before_its_start(own_box, stack, api, script):
     (vmm,) = vmm_pids(stack)[own_box.id]
-    with stopped(vmm):
+    with frozen([vmm]):
         with pytest.raises(httpx.ReadTimeout):
             path = f"/v1/sandboxes/{own_box.id}/commands?wait=60"
             api.post(path, json={"shell": script}, timeout=2)
