@@ -6,6 +6,7 @@ import os
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 # For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
@@ -19,6 +20,16 @@ def run_in_thread(coroutine):
     """So that async tests can call plain helpers that wait for one."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
+
+
+def files_under(folder):
+    """With the size of each. Unlike `rglob`, it bears with a stack that removes some meanwhile."""
+    found = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                found[path] = path.lstat().st_size
+    return found
 
 
 def vmm_pids(stack):

@@ -4,12 +4,13 @@ import os
 import shutil
 import signal
 import uuid
+from contextlib import suppress
 
 from sandlot_shared.store.projections import TABLES
 from tests.faults.probes import connected, frozen
 from tests.stacks import eventually
 from tests.store.samples import projection_rows
-from tests.support import vmm_pids
+from tests.support import files_under, vmm_pids
 
 
 def test_operations_finish_after_jetstreams_disk_is_wiped(api, stack):
@@ -21,8 +22,7 @@ def test_operations_finish_after_jetstreams_disk_is_wiped(api, stack):
         for _ in operations:
             run(orders.next_msg(timeout=30))
         with frozen(stack, "nats"):
-            (storage,) = stack.data_dir.glob("**/jetstream")
-            shutil.rmtree(storage)
+            shutil.rmtree(stack.data_dir / "nats/jetstream")
             # The worker goes too, with the order that may already be in its socket.
             for name in ("worker", "nats"):
                 os.kill(stack.pid(name), signal.SIGKILL)
@@ -62,12 +62,12 @@ def test_no_secret_is_in_the_database_the_bus_or_any_file_outside_the_guest(api,
         assert api.output(box, f"test $TOKEN = {secret} && echo same") == "same"
         run(bus.flush())
         sent = b"".join(run(traffic.next_msg()).data for _ in range(traffic.pending_msgs))
-        files = b"".join(
-            path.read_bytes()
-            for path in stack.data_dir.rglob("*")
-            if path.is_file() and not any(part.startswith("volume") for part in path.parts)
-        )
-        for haystack in (sent, files):
+        files = []
+        for path in files_under(stack.data_dir):
+            if path.is_file() and not any(part.startswith("volume") for part in path.parts):
+                with suppress(FileNotFoundError):
+                    files.append(path.read_bytes())
+        for haystack in (sent, b"".join(files)):
             assert visible.encode() in haystack
             assert secret.encode() not in haystack
         assert run(database.fetchval("SELECT count(*) FROM sandbox_env")) == 1

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.soak
 
 @eventually
 def wait_until_all_is_freed(stack):
-    assert stored_files(stack) == shelved(stack) == []
+    assert not stored_files(stack) and not shelved(stack)
 
 
 def test_one_snapshot_restores_again_and_again_and_outlives_its_sandbox(api, stack):
@@ -113,7 +113,7 @@ def test_storage_stays_bounded_and_forks_outlive_their_parent(api, stack):
 
     @eventually
     def bounded():
-        assert sum(path.stat().st_size for path in stored_files(stack)) < 3 * max(written)
+        assert sum(stored_files(stack).values()) < 3 * max(written)
 
     bounded()
     parent.advance()
@@ -144,5 +144,5 @@ def test_nothing_is_collected_within_the_grace_period(start_stack):
 
     shelf_is_cleared()
     time.sleep(5)
-    assert stored_files(stack) == before != []
+    assert stored_files(stack) == before != {}
     stack.down()

@@ -3,6 +3,7 @@
 import shutil
 
 from tests.api_fixtures import WAIT
+from tests.support import files_under
 
 # The count is in its memory alone. The journal stays open, and is never synced.
 _COUNTER = """
@@ -46,7 +47,8 @@ class Workspace:
 
 
 def stored_files(stack):
-    return [path for path in stack.data_dir.glob("snapshots/tenants/**/*") if path.is_file()]
+    """With the size of each."""
+    return files_under(stack.data_dir / "snapshots/tenants")
 
 
 def shelved(stack):
