@@ -35,6 +35,15 @@ GRACE_S = 12
 _API_PORT, _NATS_PORT, _ROUTE_PORT = 7900, 4222, 6222
 
 
+def postgres_on_the_bridge(folder):
+    """For a host of ours, where it admits all others."""
+    cluster = copy_empty_cluster(folder / "postgres")
+    program = postgres.prepare(cluster, folder / "socket")
+    with (cluster / "pg_hba.conf").open("a") as access:
+        access.write("host all sandlot all trust\n")
+    return replace(program, argv=[*program.argv, "--listen_addresses=*"])
+
+
 class Worker:
     def __init__(self, worker_id, host, stack):
         self.id, self.host, self.stack = worker_id, host, stack
@@ -155,12 +164,10 @@ class Fleet:
         return daemon
 
     def _start_postgres(self):
-        host, cluster = self._host("database"), copy_empty_cluster(self.folder / "postgres")
-        program = postgres.prepare(cluster, self.folder / "socket")
-        with (cluster / "pg_hba.conf").open("a") as access:
-            access.write(f"host all sandlot {NETWORK} trust\n")
-        more = [f"--listen_addresses={host.address}", "--unix_socket_directories="]
-        return self._run(host, replace(program, argv=[*program.argv, *more]))
+        program = postgres_on_the_bridge(self.folder)
+        # Its user cannot enter this folder.
+        program.argv.append("--unix_socket_directories=")
+        return self._run(self._host("database"), program)
 
     def _start_nats(self):
         hosts, key = [self._host(f"nats{number}") for number in (1, 2, 3)], keys.new_key()

@@ -1,5 +1,5 @@
+from chaos.hosts import frozen
 from tests.api_fixtures import WAIT, Api, refused, succeeded
-from tests.faults.probes import frozen
 from tests.stacks import eventually
 
 
@@ -98,7 +98,7 @@ def test_tenants_see_nothing_of_each_other(api, stack):
         (key_id,) = [line.split()[0] for line in listing.splitlines() if api.mark in line]
         own = other.create()
         with other.events("GET", f"/v1/events?sandbox_id={own}&type=sandbox.deleted") as stream:
-            with frozen(stack, "scheduler"):
+            with frozen([stack.pid("scheduler")]):
                 other.delete(f"/v1/sandboxes/{own}")
                 stack.cli("admin", "key", "revoke", key_id)
             assert [data["code"] for _, _, data in stream] == ["unauthorized"]

@@ -13,15 +13,15 @@ from pathlib import Path
 
 import httpx
 
+from chaos.fleet import postgres_on_the_bridge
 from chaos.hosts import Daemon, Host, bridged
 from sandlot import Client, Sandbox
-from sandlot_cli.stack import postgres
 from sandlot_cli.stack.plan import python_environ
 from sandlot_cli.stack.processes import SYSTEM_PATH, Program
 from sandlot_shared.settings import HostSettings, load
 from sandlot_worker.machines import release_host
 from scripts.tools import ensure_tool
-from tests.head_start import copy_empty_cluster, share_volume
+from tests.head_start import share_volume
 from tests.stacks import eventually
 from tests.support import DIRECT
 
@@ -88,12 +88,7 @@ class Site:
         return output
 
     def start_postgres(self, host):
-        cluster = copy_empty_cluster(self.folder / "postgres")
-        program = postgres.prepare(cluster, self.folder / "socket")
-        with (cluster / "pg_hba.conf").open("a") as access:
-            access.write("host all sandlot all trust\n")
-        program.argv.append("--listen_addresses=*")
-        return self.start(host, program)
+        return self.start(host, postgres_on_the_bridge(self.folder))
 
     def logs(self):
         return "\n".join(

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import os
-import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import asyncpg
 import nats
@@ -30,19 +28,6 @@ def guest_answers(vmm_pid, within_s):
 def slots_used(stack):
     (worker,) = json.loads(stack.cli("admin", "workers", "--json").stdout)
     return worker["slots_used"]
-
-
-@contextmanager
-def frozen(stack, name):
-    pid = stack.pid(name)
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        if stack.pid(name) == pid:
-            # One that was killed meanwhile is gone a moment before the roster says so.
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from chaos.hosts import frozen
 from tests.api_fixtures import WAIT, succeeded
-from tests.faults.probes import SLOTS, connected, frozen, guest_answers, slots_used
+from tests.faults.probes import SLOTS, connected, guest_answers, slots_used
 from tests.stacks import eventually, footprint
 from tests.support import count, vmm_pids
 
@@ -82,7 +83,7 @@ def test_delete_works_from_every_state_and_frees_capacity(api, stack):
 
     all_placed()
     queued = api.begin_create()
-    with frozen(stack, "worker"):
+    with frozen([stack.pid("worker")]):
         api.do("delete", queued.json()["sandbox_id"])
         deletes = [api.delete(f"/v1/sandboxes/{each.json()['sandbox_id']}") for each in booting]
     assert [api.finish(each)["state"] for each in deletes] == ["succeeded"] * len(booting)

@@ -6,8 +6,9 @@ import signal
 import uuid
 from contextlib import suppress
 
+from chaos.hosts import frozen
 from sandlot_shared.store.projections import TABLES
-from tests.faults.probes import connected, frozen
+from tests.faults.probes import connected
 from tests.stacks import eventually
 from tests.store.samples import projection_rows
 from tests.support import files_under, vmm_pids
@@ -15,13 +16,13 @@ from tests.support import files_under, vmm_pids
 
 def test_operations_finish_after_jetstreams_disk_is_wiped(api, stack):
     box = api.create()
-    with connected(stack) as (run, _, bus, subjects), frozen(stack, "worker"):
+    with connected(stack) as (run, _, bus, subjects), frozen([stack.pid("worker")]):
         orders = run(bus.subscribe(subjects.orders()))
         run(bus.flush())
         operations = [api.post(f"/v1/sandboxes/{box}/pause"), api.begin_create()]
         for _ in operations:
             run(orders.next_msg(timeout=30))
-        with frozen(stack, "nats"):
+        with frozen([stack.pid("nats")]):
             shutil.rmtree(stack.data_dir / "nats/jetstream")
             # The worker goes too, with the order that may already be in its socket.
             for name in ("worker", "nats"):
@@ -32,7 +33,7 @@ def test_operations_finish_after_jetstreams_disk_is_wiped(api, stack):
 
 def test_a_delete_does_not_need_the_worker_which_obeys_it_later(api, stack):
     box = api.create()
-    with frozen(stack, "worker"):
+    with frozen([stack.pid("worker")]):
         api.do("delete", box)
         assert box in vmm_pids(stack)
 
@@ -45,7 +46,7 @@ def test_a_delete_does_not_need_the_worker_which_obeys_it_later(api, stack):
 
 def test_a_vm_that_died_with_no_worker_is_never_replaced_by_a_blank_one(api, stack):
     box = api.create()
-    with frozen(stack, "worker"):
+    with frozen([stack.pid("worker")]):
         os.kill(vmm_pids(stack)[box][0], signal.SIGKILL)
         pause = api.post(f"/v1/sandboxes/{box}/pause")
         stack.kill("worker")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from chaos.hosts import frozen
 from tests.api_fixtures import Api
-from tests.faults.probes import frozen
 from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf
 from tests.support import vmm_pids
@@ -112,7 +112,7 @@ def test_a_crash_in_a_fork(box, arm):
 @pytest.mark.parametrize("verb", ["suspend", "wake"])
 def test_the_api_dies_while_an_operation_runs(stack, box, verb):
     box.do("wake" if verb == "suspend" else "suspend")
-    with frozen(stack, "worker"):
+    with frozen([stack.pid("worker")]):
         answer = box.api.post(f"/v1/sandboxes/{box.id}/{verb}")
         stack.kill("api")
     assert box.api.finish(answer)["state"] == "succeeded"

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from chaos.hosts import frozen
 from tests.api_fixtures import Api, refused
-from tests.faults.probes import frozen
 from tests.stack_fixtures import running_stack
 from tests.stacks import eventually
 from tests.state.workspace import Workspace, empty_shelf, stored_files
@@ -64,7 +64,7 @@ def test_a_damaged_snapshot_is_refused_and_the_present_state_stays(api, stack):
 
 def test_a_silent_snapshotter_fails_the_suspend_and_held_calls_go_on(api, stack):
     box = Workspace(api)
-    with frozen(stack, "snapshotter"):
+    with frozen([stack.pid("snapshotter")]):
         suspend = api.post(f"/v1/sandboxes/{box.id}/suspend")
         with api.events("GET", f"/v1/events?sandbox_id={box.id}&type=sandbox.captured") as stream:
             next(stream)
