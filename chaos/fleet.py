@@ -28,7 +28,7 @@ from sandlot_shared.store.workers import list_workers
 from tests.head_start import claim_on_shared_volume, copy_empty_cluster
 from tests.s3_fixtures import S3Server
 from tests.stacks import Stack, eventually, with_store
-from tests.support import DIRECT, vmm_pids
+from tests.support import DIRECT, FRUGAL_GO, vmm_pids
 
 REGION = "fleet"
 GRACE_S = 12
@@ -188,7 +188,7 @@ class Fleet:
             )
             for path in folder.iterdir():
                 os.chown(path, NATS_USER.uid, NATS_USER.gid)
-            environ = {"TLS_FILE": f"{FOLDER}/tls.pem"}
+            environ = {"TLS_FILE": f"{FOLDER}/tls.pem", **FRUGAL_GO}
             servers.append(self._run(host, replace(program, environ=environ)))
         return servers
 

@@ -14,7 +14,7 @@ from tenacity import retry, stop_after_delay, wait_fixed
 
 from sandlot_cli.stack.ports import free_port
 from scripts.tools import ensure_tool
-from tests.support import DIRECT
+from tests.support import DIRECT, FRUGAL_GO
 
 _until_serving = retry(stop=stop_after_delay(90), wait=wait_fixed(0.05), reraise=True)
 
@@ -108,8 +108,6 @@ class S3Server:
 
     def _spawn(self, command, *options):
         environ = {"HOME": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        # A third less CPU, which the tests are short of.
-        environ |= {"GOMAXPROCS": "1", "GOGC": "400"}
         with open(self._folder / f"{command}.log", "ab") as log:
             self._children[command] = subprocess.Popen(
                 [
@@ -120,7 +118,7 @@ class S3Server:
                     *options,
                 ],
                 cwd=self._folder,
-                env=environ,
+                env=environ | FRUGAL_GO,
                 stdout=log,
                 stderr=log,
             )

@@ -16,6 +16,7 @@ from pathlib import Path
 import asyncpg
 import docker
 import pytest
+from msgspec.structs import replace
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from sandlot_cli.stack import nats_server, postgres
@@ -27,7 +28,7 @@ from sandlot_shared.bus.accounts import issue_credentials, new_account_seed, ser
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.settings import ServiceSettings
 from tests.head_start import copy_empty_cluster
-from tests.support import run_in_thread
+from tests.support import FRUGAL_GO, run_in_thread
 
 POSTGRES_IMAGE = "postgres:15-alpine"
 NATS_IMAGE = "nats:2.10-alpine"
@@ -131,7 +132,7 @@ def _from_binaries(folder, seed):
     port = free_port()
     programs = [
         postgres.prepare(copy_empty_cluster(folder / "postgres"), folder / "socket"),
-        nats_server.prepare(folder / "nats", port, seed),
+        replace(nats_server.prepare(folder / "nats", port, seed), environ=FRUGAL_GO),
     ]
     with ExitStack() as cleanup:
         for program in programs:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import uuid
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import httpx
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from sandlot import Client
-from sandlot_cli.stack import discovery, logs
+from sandlot_cli.stack import discovery, logs, shutdown
 from sandlot_cli.stack.data_folder import mount_points
 from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.settings import ControlSettings, load, variable_name
@@ -84,6 +84,14 @@ def footprint(data_dir):
         cgroups=cgroups,
         runtime_files=[runtime] if runtime.exists() else [],
     )
+
+
+@contextmanager
+def leaving_nothing(data_dir):
+    _cgroups(data_dir.resolve())  # Learns the machines' ids while they are there.
+    yield
+    left = footprint(data_dir)
+    assert not left, f"`sandlot down` left {left}"
 
 
 def _cgroups(data_dir):
@@ -156,7 +164,9 @@ class Stack:
     def __exit__(self, *_):
         live_stacks.remove(self)
         if self.data_dir.exists() or footprint(self.data_dir):
-            self.down(purge=True)
+            # Not through the CLI, whose start would cost more than the work.
+            with leaving_nothing(self.data_dir):
+                shutdown.down(self.data_dir.resolve(), purge=True, force=False)
         self.after_down.close()
         shutil.rmtree(self.folder)
 
@@ -185,12 +195,9 @@ class Stack:
         return result
 
     def down(self, purge=False, force=False):
-        footprint(self.data_dir)  # learns the machines' ids while they are there
         flags = ["--purge"] * purge + ["--force"] * force
-        result = self.cli("down", "--data-dir", self.data_dir, *flags)
-        left = footprint(self.data_dir)
-        assert not left, f"`sandlot down` left {left}"
-        return result
+        with leaving_nothing(self.data_dir):
+            return self.cli("down", "--data-dir", self.data_dir, *flags)
 
     def client(self):
         return Client(self.url, self.api_key)

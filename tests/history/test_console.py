@@ -8,6 +8,12 @@ from playwright.async_api import async_playwright, expect
 
 from sandlot import Sandbox
 
+PICTURES = os.environ.get("SANDLOT_TEST_SCREENSHOTS")
+SOMETHING_TO_PLOT = """python3 -c '
+import time
+held = b"x" * 10**8
+while time.process_time() < 3: pass'
+"""
 MARKUP = '<img src=x onerror="document.title=1">'
 
 
@@ -33,8 +39,8 @@ async def sign_in(page, key):
 
 
 async def picture(page, name):
-    if folder := os.environ.get("SANDLOT_TEST_SCREENSHOTS"):
-        await page.screenshot(path=f"{folder}/{name}.png")
+    if PICTURES:
+        await page.screenshot(path=f"{PICTURES}/{name}.png")
 
 
 async def test_it_shows_what_happens_as_it_happens_and_its_buttons_act(page, tenant, client):
@@ -55,7 +61,8 @@ async def test_it_shows_what_happens_as_it_happens_and_its_buttons_act(page, ten
     await listed.get_by_role("link", name="agent").click()
     await expect(page.locator("#latency circle")).to_have_count(4)
     await expect(detail.get_by_role("img", name="Memory")).to_be_visible()
-    box.run("python3 -c 'import time\nb = b\"x\" * 10**8\nwhile time.process_time() < 3: pass'")
+    if PICTURES:
+        box.run(SOMETHING_TO_PLOT)
     box.run("curl -s https://forbidden.test")
     await expect(page.locator("#timeline")).to_contain_text("host=forbidden.test")
     await detail.get_by_role("button", name="Snapshot").click()

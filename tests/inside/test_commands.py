@@ -161,8 +161,9 @@ def test_metrics_follow_the_guest_and_leave_it_idle(client):
     with Sandbox.create(client=client) as box:
         before = box.metrics()
         box.run("head -c 60M /dev/zero | tee /dev/shm/held > held; sync")
-        box.start("while :; do :; done")
+        busy = box.start("while :; do :; done")
         after = box.metrics()
+        busy.kill()
         assert after.memory_used_bytes - before.memory_used_bytes > 40 * MIB
         assert after.disk_used_bytes - before.disk_used_bytes >= 60 * MIB
         assert after.cpu_percent > 50 and after.cpu_seconds > before.cpu_seconds
