@@ -10,7 +10,7 @@ ifdef SUDO_UID
 export PYTHONDONTWRITEBYTECODE := 1
 endif
 
-.PHONY: run down test chaos test-kvm test-other-architecture lint bench soak venv dev-venv
+.PHONY: run down test chaos test-kvm test-other-architecture lint bench soak test-tools venv dev-venv
 .NOTPARALLEL:
 
 # The example must reach this stack, whichever other the shell points at.
@@ -28,11 +28,13 @@ run: venv
 down: venv
 	@$(BIN)/sandlot down
 
-test: dev-venv
+test-tools: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static \
 		systemd-analyze=systemd
 	@$(AS_ROOT) $(BIN)/python -m scripts.prepare_tests
-	$(AS_ROOT) $(PYTEST) -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+test: test-tools
+	$(AS_ROOT) $(PYTEST) -n auto --dist loadgroup --no-loadscope-reorder -m "not soak_only" $(ARGS)
 
 test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 test-other-architecture: export SANDLOT_VMM = qemu
@@ -49,9 +51,8 @@ chaos: dev-venv
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools weed
 	$(AS_ROOT) $(BIN)/python -m chaos $(ARGS)
 
-soak: dev-venv
-	@$(PREPARE_HOST) git ip=iproute2
-	$(AS_ROOT) env SANDLOT_TEST_SOAK=1 $(PYTEST) -m soak $(ARGS)
+soak: test-tools
+	$(AS_ROOT) env SANDLOT_TEST_SOAK=1 $(PYTEST) -m "soak or soak_only" $(ARGS)
 
 bench: dev-venv
 	@$(PREPARE_HOST) runsc curl ip=iproute2

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 # For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 # For servers written in Go. They then take a third less CPU, which the tests are short of.
@@ -16,6 +18,11 @@ FRUGAL_GO = {"GOMAXPROCS": "1", "GOGC": "400"}
 
 def count(ci, soak):
     return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
+
+
+def soak_only(*values):
+    """A case of a parametrized test that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.soak_only)
 
 
 def run_in_thread(coroutine):

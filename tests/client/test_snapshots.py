@@ -6,6 +6,10 @@ import pytest
 
 import sandlot
 from sandlot._http import session
+from tests.support import soak_only
+
+# The blocking SDK drives the other's coroutines, so it runs the code of both.
+blocking_will_do = pytest.mark.parametrize("sdk", ["blocking", soak_only("asyncio")], indirect=True)
 
 
 def remember(box, word):
@@ -17,6 +21,7 @@ def recall(box):
     return box.run("cat /dev/shm/note || echo nothing; cat note").stdout.split()
 
 
+@blocking_will_do
 def test_suspend_and_the_three_ways_to_wake(sdk, client, label):
     box = sdk.Sandbox.create(client=client, metadata=label, auto_wake=False)
     remember(box, "kept")
@@ -39,6 +44,7 @@ def test_suspend_and_the_three_ways_to_wake(sdk, client, label):
     assert recall(box) == ["nothing", "kept"]
 
 
+@blocking_will_do
 def test_a_snapshot_from_taking_to_deleting(sdk, client, label):
     name = f"s-{label['test']}"
     box = sdk.Sandbox.create(client=client, metadata=label)

@@ -12,6 +12,7 @@ from scripts.tools import prefix_of
 from tests.deploy.kubernetes import CHART
 from tests.deploy.programs import INFRA, tool
 from tests.egress.internet import no_route_out
+from tests.support import soak_only
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def tofu(tmp_path_factory):
         yield run
 
 
-@pytest.mark.parametrize("example", ["one-region", "two-regions"])
+@pytest.mark.parametrize("example", [soak_only("one-region"), "two-regions"])
 def test_the_examples_are_valid(tofu, example):
     assert json.loads(tofu(example, "validate", "-json"))["diagnostics"] == []
 

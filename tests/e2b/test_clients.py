@@ -7,6 +7,7 @@ import pytest
 from scripts.e2b_clients import node_modules
 from scripts.tools import ensure_tool
 from tests.e2b.conftest import PROGRAMS
+from tests.support import soak_only
 
 
 def whole_history(api):
@@ -23,7 +24,7 @@ def test_python(run_python, client, flavor, scenario):
     run_python(client, "main_calls", scenario, flavor)
 
 
-@pytest.mark.parametrize(("client", "flavor"), [("baseline", "sync"), ("newest", "async")])
+@pytest.mark.parametrize(("client", "flavor"), [("baseline", "sync"), soak_only("newest", "async")])
 def test_a_build_is_a_native_template_and_keeps_values_out_of_the_log(
     run_python, api, client, flavor
 ):

@@ -66,6 +66,14 @@ def test_pip_installs(box):
     assert box.sh("python3 -c 'import tiny; print(tiny.ANSWER)'") == "42"
 
 
+def test_each_variable_names_a_file_that_has_the_gateways_root(box):
+    root = box.sh("cat /usr/local/share/ca-certificates/sandlot.crt")
+    assert "CERTIFICATE" in root
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"):
+        assert root in box.sh(f'tail -c 4K "${name}"')
+
+
+@pytest.mark.soak_only
 def test_python_clients_that_bring_their_own_roots_trust_the_gateway(box):
     names = ("requests", "urllib3", "idna", "certifi", "httpx", "httpcore", "h11")
     put_files(box, {name: Path(find_spec(name).origin).parent for name in names})
@@ -77,6 +85,7 @@ def test_python_clients_that_bring_their_own_roots_trust_the_gateway(box):
     assert box.sh("python3 -W ignore", stdin=program) == "200 200 200"
 
 
+@pytest.mark.soak_only
 def test_node_trusts_the_gateway(box):
     node = ensure_tool("node")
     libraries = map(

@@ -144,7 +144,7 @@ def test_clones_differ_in_randomness_and_know_the_time(api):
         return draw
 
     draws = []
-    for _ in range(count(8, 20)):
+    for _ in range(count(4, 20)):
         created = succeeded(api.begin_create(params=WAIT))
         assert created["result"]["source"] == "base_snapshot"
         draws.append(check_clock_and_draw(created["sandbox_id"]))

@@ -28,6 +28,7 @@ def make_wheel():
     return buffer.getvalue()
 
 
+@pytest.mark.soak_only
 async def test_plain_pip_install_puts_scripts_on_the_path(guest):
     await guest.write(WHEEL, make_wheel())
     await guest.sh(f"pip install {WHEEL}")

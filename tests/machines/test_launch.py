@@ -26,7 +26,7 @@ async def test_clones_differ_and_know_the_time(launch, fill_pool, monkeypatch):
     await fill_pool(2)
     # A rehearsal can stir the generator too, so different draws would not prove this.
     assert prepare.call_args_list.count(call(None, True)) >= 2
-    names = [new_sandbox_id() for _ in range(count(8, 20))]
+    names = [new_sandbox_id() for _ in range(count(5, 20))]
     machines = await asyncio.gather(*(launch(sandbox_id=name) for name in names))
     assert {machine.source for machine in machines} == {"warm_pool", "base_snapshot"}
     seen = []

@@ -10,6 +10,7 @@ from sandlot_snapshotter import manifest, objects
 from sandlot_snapshotter.location import store_location
 from tests.snapshotter.conftest import Snapshotter
 from tests.snapshotter.layers import MIB, Layers
+from tests.support import soak_only
 
 HARMS = {
     "flipped": lambda snapshotter, key: snapshotter.flip_a_bit(key),
@@ -29,6 +30,7 @@ def small_filesystem(path):
 
 
 @pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("snapshotter", ["folder", soak_only("s3")], indirect=True)
 async def test_damage_is_refused_and_not_inherited(snapshotter, layers, harm):
     parent = layers.make_base()
     await snapshotter.store(layers.make("plain", parent, memory=[], disk=[]))

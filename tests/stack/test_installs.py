@@ -11,6 +11,7 @@ import pytest
 
 from tests.head_start import give_head_start
 from tests.stacks import Stack
+from tests.support import soak_only
 
 CHECKOUT = Path(__file__).parents[2]
 GIT = ["git", "-c", "commit.gpgsign=false"]
@@ -44,7 +45,7 @@ def folder():
         yield Path(path)
 
 
-@pytest.mark.parametrize(("package", "mode"), [(as_wheel, 0o755), (as_git_url, 0o700)])
+@pytest.mark.parametrize(("package", "mode"), [(as_wheel, 0o755), soak_only(as_git_url, 0o700)])
 def test_an_installed_sandlot_runs_a_command(folder, package, mode):
     folder.chmod(mode)
     # A copy, so that changes that are not committed yet are tested too.

@@ -1,5 +1,7 @@
 """One sandbox's whole life on a real stack. The lab runs this on each VMM with KVM."""
 
+import pytest
+
 from sandlot_shared.settings import HostSettings, load
 from tests.api_fixtures import Api
 from tests.stack_fixtures import running_stack
@@ -8,6 +10,7 @@ from tests.state.workspace import Workspace, empty_shelf, stored_files
 from tests.support import vmm_pids
 
 
+@pytest.mark.soak_only
 def test_memory_and_files_last_through_a_whole_life(servers):
     asked = load(HostSettings)
     with running_stack(servers, pool=1, from_nothing=True) as stack, Api(stack) as api:
