@@ -36,7 +36,7 @@ _API_PORT, _NATS_PORT, _ROUTE_PORT = 7900, 4222, 6222
 
 
 def postgres_on_the_bridge(folder):
-    """For a host of ours, where it admits all others."""
+    """It trusts every address, so it must run on a host of the bridge, which has no way in."""
     cluster = copy_empty_cluster(folder / "postgres")
     program = postgres.prepare(cluster, folder / "socket")
     with (cluster / "pg_hba.conf").open("a") as access:

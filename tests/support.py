@@ -32,7 +32,7 @@ def run_in_thread(coroutine):
 
 
 def files_under(folder):
-    """With the size of each. Unlike `rglob`, it bears with a stack that removes some meanwhile."""
+    """Sizes by path. Unlike `rglob`, it does not fail if a stack removes a folder meanwhile."""
     found = {}
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):

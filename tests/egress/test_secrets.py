@@ -88,8 +88,10 @@ def test_a_secret_is_in_no_guest_snapshot_event_or_log(api, new_box, internet, s
         places = [*stack.data_dir.glob("worker/volume/shelf/ly*/memory")]
         places += [stack.data_dir / name for name in ("logs", "postgres", "nats", "worker/records")]
         # With -z, grep skips the files' holes.
-        found = subprocess.run(["grep", "-rlzF", text, *places], capture_output=True, text=True)
-        assert found.returncode < 2, found.stderr
+        argv = ["grep", "-rlzF", text, *(each.resolve(strict=True) for each in places)]
+        found = subprocess.run(argv, capture_output=True, text=True, env={"LC_ALL": "C"})
+        # The stack may remove a file meanwhile.
+        assert all("No such file" in each for each in found.stderr.splitlines()), found.stderr
         return found.stdout
 
     assert "memory" in files_with(planted)

@@ -15,6 +15,7 @@ import pytest
 from cloudevents.core.formats.json import JSONFormat
 from nats.js.api import ConsumerConfig, DeliverPolicy
 
+from chaos.hosts import frozen
 from sandlot import AuthenticationError, Sandbox
 from sandlot_shared.events import BuildOutput
 from sandlot_shared.messages import Noted
@@ -199,8 +200,9 @@ async def test_a_tenant_reads_its_own_jetstream_stream_and_no_other(
         paused = await read_all(f"{prefix}*.sandbox.paused")
         assert paused == ids(client.events(type="sandbox.paused"))
 
-        shutil.rmtree(next(stack.data_dir.glob(f"nats/jetstream/*/streams/{stream}")))
-        stack.kill("nats")
+        with frozen([stack.pid("nats")]):
+            shutil.rmtree(next(stack.data_dir.glob(f"nats/jetstream/*/streams/{stream}")))
+            stack.kill("nats")
         assert (await has_all())[: len(everything)] == everything
 
         errors.clear()

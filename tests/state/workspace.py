@@ -47,7 +47,7 @@ class Workspace:
 
 
 def stored_files(stack):
-    """With the size of each."""
+    """Sizes by path."""
     return files_under(stack.data_dir / "snapshots/tenants")
 
 

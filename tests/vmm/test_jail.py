@@ -2,9 +2,19 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
+
+def read_each(folder, read):
+    """By path. A VMM's threads and descriptors come and go."""
+    found = {}
+    for path in Path(folder).iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found[path] = read(path)
+    return found
 
 
 def status_of(pid):
@@ -24,8 +34,8 @@ async def test_a_vmm_has_a_uid_of_its_own_and_no_privileges(restore):
     # Firecracker's jailer leaves the bounding set, from which no_new_privs lets nothing be taken.
     assert first.platform.vmm == "firecracker" or int(status["CapBnd"][0], 16) == 0
     assert status["NoNewPrivs"] == ["1"]
-    for thread in os.listdir(f"/proc/{first.pid}/task"):
-        assert status_of(thread)["Seccomp"] == ["2"]
+    threads = read_each(f"/proc/{first.pid}/task", lambda thread: status_of(thread.name))
+    assert {each["Seccomp"][0] for each in threads.values()} == {"2"}
     assert Path(f"/proc/{first.pid}/environ").read_bytes() == b""
     assert os.getsid(first.pid) == first.pid
 
@@ -46,14 +56,14 @@ async def test_a_vmm_sees_only_its_own_files_and_processes(restore, host_setting
     folders = {kind for name, kind in writable.items() if (root / name.lstrip("/")).is_dir()}
     assert "/disk" in writable and folders <= {"proc", "tmpfs"}
     assert shutil.disk_usage(root).total < 64 * 2**20
-    held = [os.readlink(link) for link in Path(f"/proc/{machine.pid}/fd").iterdir()]
-    assert not [target for target in held if target.startswith(("net:", "pid:"))]
+    held = read_each(f"/proc/{machine.pid}/fd", os.readlink).values()
+    assert held and not [target for target in held if target.startswith(("net:", "pid:"))]
 
 
 async def test_a_clone_cannot_write_the_memory_that_it_shares(restore):
     machine = await restore()
-    links = Path(f"/proc/{machine.pid}/fd").iterdir()
-    shared = [link for link in links if "base-memory" in os.readlink(link)]
+    held = read_each(f"/proc/{machine.pid}/fd", os.readlink)
+    shared = [link for link, target in held.items() if "base-memory" in target]
     assert shared
     for link in shared:
         with open(link, "r+b", buffering=0) as memory, pytest.raises(PermissionError):
