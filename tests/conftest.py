@@ -19,7 +19,7 @@ _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
 _LONGEST_FIRST = (
     *("state", "e2b", "egress", "machines", "test_chaos", "templates", "snapshotter", "test_fleet"),
     *("test_helm", "inside", "test_recovery", "guest", "test_installs", "history", "test_eks"),
-    *("vmm", "test_compose", "client", "test_systemd", "contract", "test_whole_pass", "faults"),
+    *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),
     *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
     *("test_refusals", "test_install_firecracker", "store", "lifecycle"),
 )

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import uuid
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -165,7 +165,7 @@ class Stack:
         live_stacks.remove(self)
         if self.data_dir.exists() or footprint(self.data_dir):
             # Not through the CLI, whose start would cost more than the work.
-            with leaving_nothing(self.data_dir):
+            with leaving_nothing(self.data_dir), redirect_stdout(None):
                 shutdown.down(self.data_dir.resolve(), purge=True, force=False)
         self.after_down.close()
         shutil.rmtree(self.folder)

@@ -98,10 +98,11 @@ class Site(BaseHTTPRequestHandler):
         if not self.path.endswith(WHEEL):
             return self.answer(f'<a href="{WHEEL}">{WHEEL}</a>'.encode(), Content_Type="text/html")
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as wheel:
-            wheel.writestr("tiny.py", "ANSWER = 42\n")
+            wheel.writestr("tiny.py", "def main(): print(42)\n")
             info = "tiny-1.0.dist-info"
             wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\ntiny = tiny:main\n")
             wheel.writestr(f"{info}/RECORD", "")
         return self.answer(buffer.getvalue())
 

@@ -15,6 +15,7 @@ from sandlot import InvalidRequestError, NetworkPolicy, Sandbox
 from scripts.tools import ensure_tool
 from tests.egress.conftest import Box
 from tests.egress.site import GIT_LOGIN
+from tests.support import soak_only
 
 
 @pytest.fixture
@@ -61,16 +62,18 @@ def test_git_clones_and_pushes_with_a_secret_that_it_never_sees(api, box, intern
     box.sh(f"{clone} two && cmp one/blob two/blob")
 
 
-def test_pip_installs(box):
-    box.sh("sudo pip install -q --no-compile --index-url https://allowed.test/simple tiny")
-    assert box.sh("python3 -c 'import tiny; print(tiny.ANSWER)'") == "42"
+@pytest.mark.parametrize("pip", ["pip", soak_only("sudo pip")])
+def test_pip_installs_and_puts_scripts_on_the_path(box, pip):
+    box.sh(f"{pip} install -q --no-compile --index-url https://allowed.test/simple tiny")
+    assert box.sh(None, argv=["tiny"]) == "42"
 
 
-def test_each_variable_names_a_file_that_has_the_gateways_root(box):
+def test_each_variable_passes_sudo_and_names_a_file_that_has_the_gateways_root(box):
     root = box.sh("cat /usr/local/share/ca-certificates/sandlot.crt")
     assert "CERTIFICATE" in root
-    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"):
-        assert root in box.sh(f'tail -c 4K "${name}"')
+    names = "SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE PIP_CERT NODE_EXTRA_CA_CERTS"
+    for path in set(box.sh(f"sudo printenv {names}").split()):
+        assert root in box.sh(f"tail -c 4K {path}")
 
 
 @pytest.mark.soak_only

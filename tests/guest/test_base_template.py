@@ -1,7 +1,5 @@
-import io
 import socket
 import time
-import zipfile
 
 import pytest
 
@@ -9,30 +7,6 @@ from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
 from sandlot_shared.calls import Exit
 from sandlot_shared.wire import DEFAULT_DISK_MIB
 from tests.support import count
-
-WHEEL = "greet-1.0-py3-none-any.whl"
-
-
-def make_wheel():
-    files = {
-        "greet.py": "def main(): print('hello')",
-        "greet-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n",
-        "greet-1.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
-        "greet-1.0.dist-info/entry_points.txt": "[console_scripts]\ngreet = greet:main\n",
-        "greet-1.0.dist-info/RECORD": "",
-    }
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
-    return buffer.getvalue()
-
-
-@pytest.mark.soak_only
-async def test_plain_pip_install_puts_scripts_on_the_path(guest):
-    await guest.write(WHEEL, make_wheel())
-    await guest.sh(f"pip install {WHEEL}")
-    assert await guest.sh(None, argv=["greet"]) == "hello"
 
 
 @pytest.mark.soak

@@ -73,6 +73,7 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
         as_root = Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
         assert as_root == ("run as root" in said)
         assert as_root == (mode == 0o700 or not open_to_all(Path(sys.executable).resolve()))
+        stack.down()
 
 
 def open_to_all(path):

@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import signal
+import sysconfig
+import venv
 from pathlib import Path
 
 import asyncpg
@@ -16,7 +18,8 @@ from sandlot_cli.stack.runtime import Runtime
 from sandlot_shared.bus.subjects import Subjects, worker_name
 from sandlot_shared.messages import Expected
 from tests.faults.probes import connected
-from tests.stacks import Stack, eventually, footprint
+from tests.head_start import give_head_start
+from tests.stacks import Stack, eventually, footprint, settings_on
 from tests.vm_fixtures import new_sandbox_id
 
 NAMES = ["postgres", "nats", "scheduler", "worker", "snapshotter", "api"]
@@ -166,10 +169,25 @@ def test_up_takes_over_from_a_killed_supervisor(private, box):
     assert_survived(box)
 
 
-def test_another_stack_runs_beside_it(private, box, stack):
-    with stack.client() as other, Sandbox.create(client=other) as neighbour:
-        assert neighbour.run("echo beside").stdout == "beside\n"
-        assert box.id not in [each.id for each in other.sandboxes()]
+@pytest.fixture
+def closed_python(tmp_path):
+    """One that has our packages, in a folder that the services' users cannot enter."""
+    tmp_path.chmod(0o700)
+    venv.create(tmp_path, symlinks=True)
+    (site_packages,) = tmp_path.glob("lib/*/site-packages")
+    borrowing = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})"
+    (site_packages / "borrowed.pth").write_text(borrowing)
+    return tmp_path / "bin/python"
+
+
+def test_another_stack_runs_beside_it_and_as_root_if_it_must(private, box, servers, closed_python):
+    with Stack(command=[closed_python, "-m", "sandlot_cli"], **settings_on(servers)) as stack:
+        give_head_start(stack)
+        assert "run as root" in stack.up().stdout
+        assert Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
+        with stack.client() as other, Sandbox.create(client=other) as neighbour:
+            assert neighbour.run("echo beside").stdout == "beside\n"
+            assert box.id not in [each.id for each in other.sandboxes()]
     assert_survived(box)
 
 
