@@ -45,12 +45,12 @@ class Faults:
             getattr(self, f"_{kind}")(random, span_s)
         elif what in ("worker", "snapshotter"):
             pid = random.choice(self._fleet.workers).stack.pid(what)
-            with frozen([pid]):
+            with frozen([pid], may_be_gone=True):
                 send([pid] * (verb == "kill"), signal.SIGKILL)  # Its supervisor starts another.
                 time.sleep(span_s)
         else:
             daemon = random.choice([e for e in self._fleet.daemons if e.program.name == what])
-            with frozen(daemon.pids) if verb == "freeze" else _dead([daemon]):
+            with frozen(daemon.pids, may_be_gone=True) if verb == "freeze" else _dead([daemon]):
                 time.sleep(span_s)
         self.done[kind] += 1
 
@@ -77,7 +77,7 @@ class Faults:
             time.sleep(_PAST_GRACE_S)
 
     def _hang_worker(self, _random, _span_s):
-        with frozen([self._busiest_worker().stack.pid("worker")]):
+        with frozen([self._busiest_worker().stack.pid("worker")], may_be_gone=True):
             time.sleep(_PAST_GRACE_S)
 
     def _destroy_worker(self, _random, _span_s):

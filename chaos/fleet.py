@@ -36,11 +36,11 @@ _API_PORT, _NATS_PORT, _ROUTE_PORT = 7900, 4222, 6222
 
 
 def postgres_on_the_bridge(folder):
-    """It trusts every address, so it must run on a host of the bridge, which has no way in."""
+    """For a host of the bridge. It admits the bridge's other hosts without a password."""
     cluster = copy_empty_cluster(folder / "postgres")
     program = postgres.prepare(cluster, folder / "socket")
     with (cluster / "pg_hba.conf").open("a") as access:
-        access.write("host all sandlot all trust\n")
+        access.write(f"host all sandlot {NETWORK} trust\n")
     return replace(program, argv=[*program.argv, "--listen_addresses=*"])
 
 

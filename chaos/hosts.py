@@ -109,7 +109,9 @@ def send(pids, number):
 
 
 @contextmanager
-def frozen(pids):
+def frozen(pids, may_be_gone=False):
+    """Under chaos, another fault may have ended them. A test must not go on with none frozen."""
+    assert may_be_gone or all(Path(f"/proc/{pid}").exists() for pid in pids), pids
     send(pids, signal.SIGSTOP)
     try:
         yield

@@ -12,7 +12,7 @@ import pytest
 
 # For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
-# For servers written in Go. They then take a third less CPU, which the tests are short of.
+# For servers written in Go. They then take less CPU, which the tests are short of.
 FRUGAL_GO = {"GOMAXPROCS": "1", "GOGC": "400"}
 
 

@@ -91,7 +91,8 @@ def test_a_secret_is_in_no_guest_snapshot_event_or_log(api, new_box, internet, s
         argv = ["grep", "-rlzF", text, *(each.resolve(strict=True) for each in places)]
         found = subprocess.run(argv, capture_output=True, text=True, env={"LC_ALL": "C"})
         # The stack may remove a file meanwhile.
-        assert all("No such file" in each for each in found.stderr.splitlines()), found.stderr
+        vanished = {"No such file" in each for each in found.stderr.splitlines()} == {True}
+        assert found.returncode < 2 or vanished, found.stderr
         return found.stdout
 
     assert "memory" in files_with(planted)

@@ -19,7 +19,7 @@ from sandlot_shared import keys, link_tls
 from sandlot_shared.settings import split_address
 from tests.api_fixtures import WAIT, Api, refused
 from tests.stacks import eventually
-from tests.support import count
+from tests.support import count, run_in_thread
 
 SLOTS = 3
 
@@ -79,12 +79,11 @@ def test_a_worker_has_only_its_own_subjects_and_its_link_only_its_own_certificat
             await asyncio.sleep(0.2)
         return errors
 
-    with ThreadPoolExecutor(1) as thread:
-        own, foreign = (
-            thread.submit(asyncio.run, errors_after_publishing(f"sandlot.{REGION}.activity.{each}"))
-            for each in (first.id, second.id)
-        )
-    assert own.result() == [] and "permissions violation" in foreign.result()[0]
+    own, foreign = (
+        run_in_thread(errors_after_publishing(f"sandlot.{REGION}.activity.{each}"))
+        for each in (first.id, second.id)
+    )
+    assert own == [] and "permissions violation" in foreign[0]
 
     listed = {each["id"]: each for each in json.loads(fleet.admin("workers", "--json").stdout)}
     address = split_address(listed[first.id]["status"]["address"].removeprefix("tls://"))
