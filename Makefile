@@ -1,4 +1,5 @@
-# Every target does its own set-up. Run them as root, with sudo, or as a user who may use sudo.
+# Every target does its own set-up. `test-unit` and `lint` run as any user. Run the others as root,
+# with sudo, or as a user who may use sudo.
 
 BIN := .venv/bin
 # Tests and benchmarks start VMs. Root must not leave compiled files in a user's checkout.
@@ -10,7 +11,7 @@ ifdef SUDO_UID
 export PYTHONDONTWRITEBYTECODE := 1
 endif
 
-.PHONY: run down test chaos test-kvm test-other-architecture lint bench soak test-tools venv dev-venv
+.PHONY: run down test test-unit chaos test-kvm test-other-architecture lint bench soak test-tools venv dev-venv
 .NOTPARALLEL:
 
 # The example must reach this stack, whichever other the shell points at.
@@ -36,6 +37,10 @@ test-tools: dev-venv
 test: test-tools
 	$(AS_ROOT) $(PYTEST) -n auto --dist loadgroup --no-loadscope-reorder -m "not soak_only" $(ARGS)
 
+# Without tests/conftest.py there are no fixtures for servers or VMs, so no unit test can use one.
+test-unit: dev-venv
+	$(BIN)/python -m pytest --confcutdir tests/unit -o testpaths=tests/unit $(ARGS)
+
 test-other-architecture: export SANDLOT_GUEST_ARCHITECTURE = $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 test-other-architecture: export SANDLOT_VMM = qemu
 test-other-architecture: dev-venv
@@ -44,18 +49,18 @@ test-other-architecture: dev-venv
 
 test-kvm: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2
-	$(AS_ROOT) $(BIN)/python -m lab $(ARGS)
+	$(AS_ROOT) $(BIN)/python -m tests.lab $(ARGS)
 
 chaos: dev-venv
 	@$(PREPARE_HOST) ip=iproute2
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools weed
-	$(AS_ROOT) $(BIN)/python -m chaos $(ARGS)
+	$(AS_ROOT) $(BIN)/python -m tests.chaos $(ARGS)
 
 soak: test-tools
 	$(AS_ROOT) env SANDLOT_TEST_SOAK=1 $(PYTEST) -m "soak or soak_only" $(ARGS)
 
 bench: dev-venv
-	@$(PREPARE_HOST) runsc curl ip=iproute2
+	@$(PREPARE_HOST) git runsc curl ip=iproute2
 	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients baseline newest
 	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 

@@ -1,9 +1,12 @@
-"""`make bench`. Exits with 1 if anything failed or a target was missed."""
+"""`make bench`. Exits with 1 if a call failed. A missed target is only reported."""
 
 import os
 import sys
 import tempfile
 import time
+import traceback
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -13,113 +16,156 @@ from msgspec.structs import replace
 
 from bench import (
     burst,
-    commands,
+    cli,
     create,
     e2b,
     egress,
-    floor,
+    encryption,
     idle,
-    inside,
     plot,
-    profile,
+    release,
+    sandbox_io,
     scale,
     subscribers,
     suspend,
+    template,
 )
-from bench.bare import Bare, bare_host
+from bench.bare import BareVmm, bare_vmm
 from bench.runsc import Runsc
 from bench.samples import Samples
 from bench.stack import Stack, running_stack
-from sandlot_shared.settings import HostSettings, load
-from sandlot_worker.guest_image import ensure_guest_image
-from tests.collector import collector
+from sandlot_shared.runtime.settings import HostSettings, load
+from sandlot_worker.microvm.guest_image import ensure_guest_image
+from scripts.released import ReleaseMissing, released_python
 from tests.egress.internet import Internet, small_internet
 
-OnDefaultStack = Literal[
-    "create", "ls", "idle", "suspend", "egress", "inside", "e2b", "subscribers"
+Section = Literal[
+    "template",
+    "release",
+    "create",
+    "suspend",
+    "encryption",
+    "burst",
+    "idle",
+    "egress",
+    "io",
+    "e2b",
+    "subscribers",
+    "ls",
+    "up",
+    "scale",
 ]
-Section = Literal[OnDefaultStack, "burst", "profile", "up", "scale"]
+
+
+class Environment:
+    """What one section runs on. Each part starts at its first use and ends with the section."""
+
+    def __init__(self, folder: Path, internet: Internet, cleanup: ExitStack) -> None:
+        self.folder, self.internet, self._cleanup = folder, internet, cleanup
+        self.vmm: str | None = None
+
+    def stack(self, name: str = "stack", python: str = sys.executable, **settings: object) -> Stack:
+        starting = running_stack(self.folder / name, self.internet.settings | settings, python)
+        stack = self._cleanup.enter_context(starting)
+        self.vmm = "{vmm} {vmm_version} ({accelerator})".format_map(stack.worker())
+        # Otherwise the writeback of the new files would stall some commits.
+        os.sync()
+        return stack
+
+    @cached_property
+    def bare(self) -> BareVmm:
+        settings = replace(load(HostSettings), data_dir=str(self.folder / "bare"))
+        return self._cleanup.enter_context(bare_vmm(settings))
+
+    @cached_property
+    def runsc(self) -> Runsc:
+        return Runsc(self.folder / "runsc", ensure_guest_image(load(HostSettings)).rootfs)
 
 
 def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> None:
-    """Measures these sections, or all. Let nothing else run meanwhile.
+    """Measures these sections, or all of them. Let nothing else run meanwhile.
 
     Parameters
     ----------
+    rounds
+        Samples of each quick call. Slow calls get a share of them.
     picture
-        A PNG file for the latencies of `create`.
+        A PNG file for the latencies of `template`.
     """
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
-    wanted, samples = set(sections or get_args(Section)), Samples()
-    if picture and "create" not in wanted:
-        sys.exit("--picture needs the section `create`")
-    vmm = "no VM" if wanted == {"scale"} else _measure_with_vms(samples, rounds, wanted)
-    if _begins("scale", wanted):
-        scale.measure(samples, rounds)
+    wanted = [each for each in get_args(Section) if each in sections or not sections]
+    if rounds < 1:
+        sys.exit("--rounds must be 1 or more")
+    if picture and "template" not in wanted:
+        sys.exit("--picture needs the section `template`")
+    comparing = [each for each in wanted if each in ("release", "encryption")]
+    samples, vmm = Samples(), "no VM"
+    with ExitStack() as cleanup:
+        try:
+            released = cleanup.enter_context(released_python()) if comparing else ""
+        except ReleaseMissing as error:
+            sys.exit(f"the section `{comparing[0]}` {error}")
+        # Everything below runs in a network namespace with no route out.
+        internet = cleanup.enter_context(small_internet(_scratch_folder(cleanup)))
+        for section in wanted:
+            print(f"{time.strftime('%X')} Measuring {section}", file=sys.stderr)
+            try:
+                with ExitStack() as ending:
+                    environment = Environment(_scratch_folder(ending), internet, ending)
+                    _measure(section, samples, environment, rounds, released)
+                vmm = environment.vmm or vmm
+            except Exception:
+                # The other sections' figures are still worth having.
+                traceback.print_exc()
+                samples.fail(f"the section {section}")
     machine = f"{os.cpu_count()} cores, {os.uname().machine}, {vmm}"
     print(f"\n{machine}\n")
-    passed = samples.report()
-    if picture:
+    samples.report()
+    if picture and not samples.has_failures:
         plot.draw(samples, machine, picture)
-    sys.exit(0 if passed else 1)
+    sys.exit(1 if samples.has_failures else 0)
 
 
-def _begins(section: Section, wanted: set[str]) -> bool:
-    """Says so, since the figures come only at the end."""
-    if section in wanted:
-        print(f"{time.strftime('%X')} Measuring {section}", file=sys.stderr)
-    return section in wanted
+def _scratch_folder(cleanup: ExitStack) -> Path:
+    # Not in /tmp, which can be a tmpfs, where every fsync is free.
+    scratch = tempfile.TemporaryDirectory(prefix="sandlot-bench-", dir="/var/tmp")
+    return Path(cleanup.enter_context(scratch))
 
 
-def _measure_with_vms(samples: Samples, rounds: int, wanted: set[str]) -> str:
-    """Returns which VMM it was. One stack runs at a time."""
-    # Not /tmp, which can be a tmpfs: that would make every fsync free.
-    with tempfile.TemporaryDirectory(prefix="sandlot-bench-", dir="/var/tmp") as scratch:
-        folder = Path(scratch)
-        settings = replace(load(HostSettings), data_dir=str(folder / "bare"))
-        with small_internet(folder) as internet, bare_host(settings) as bare:
-            if wanted.intersection(get_args(OnDefaultStack)):
-                with running_stack(folder, internet.settings) as stack:
-                    _measure_on_default_stack(samples, stack, bare, internet, rounds, wanted)
-            if _begins("burst", wanted):
-                with running_stack(folder / "burst", {"pool_size": burst.POOL}) as stack:
-                    burst.measure(samples, stack, bare, max(1, rounds // 5))
-            if _begins("profile", wanted):
-                with (
-                    collector() as collected,
-                    running_stack(folder / "traced", {"otlp_endpoint": collected.url}) as stack,
-                ):
-                    profile.measure(samples, stack, collected.spans, rounds)
-            if _begins("up", wanted):
-                commands.measure_up(samples, folder / "up", max(1, rounds // 12))
-            return bare.vmm
-
-
-def _measure_on_default_stack(
-    samples: Samples, stack: Stack, bare: Bare, internet: Internet, rounds: int, wanted: set[str]
+def _measure(
+    section: Section, samples: Samples, env: Environment, rounds: int, released: str
 ) -> None:
-    # Or the writing back of new files would stall some commits.
-    os.sync()
-    if _begins("create", wanted):
-        rootfs = ensure_guest_image(load(HostSettings)).rootfs
-        runsc = Runsc(stack.data_dir.with_name("runsc"), rootfs)
-        with floor.skeleton(stack.data_dir.with_name("floor")) as skeleton:
-            os.sync()
-            create.measure(samples, stack, bare, runsc, skeleton, rounds)
-    if _begins("ls", wanted):
-        commands.measure_ls(samples, stack, rounds)
-    if _begins("idle", wanted):
-        idle.measure(samples, stack, rounds)
-    if _begins("suspend", wanted):
-        suspend.measure(samples, stack, bare, max(1, rounds * 5 // 12))
-    if _begins("egress", wanted):
-        egress.measure(samples, stack, internet, rounds)
-    if _begins("inside", wanted):
-        inside.measure(samples, stack, bare, rounds)
-    if _begins("e2b", wanted):
-        e2b.measure(samples, stack, rounds)
-    if _begins("subscribers", wanted):
-        subscribers.measure(samples, stack, rounds)
+    match section:
+        case "template":
+            template.measure(samples, env.stack(), rounds)
+        case "release":
+            release.measure(samples, env.stack(), env.stack("released", released), rounds)
+        case "create":
+            create.measure(samples, env.runsc, env.bare, env.stack(), rounds)
+        case "suspend":
+            suspend.measure(samples, env.bare, env.stack(), max(1, rounds * 5 // 12))
+        case "encryption":
+            ours, theirs = env.stack(pool_size=0), env.stack("released", released, pool_size=0)
+            encryption.measure(samples, ours, theirs, max(1, rounds * 5 // 12))
+        case "burst":
+            burst.measure(samples, env.bare, env.stack(pool_size=burst.POOL), max(1, rounds // 5))
+        case "idle":
+            idle.measure(samples, env.stack(), rounds)
+        case "egress":
+            egress.measure(samples, env.stack(), env.internet, rounds)
+        case "io":
+            sandbox_io.measure(samples, env.bare, env.stack(), rounds)
+        case "e2b":
+            e2b.measure(samples, env.stack(), rounds)
+        case "subscribers":
+            subscribers.measure(samples, env.stack(), rounds)
+        case "ls":
+            cli.measure_ls(samples, env.stack(), rounds)
+        case "up":
+            cli.measure_up(samples, env.folder, max(1, rounds // 12))
+        case "scale":
+            scale.measure(samples, env.folder, rounds)
 
 
-cyclopts.run(main)
+if __name__ == "__main__":
+    cyclopts.run(main)

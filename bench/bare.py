@@ -1,4 +1,4 @@
-"""The inside baseline: the same jailed VMM and guest, called directly, with no control plane."""
+"""A baseline: the same jailed VMM and guest, called directly, with no control plane."""
 
 import asyncio
 import uuid
@@ -7,40 +7,32 @@ from contextlib import contextmanager
 
 import uvloop
 
-from sandlot_shared import calls
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.settings import HostSettings
-from sandlot_shared.sizes import Size
-from sandlot_worker.machines import Host, Machine, release_host
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol import calls
+from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.runtime.settings import HostSettings
+from sandlot_worker.microvm.machine import Machine
+from sandlot_worker.microvm.release import release_host
+from sandlot_worker.microvm.vm_host import VmHost
 
 
-class Bare:
-    def __init__(self, runner: asyncio.Runner, host: Host) -> None:
+class BareVmm:
+    def __init__(self, runner: asyncio.Runner, host: VmHost) -> None:
         self.run = runner.run
         self._host = host
-        self.vmm = f"{host.vmm_name} {host.vmm_version} ({host.accelerator})"
 
     def prepare_base(self, size: Size) -> None:
         self.run(self._host.prepare_base(size))
 
     def fill_pool(self, size: Size, count: int = 1) -> None:
         async def fill() -> None:
-            changed = asyncio.Event()
-            self._host.on_pool_change = changed.set
+            changed = self._host.pool_changed
             self._host.set_pool(size, count)
             while self._host.pool_ready < count:
                 await changed.wait()
                 changed.clear()
 
         self.run(asyncio.wait_for(fill(), 120))
-
-    def empty_pool(self) -> None:
-        async def empty() -> None:
-            self._host.set_pool(Size(), 0)
-            while any(self._host.layout.machines.iterdir()):
-                await asyncio.sleep(0.1)
-
-        self.run(asyncio.wait_for(empty(), 120))
 
     @contextmanager
     def machine(self, size: Size) -> Iterator[Machine]:
@@ -75,12 +67,12 @@ class Bare:
 
 
 @contextmanager
-def bare_host(settings: HostSettings) -> Iterator[Bare]:
+def bare_vmm(settings: HostSettings) -> Iterator[BareVmm]:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         try:
-            host = runner.run(Host.open(settings))
+            host = runner.run(VmHost.open(settings))
             try:
-                yield Bare(runner, host)
+                yield BareVmm(runner, host)
             finally:
                 runner.run(host.close())
         finally:

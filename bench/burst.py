@@ -3,27 +3,26 @@
 import asyncio
 from collections.abc import Callable
 
-from bench.bare import Bare
+from bench.bare import BareVmm
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import AsyncClient, AsyncSandbox
-from sandlot_shared.sizes import Size
+from sandlot_shared.domain.sizes import Size
 
 CREATES = 100
 POOL = 20
 
 
-def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
+def measure(samples: Samples, bare: BareVmm, stack: Stack, rounds: int) -> None:
     """`stack` has a pool of `POOL`."""
     name = f"{CREATES} creates at once"
     for _ in range(rounds):
-        _settle(stack, bare)
+        _wait_for_pools(stack, bare)
         with samples.timing(name) as lap:
             asyncio.run(_burst(stack, lap))
-        _settle(stack, bare)
+        _wait_for_pools(stack, bare)
         with samples.timing(f"{name}, bare VMM") as lap:
             bare.launch_at_once(CREATES, lap)
-    bare.empty_pool()
     samples.compare(name, f"{name}, bare VMM", at_most=1.3)
 
 
@@ -35,6 +34,6 @@ async def _burst(stack: Stack, lap: Callable[[], None]) -> None:
         await asyncio.gather(*(box.delete() for box in boxes))
 
 
-def _settle(stack: Stack, bare: Bare) -> None:
+def _wait_for_pools(stack: Stack, bare: BareVmm) -> None:
     bare.fill_pool(Size(), POOL)
     stack.wait_for_pool()

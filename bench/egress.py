@@ -1,4 +1,7 @@
-"""The gateway beside a direct connection. Its client is on the host: emulation hides nothing."""
+"""The gateway beside a direct connection.
+
+The client runs on the host, since an emulated guest's slowness would hide the gateway's cost.
+"""
 
 import socket
 import ssl
@@ -12,16 +15,16 @@ from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
 from sandlot_guest.protocol import HOST_ADDRESS
-from sandlot_worker.host.namespaces import inside
-from sandlot_worker.host.network import GATEWAY_PORT
-from sandlot_worker.host.programs import run_program
+from sandlot_worker.microvm.host.namespaces import inside
+from sandlot_worker.microvm.host.network import GATEWAY_PORT
+from sandlot_worker.microvm.host.programs import run_program
 from tests.egress.internet import SHARED, Internet
 
 _SITE = "allowed.test"
 _POLICY = {"allow": [_SITE, "*.wild.test"], "deny": ["bad.wild.test"]}
 _DOWNLOAD_MIB = 512
-_RUNS = 10
-# Many and short, since a shared host's speed can halve from one second to the next.
+_DOWNLOADS = 10
+# The turns are many and short, since a shared host's speed can halve from one second to the next.
 _FLOOD_TURNS = 12
 _FLOOD = f"""
 import socket, time
@@ -43,47 +46,37 @@ while time.monotonic() < until:
 
 
 def measure(samples: Samples, stack: Stack, internet: Internet, rounds: int) -> None:
-    _create_with_and_without_policy(samples, stack, rounds)
     with Sandbox.create(client=stack.client, network=_POLICY) as box:
         _beside_direct(samples, stack, internet, box, rounds)
         _beside_a_flood(samples, stack, box)
-
-
-def _create_with_and_without_policy(samples: Samples, stack: Stack, rounds: int) -> None:
-    for _ in range(rounds):
-        for name, network in (("create, no network", None), ("create, allowlist", _POLICY)):
-            stack.wait_for_pool()
-            with samples.timing(name) as lap, Sandbox.create(client=stack.client, network=network):
-                lap()
-    samples.compare("create, allowlist", "create, no network", at_most=1.2)
 
 
 def _beside_direct(
     samples: Samples, stack: Stack, internet: Internet, box: Sandbox, rounds: int
 ) -> None:
     roots = internet.folder / "roots.pem"
-    gateways = box.files.read_text("/usr/local/share/ca-certificates/sandlot.crt")
-    roots.write_text(internet.root_certificate + gateways)
+    gateway_root = box.files.read_text("/usr/local/share/ca-certificates/sandlot.crt")
+    roots.write_text(internet.root_certificate + gateway_root)
     tls = ssl.create_default_context(cafile=roots)
-    with _in_place_of_guest(stack, box) as beside_guest, open("/proc/thread-self/ns/net") as own:
-        ways = {"direct": own.fileno(), "gateway": beside_guest}
+    with _guest_namespace(stack, box) as guest, open("/proc/thread-self/ns/net") as own:
+        routes = {"direct": own.fileno(), "gateway": guest}
         stack.wait_for_pool()
         for _ in range(3 * rounds):
-            for way, namespace in ways.items():
+            for route, namespace in routes.items():
                 with (
                     inside("net", namespace),
-                    samples.timing(f"{way}: connect + request") as lap,
+                    samples.timing(f"{route}: connect + request") as lap,
                     _connect(tls) as connection,
                 ):
                     _request(connection)
                     lap()
-                    with samples.timing(f"{way}: next request") as lap:
+                    with samples.timing(f"{route}: next request") as lap:
                         _request(connection)
                         lap()
         before_mib = _gateway_memory_mib(stack, "VmRSS")
-        for _ in range(_RUNS):
-            for way, namespace in ways.items():
-                name = f"{way}: download {_DOWNLOAD_MIB} MiB"
+        for _ in range(_DOWNLOADS):
+            for route, namespace in routes.items():
+                name = f"{route}: download {_DOWNLOAD_MIB} MiB"
                 with inside("net", namespace), samples.timing(name) as lap:
                     run_program(
                         *("curl", "-qfsS", "--noproxy", "*", "--cacert", roots, "-o", "/dev/null"),
@@ -91,7 +84,9 @@ def _beside_direct(
                         f"https://{_SITE}/big/{_DOWNLOAD_MIB}",
                     )
                     lap()
-    direct, gateway = (samples.percentile(f"{way}: download {_DOWNLOAD_MIB} MiB") for way in ways)
+    direct, gateway = (
+        samples.percentile(f"{route}: download {_DOWNLOAD_MIB} MiB") for route in routes
+    )
     samples.judge("download rate: gateway / direct", direct / gateway, at_least=0.3)
     grown_mib = _gateway_memory_mib(stack, "VmHWM") - before_mib
     samples.judge("gateway's growth during the downloads, MiB", grown_mib, at_most=32)
@@ -114,8 +109,8 @@ def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
 
 
 @contextmanager
-def _in_place_of_guest(stack: Stack, box: Sandbox) -> Iterator[int]:
-    """The sandbox's namespace, from which the host's connections now go to its gateway."""
+def _guest_namespace(stack: Stack, box: Sandbox) -> Iterator[int]:
+    """The sandbox's network namespace, set up so that a host process in it uses the gateway."""
     with open(f"/proc/{stack.vmm_pid(box.id)}/ns/net") as namespace:
         with inside("net", namespace.fileno()):
             run_program("ip", "-batch", "-", stdin=f"link set lo up\nroute add {SHARED} dev tap0")

@@ -12,13 +12,14 @@ from sandlot import Sandbox
 SANDBOXES = 100
 _WATCH_S = 20
 _SETTLE_S = 5
-# A shared host's speed drifts by more than the idle sandboxes cost, so they come and go.
+# A shared host's speed drifts by more than idle sandboxes cost. So they are made and deleted
+# several times, and the creates with and without them take turns.
 _TURNS = 4
 _NONE, _MANY = "create beside no sandbox", f"create beside {SANDBOXES} idle ones"
 
 
 def measure(samples: Samples, stack: Stack, rounds: int) -> None:
-    """A sandbox's share is its VMM's, and a hundredth of what all else has grown by."""
+    """A sandbox costs its VMM, and an equal share of what the other processes have grown by."""
     each_turn = max(1, rounds // _TURNS)
     at_rest_mib, at_rest_percent = _cost(stack)
     samples.judge("the stack at rest: % of a core", at_rest_percent, at_most=3)
@@ -67,9 +68,9 @@ def _cost(stack: Stack) -> tuple[float, float]:
 
 
 def _time_creates(samples: Samples, stack: Stack, name: str, rounds: int) -> None:
-    """Once the making or deleting of many has died down, which would slow either side."""
+    """Waits first, since the host is still busy after many sandboxes were made or deleted."""
     time.sleep(_SETTLE_S)
-    # The first after a rest is slower, and one side has more rests.
+    # Untimed: the first create after a wait is slower, and one side waits more often.
     Sandbox.create(client=stack.client).delete()
     for _ in range(rounds):
         stack.wait_for_pool()

@@ -1,19 +1,18 @@
-"""Draws the distribution of create's latency."""
+"""Draws the distribution of the headline's latencies."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.create import RUNSC
 from bench.samples import Samples
+from bench.template import BASE, TEMPLATE
 
 _LINES = {
-    "warm_pool: create": "Warm pool: until running",
-    "warm_pool: create + true": "Warm pool: until true returns",
-    RUNSC: RUNSC,
-    "base_snapshot: create + true": "Base snapshot: until true returns",
+    f"{BASE}: create": "base: until running",
+    f"{BASE}: create + true": "base: until true returns",
+    f"{TEMPLATE}: create": "Template: until running",
+    f"{TEMPLATE}: create + true": "Template: until true returns",
 }
-_TICKS_MS = (10, 20, 50, 100, 200, 500)
 
 
 def draw(samples: Samples, title: str, path: Path) -> None:
@@ -21,8 +20,8 @@ def draw(samples: Samples, title: str, path: Path) -> None:
     axes = figure.subplots()
     for name, label in _LINES.items():
         axes.ecdf(values := samples.values(name), label=f"{label} (n={len(values)})")
-    axes.set(xscale="log", xlabel="Milliseconds", ylabel="Share of samples", title=title)
-    axes.set_xticks(_TICKS_MS, map(str, _TICKS_MS))
+    axes.set(xlabel="Milliseconds", ylabel="Share of samples", title=title)
+    axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=100)

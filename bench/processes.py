@@ -18,10 +18,16 @@ def pss_mib(pids: Iterable[int]) -> float:
 
 
 def percent_of_a_core(pids: Iterable[int], seconds: float) -> dict[int, float]:
-    """Of each that lives through the time."""
+    """Watches for `seconds`, and leaves out the processes that end meanwhile."""
     before = _cpu_s(pids)
     time.sleep(seconds)
     return {pid: (now - before[pid]) / seconds * 100 for pid, now in _cpu_s(before).items()}
+
+
+def is_runnable(pid: int) -> bool:
+    """Whether one of its threads is running, or waiting for a CPU."""
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    return any((each / "stat").read_text().rpartition(") ")[2][0] == "R" for each in threads)
 
 
 def _cpu_s(pids: Iterable[int]) -> dict[int, float]:

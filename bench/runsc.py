@@ -1,4 +1,4 @@
-"""The outside baseline: gVisor running `true` in the base template's own files."""
+"""A baseline: gVisor running `true` in the base template's own files."""
 
 import json
 import subprocess

@@ -4,10 +4,18 @@ import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from sandlot_cli.output import print_table
+
+
+def alternating(names: Iterable[str], rounds: int) -> Iterator[str]:
+    """Each name once in each round. The order flips, so that none always follows another."""
+    order = list(names)
+    for _ in range(rounds):
+        yield from order
+        order.reverse()
 
 
 class Samples:
@@ -19,9 +27,20 @@ class Samples:
     def add(self, name: str, value: float) -> None:
         self._values[name].append(value)
 
+    def fail(self, name: str) -> None:
+        self._values.setdefault(name, [])
+        self._failures[name] += 1
+
+    @property
+    def has_failures(self) -> bool:
+        return any(self._failures.values())
+
     @contextmanager
     def timing(self, *names: str) -> Iterator[Callable[[], None]]:
-        """Each call of what it yields ends the next name's time. An error fails the rest."""
+        """Yields `lap`, which records the time since the start under the next name.
+
+        An error is printed, and counts as a failure of each name that has no time yet.
+        """
         remaining = list(names)
         started = time.perf_counter()
 
@@ -33,8 +52,7 @@ class Samples:
         except Exception as error:
             print(f"{names[0]}: {error!r}", file=sys.stderr)
             for name in remaining or names[-1:]:
-                self._values.setdefault(name, [])
-                self._failures[name] += 1
+                self.fail(name)
 
     def values(self, name: str) -> list[float]:
         return sorted(self._values[name])
@@ -56,8 +74,7 @@ class Samples:
         verdict = "met" if at_least <= value <= (at_most or math.inf) else "MISSED"
         self._verdicts.append((label, f"{value:.2f}", target, verdict if target else ""))
 
-    def report(self) -> bool:
-        """Whether nothing failed and every target was met."""
+    def report(self) -> None:
         rows = [
             (
                 name,
@@ -65,12 +82,10 @@ class Samples:
                 *(f"{self.percentile(name, percent):.1f}" for percent in (50, 90, 99)),
                 str(self._failures[name]),
             )
-            for name, values in sorted(self._values.items())
+            for name, values in self._values.items()
         ]
         print_table([("MILLISECONDS", "N", "P50", "P90", "P99", "FAILURES"), *rows])
         print()
         print_table(
             [("FIGURE (A / B: A RATIO OF MEDIANS)", "VALUE", "TARGET", ""), *self._verdicts]
         )
-        missed = any(verdict == "MISSED" for *_, verdict in self._verdicts)
-        return not missed and not any(self._failures.values())

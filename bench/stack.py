@@ -11,9 +11,10 @@ from pathlib import Path
 import httpx
 import tenacity
 
-from bench.processes import percent_of_a_core
+from bench.processes import is_runnable, percent_of_a_core
 from sandlot import Client
-from sandlot_shared.settings import variable_name
+from sandlot_cli.stack.state.runtime import Runtime
+from sandlot_shared.runtime.settings import variable_name
 from tests.stacks import footprint
 
 _QUIET_S = 0.12
@@ -21,25 +22,39 @@ _BUSY_PERCENT = 5
 
 
 class Stack:
-    def __init__(self, folder: Path, settings: Mapping[str, object]) -> None:
+    def __init__(
+        self, folder: Path, settings: Mapping[str, object], python: str = sys.executable
+    ) -> None:
+        self.python = python
         self.data_dir = folder / "data"
         self.environ = os.environ | {"XDG_CONFIG_HOME": str(folder / "config")}
         self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
         self.environ.pop("SUDO_UID", None)
 
     def cli(self, *arguments: str) -> str:
-        argv = [sys.executable, "-m", "sandlot_cli", *arguments, "--data-dir", str(self.data_dir)]
+        argv = [self.python, "-P", "-m", "sandlot_cli", *arguments, "--data-dir", self.data_dir]
         return subprocess.check_output(argv, env=self.environ, text=True)
 
     def up(self) -> None:
         self.cli("up", "--detach", "--listen", "127.0.0.1:0")
 
     def connect(self) -> None:
-        variables = json.loads(self.cli("env", "--json"))
-        url, key = variables["SANDLOT_URL"], variables["SANDLOT_API_KEY"]
+        self.variables = json.loads(self.cli("env", "--json"))
+        url, key = self.variables["SANDLOT_URL"], self.variables["SANDLOT_API_KEY"]
         self.url, self.api_key, self.client = url, key, Client(url, key)
         headers = {"Authorization": f"Bearer {key}"}
         self._http = httpx.Client(base_url=url, headers=headers, trust_env=False)
+
+    @contextmanager
+    def second_scheduler(self) -> Iterator[None]:
+        (program,) = (each for each in Runtime(self.data_dir).plan() if each.name == "scheduler")
+        log_file = self.data_dir / "logs" / "second-scheduler.log"
+        with log_file.open("wb") as log, program.start(log) as process:
+            try:
+                yield
+                assert process.poll() is None, f"the second scheduler ended: {log_file.read_text()}"
+            finally:
+                process.terminate()
 
     def pid(self, name: str) -> int:
         processes = json.loads(self.cli("status", "--json"))["processes"]
@@ -61,14 +76,22 @@ class Stack:
         (worker,) = self._http.get("/v1/workers").json()["items"]
         return dict(worker)
 
-    @tenacity.retry(wait=tenacity.wait_fixed(0.1), stop=tenacity.stop_after_delay(120))
-    def wait_for_pool(self) -> None:
-        """The worker's own folder, since a heartbeat can be two seconds old."""
+    @tenacity.retry(
+        wait=tenacity.wait_fixed(0.1), stop=tenacity.stop_after_delay(120), reraise=True
+    )
+    def wait_for_pool(self, template_clones: int = 0) -> None:
+        """Until the pools are full and their clones are idle.
+
+        It counts the clones in the worker's folder, since a heartbeat can be two seconds old.
+        """
         machines = (self.data_dir / "worker" / "machines").iterdir()
         clones = [each for each in machines if not (each / "sandbox").is_symlink()]
         worker = self.worker()
-        assert len(clones) == worker["pool_ready"] == worker["pool_target"]
-        assert sum(percent_of_a_core(map(_vmm_pid, clones), _QUIET_S).values()) < _BUSY_PERCENT
+        assert len(clones) - template_clones == worker["pool_ready"] == worker["pool_target"]
+        pids = [_vmm_pid(each) for each in clones]
+        assert sum(percent_of_a_core(pids, _QUIET_S).values()) < _BUSY_PERCENT
+        # A clone at background priority that gets no CPU looks idle too.
+        assert not any(map(is_runnable, pids))
 
 
 def _vmm_pid(machine: Path) -> int:
@@ -76,9 +99,9 @@ def _vmm_pid(machine: Path) -> int:
 
 
 @contextmanager
-def running_stack(folder: Path, settings: Mapping[str, object]) -> Iterator[Stack]:
-    folder.mkdir(exist_ok=True)
-    stack = Stack(folder, settings)
+def running_stack(folder: Path, settings: Mapping[str, object], python: str) -> Iterator[Stack]:
+    folder.mkdir()
+    stack = Stack(folder, settings, python)
     try:
         stack.up()
         stack.connect()

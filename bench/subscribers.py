@@ -33,7 +33,7 @@ def measure(samples: Samples, stack: Stack, rounds: int) -> None:
 
 
 def _time_creates(samples: Samples, stack: Stack, label: str) -> None:
-    """The second begins at some moment while the events of a pause and a wake go out."""
+    """Times one create on a quiet stack, and one while the events of a pause and a wake go out."""
     _settle(stack)
     with samples.timing(f"{label}: create") as lap, Sandbox.create(client=stack.client) as first:
         lap()
@@ -58,7 +58,7 @@ def _attached(samples: Samples, stack: Stack, count: int) -> Iterator[None]:
     ours, theirs = multiprocessing.Pipe()
     arguments = (theirs, stack.url, stack.api_key, stack.client.event_cursor(), count)
     (readers := multiprocessing.Process(target=_subscribe, args=arguments, daemon=True)).start()
-    # Or the readers' death would not end the wait.
+    # Otherwise `recv` would block for ever if the readers' process died.
     theirs.close()
     ours.recv()
     yield
@@ -66,40 +66,42 @@ def _attached(samples: Samples, stack: Stack, count: int) -> Iterator[None]:
     ours.send("enough")
     delays_ms = ours.recv()
     readers.join()
-    assert len({len(each) for each in delays_ms}) <= 1, "some subscribers got less than others"
+    assert len({len(each) for each in delays_ms}) <= 1, (
+        "some subscribers got fewer events than others"
+    )
     for delay_ms in (each for of_one in delays_ms for each in of_one):
         samples.add(f"{count} subscribers: sandbox.created, until delivered", delay_ms)
 
 
 def _subscribe(pipe, url: str, key: str, cursor: str, count: int) -> None:
-    """Only notes what comes, and parses it afterwards: the readers share our two cores."""
-    address, notes = httpx.URL(url), [[] for _ in range(count)]
+    """Keeps the raw bytes and parses them at the end, since it shares the CPUs with the stack."""
+    address, received = httpx.URL(url), [[] for _ in range(count)]
     request = (
         f"GET /v1/events?cursor={cursor} HTTP/1.1\r\nHost: api\r\n"
         f"Accept: text/event-stream\r\nAuthorization: Bearer {key}\r\n\r\n"
     )
 
-    async def read(reader, noted):
+    async def read(reader, chunks):
         while data := await reader.read(2**16):
-            noted.append((time.time(), data))
+            chunks.append((time.time(), data))
 
     async def run():
         held = []
-        for noted in notes:
+        for chunks in received:
             reader, writer = await asyncio.open_connection(address.host, address.port)
             writer.write(request.encode())
             assert b" 200 " in await reader.readuntil(b"\r\n\r\n")
-            held.append((writer, asyncio.create_task(read(reader, noted))))
+            held.append((writer, asyncio.create_task(read(reader, chunks))))
         pipe.send("attached")
         await asyncio.to_thread(pipe.recv)
 
     uvloop.run(run())
-    pipe.send([list(_delays_ms(each)) for each in notes])
+    pipe.send([list(_delays_ms(each)) for each in received])
 
 
-def _delays_ms(noted) -> Iterator[float]:
+def _delays_ms(chunks) -> Iterator[float]:
     rest = b""
-    for at, data in noted:
+    for at, data in chunks:
         *lines, rest = (rest + data).split(b"\n")
         for line in lines:
             if line.startswith(b"data: ") and b'"type":"sandbox.created"' in line:

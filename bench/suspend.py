@@ -1,11 +1,11 @@
 """Suspend, wake and fork: their cost should follow what changed, not the size of the guest."""
 
-from bench.bare import Bare
+from bench.bare import BareVmm
 from bench.processes import status_mib
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
-from sandlot_shared.sizes import Size
+from sandlot_shared.domain.sizes import Size
 
 _CHANGED_MIB = 20
 _SIZES_MIB = (512, 4096)
@@ -13,13 +13,13 @@ _CHANGE = f"dd if=/dev/urandom of=/dev/shm/changed bs=1M count={_CHANGED_MIB} co
 _LARGE_MIB = 1024
 
 
-def measure(samples: Samples, stack: Stack, bare: Bare, rounds: int) -> None:
-    # The first suspend of each stores its template and all that its boot has touched.
+def measure(samples: Samples, bare: BareVmm, stack: Stack, rounds: int) -> None:
+    # Untimed: a sandbox's first suspend also stores its template and all that its boot touched.
     boxes = {mib: Sandbox.create(client=stack.client, memory_mib=mib) for mib in _SIZES_MIB}
     for box in boxes.values():
         box.suspend()
     small, large = _SIZES_MIB
-    # The pool holds the default size alone, so these are restored each time.
+    # These sizes have no pool, so the bare VMM restores a base snapshot each time.
     restored = {mib: Size(memory_mib=mib, disk_mib=Size().disk_mib + 1) for mib in _SIZES_MIB}
     for size in restored.values():
         bare.prepare_base(size)

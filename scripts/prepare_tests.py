@@ -4,7 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-_LANES = (["sandlot_worker.guest_image.science"], ["scripts.tools", "scripts.e2b_clients"])
+_LANES = (["sandlot_worker.microvm.guest_image.science"], ["scripts.tools", "scripts.e2b_clients"])
 
 
 def _all_succeed(modules: list[str]) -> bool:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sandlot_shared.settings import HostSettings, load
+from sandlot_shared.runtime.settings import HostSettings, load
 
 # Each program, and its packages.
 _PACKAGES = {
@@ -19,6 +19,7 @@ _PACKAGES = {
     "helm": ["kubernetes-helm >=4,<5"],
     "etcd": ["etcd >=3.4,<4"],
     "kube-apiserver": ["kubernetes-server 1.34.*"],
+    "prometheus": ["prometheus >=2.34"],
     "tofu": [
         *("opentofu >=1.11,<2", "terraform-provider-aws 6.*", "terraform-provider-helm 3.*"),
         *("terraform-provider-kubernetes 3.*", "terraform-provider-random 3.*"),

@@ -7,17 +7,28 @@ from contextlib import contextmanager
 from functools import cache
 
 import httpx
-import jsonschema
 import pytest
+from jsonschema import Draft202012Validator, validators
 
-from tests.support import DIRECT
+from tests.support import DIRECT, PATIENCE_S
 
-WAIT = {"wait": 120}
+WAIT = {"wait": PATIENCE_S}
 
 
 @cache
 def _document(url):
-    return httpx.get(f"{url}/openapi.json", **DIRECT).raise_for_status().json()
+    return httpx.get(f"{url}/openapi.json", timeout=PATIENCE_S, **DIRECT).raise_for_status().json()
+
+
+def _one_of(validator, variants, instance, schema):
+    """Follows a discriminator. Trying every type of event would make a long history slow."""
+    tags = schema.get("discriminator")
+    if tags and (variant := tags["mapping"].get(instance.get(tags["propertyName"]))):
+        return validator.descend(instance, {"$ref": variant})
+    return Draft202012Validator.VALIDATORS["oneOf"](validator, variants, instance, schema)
+
+
+_Validator = validators.extend(Draft202012Validator, {"oneOf": _one_of})
 
 
 class Api(httpx.Client):
@@ -26,7 +37,7 @@ class Api(httpx.Client):
             base_url=stack.url,
             headers={"Authorization": f"Bearer {key or stack.api_key}"},
             event_hooks={"response": [self._check_contract]},
-            timeout=150,
+            timeout=PATIENCE_S + 30,
             **DIRECT,
         )
         self.stack = stack
@@ -90,9 +101,7 @@ class Api(httpx.Client):
             if described and re.fullmatch(re.sub(r"{\w+}", "[^/]+", template), request.url.path):
                 status = "default" if answer.is_error else str(answer.status_code)
                 schema = described["responses"][status]["content"][media_type]["schema"]
-                jsonschema.Draft202012Validator(
-                    {**schema, "components": document["components"]}
-                ).validate(answer.json())
+                _Validator({**schema, "components": document["components"]}).validate(answer.json())
                 return
         assert answer.is_error or request.url.path == "/openapi.json", "an undocumented route"
 

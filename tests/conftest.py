@@ -1,10 +1,11 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
 pytest_plugins = [
-    "tests.head_start",
+    "tests.prebuilt",
     "tests.api_fixtures",
     "tests.s3_fixtures",
     "tests.server_fixtures",
@@ -12,16 +13,18 @@ pytest_plugins = [
     "tests.vm_fixtures",
 ]
 
-# A folder's tests share a stack, and so run in one process. In these, each file has its own.
+# A folder's tests share a stack, so they form one xdist group and run in one process. In these
+# folders each file starts its own stack, and is its own group.
 _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
-# These begin first, so that none of them is still running alone at the end. A process takes a
-# group of one or two tests together with the next, so those stand earlier, and apart.
+# Long groups start first, so that none of them is still running alone at the end. xdist hands out
+# a group of one or two tests together with the next group, so such groups stand early and apart.
 _LONGEST_FIRST = (
-    *("state", "e2b", "egress", "machines", "test_chaos", "templates", "snapshotter", "test_fleet"),
-    *("test_helm", "inside", "test_recovery", "guest", "test_installs", "history", "test_eks"),
+    *("snapshots", "e2b", "egress", "microvm", "chaos", "pressure"),
+    *("templates", "snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
+    *("guest", "test_installs", "observability", "test_eks"),
     *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),
     *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
-    *("test_refusals", "test_install_firecracker", "store", "lifecycle"),
+    *("test_refusals", "test_install_firecracker", "store", "bus", "limits", "unit"),
 )
 
 
@@ -33,12 +36,12 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_collection_finish():
-    """Or each full collection of garbage would visit all that the tests have imported."""
+    """Keeps the garbage collector from visiting, again and again, all that the tests imported."""
     gc.freeze()
 
 
 def _group(item):
-    folder = item.path.parent.name
+    folder = item.path.relative_to(Path(__file__).parent).parts[0]
     return item.path.stem if folder in _SPLIT_BY_FILE else folder
 
 

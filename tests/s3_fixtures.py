@@ -1,4 +1,4 @@
-"""A SeaweedFS, on loopback alone. Tests keep apart by a bucket each."""
+"""An S3 server (SeaweedFS) on loopback. To isolate them, each test gets its own bucket."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ import httpx
 import pytest
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from sandlot_cli.stack.ports import free_port
+from sandlot_cli.stack.host.ports import free_port
 from scripts.tools import ensure_tool
 from tests.support import DIRECT, FRUGAL_GO
 
@@ -136,7 +136,7 @@ class S3Server:
 
 @pytest.fixture(scope="module")
 def s3():
-    """Not for longer: at rest it takes a twentieth of a core."""
+    """Stopped after each module, since even an idle server takes a twentieth of a core."""
     # Not pytest's folder: a socket's path must be short.
     folder = Path(tempfile.mkdtemp(prefix="sandlot-s3-", dir="/tmp"))
     server = S3Server(folder)

@@ -1,6 +1,6 @@
 """One PostgreSQL and one NATS for the session: in containers if Docker can, else local binaries.
 
-Tests keep apart by a database each, and on NATS by a region each.
+To isolate them, each test gets its own database, and its own region on NATS.
 """
 
 import asyncio
@@ -19,19 +19,19 @@ import pytest
 from msgspec.structs import replace
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from sandlot_cli.stack import nats_server, postgres
-from sandlot_cli.stack.files import write_file
-from sandlot_cli.stack.ports import free_port
-from sandlot_scheduler.topology import Topology
+from sandlot_cli.stack.host.files import write_file
+from sandlot_cli.stack.host.ports import free_port
+from sandlot_cli.stack.up import nats_server, postgres
+from sandlot_scheduler.delivery.topology import Topology
 from sandlot_shared.bus import subjects
 from sandlot_shared.bus.accounts import issue_credentials, new_account_seed, server_trust
 from sandlot_shared.bus.connection import Bus
-from sandlot_shared.settings import ServiceSettings
-from tests.head_start import copy_empty_cluster
+from sandlot_shared.runtime.settings import ServiceSettings
+from tests.prebuilt import copy_empty_cluster
 from tests.support import FRUGAL_GO, run_in_thread
 
 POSTGRES_IMAGE = "postgres:15-alpine"
-NATS_IMAGE = "nats:2.10-alpine"
+NATS_IMAGE = "nats:2.15-alpine"
 
 
 @dataclass
@@ -72,7 +72,7 @@ def servers():
 
 @pytest.fixture
 async def bus(servers):
-    """The scheduler's, in a region of its own, with the streams and the consumers of worker `w`."""
+    """A scheduler's connection to a new region, with the streams and worker `w`'s consumers."""
     region = f"t{uuid.uuid4().hex[:8]}"
     credentials = servers.credentials(subjects.scheduler_permissions(region))
     settings = ServiceSettings(

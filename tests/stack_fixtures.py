@@ -1,28 +1,31 @@
-"""Started stacks for tests, whose logs a failure shows."""
+"""Fixtures that start stacks. A failed test's report includes their logs."""
 
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.head_start import give_head_start
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack, live_stacks, settings_on
 
 
 @contextmanager
 def running_stack(servers=None, pool=0, from_nothing=False, **settings):
-    """A started stack: on `servers` in a database and region of its own, else on private ones."""
+    """Starts a stack on `servers`, in its own database and region, or else on its own servers.
+
+    With `from_nothing` it builds its volume and base snapshot itself, as a user's first start does.
+    """
     if servers:
         settings = settings_on(servers) | settings
     with Stack(**settings) as stack:
         if not from_nothing:
-            give_head_start(stack)
+            use_prebuilt_data(stack)
         stack.up(pool=pool)
         yield stack
 
 
 @pytest.fixture(scope="package")
 def stack(servers):
-    """A folder that imports it has one of its own, which ends with its tests."""
+    """Each folder that imports this fixture gets its own stack, which stops after its tests."""
     with running_stack(servers) as started:
         yield started
 

@@ -16,12 +16,14 @@ import httpx
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from sandlot import Client
-from sandlot_cli.stack import discovery, logs, shutdown
-from sandlot_cli.stack.data_folder import mount_points
-from sandlot_cli.stack.runtime import Runtime
-from sandlot_shared.settings import ControlSettings, load, variable_name
-from sandlot_shared.store import open_store, tenants
-from tests.support import DIRECT, run_in_thread
+from sandlot_cli.stack.down import shutdown
+from sandlot_cli.stack.state import discovery, logs
+from sandlot_cli.stack.state.data_folder import mount_points
+from sandlot_cli.stack.state.runtime import Runtime
+from sandlot_shared.runtime.settings import ControlSettings, load, variable_name
+from sandlot_shared.store import open_store
+from sandlot_shared.store.config import tenants
+from tests.support import DIRECT, PATIENCE_S, run_in_thread
 
 # Of the developer's own settings, only these may reach a test's stack.
 _INHERITED = (
@@ -36,7 +38,7 @@ _cgroup_names = defaultdict(set)
 
 eventually = retry(
     retry=retry_if_exception_type((AssertionError, httpx.TransportError)),
-    stop=stop_after_delay(120),
+    stop=stop_after_delay(PATIENCE_S),
     wait=wait_fixed(0.1),
     reraise=True,
 )
@@ -61,7 +63,7 @@ class Footprint:
 
 
 def footprint(data_dir):
-    """Read from the kernel, not from the stack's own records.
+    """What a stack holds on the host, read from the kernel and not from the stack's records.
 
     Namespaces, taps and rules have no names: they last only as long as one of these processes.
     """
@@ -121,7 +123,7 @@ def _works_in(process, data_dir):
 
 
 def _read(path):
-    """Empty for what vanishes while we look."""
+    """Returns an empty string if the file has vanished."""
     try:
         return path.read_text(errors="replace")
     except OSError:
@@ -152,6 +154,8 @@ class Stack:
             for name, value in os.environ.items()
             if name in _INHERITED or not name.startswith(("SANDLOT_", "SUDO_"))
         }
+        # The tests' fleets also run on hosts without KVM.
+        self.environ["SANDLOT_ALLOW_EMULATION"] = "true"
         self.environ["XDG_CONFIG_HOME"] = str(self.folder / "config")
         self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
         self.url = self.api_key = None
@@ -206,7 +210,7 @@ class Stack:
         return with_store(self.settings, work)
 
     def new_tenant(self, name):
-        """Returns its key."""
+        """Returns the new tenant's API key."""
 
         async def issue(store):
             return await tenants.issue_key(store, await tenants.ensure_tenant(store, name))
@@ -218,7 +222,7 @@ class Stack:
 
     @property
     def settings(self):
-        """The scheduler's, whose NATS credentials can publish anything."""
+        """The scheduler's settings, whose NATS credentials can publish anything."""
         return load(ControlSettings, self.environ_of("scheduler"))
 
     def pid(self, name):

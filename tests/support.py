@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
-# For plain HTTP. Left to itself, each client of httpx takes 30 ms to load root certificates.
+# How long a test waits for something that must happen. The KVM lab, which is far slower, raises it.
+PATIENCE_S = int(os.environ.get("SANDLOT_TEST_PATIENCE_S", "120"))
+# httpx options for plain HTTP, without a proxy. They save the 30 ms of loading root certificates.
 DIRECT = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
-# For servers written in Go. They then take less CPU, which the tests are short of.
+# Variables that make servers written in Go use less CPU.
 FRUGAL_GO = {"GOMAXPROCS": "1", "GOGC": "400"}
 
 
 def count(ci, soak):
+    """The number of rounds: `ci` in `make test`, and `soak` in `make soak`."""
     return soak if os.environ.get("SANDLOT_TEST_SOAK") else ci
 
 
@@ -26,7 +29,7 @@ def soak_only(*values):
 
 
 def run_in_thread(coroutine):
-    """So that async tests can call plain helpers that wait for one."""
+    """Runs a coroutine to its end from blocking code, even if this thread has an event loop."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
 
@@ -42,7 +45,7 @@ def files_under(folder):
 
 
 def vmm_pids(stack):
-    """Of each sandbox's VMM, as the worker's folder has them."""
+    """The VMM processes of each sandbox, read from the worker's folder."""
     found = {}
     for machine in stack.data_dir.glob("worker/machines/*"):
         with suppress(FileNotFoundError):

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import pytest
 from msgspec.structs import replace
 
-from sandlot_shared import calls
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.settings import HostSettings, load
-from sandlot_shared.sizes import Size
-from sandlot_worker.machines import Host, release_host
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol import calls
+from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.runtime.settings import HostSettings, load
+from sandlot_worker.microvm.release import release_host
+from sandlot_worker.microvm.vm_host import VmHost
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def temporary_host_settings(volume_gib=32):
 
 @asynccontextmanager
 async def opened(settings):
-    host = await Host.open(settings)
+    host = await VmHost.open(settings)
     try:
         yield host
     finally:

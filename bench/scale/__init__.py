@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,26 +9,25 @@ from pathlib import Path
 import asyncpg
 
 from bench.samples import Samples
-from bench.scale import filling
-from bench.scale.cell import Cell
+from bench.scale import fill
+from bench.scale.control_plane import ControlPlane
 from sandlot import AsyncClient, AsyncSandbox, Sandbox
 
 _CLIENTS, _BURST_S = 16, 8
 _TURNS = 3
 
 
-def measure(samples: Samples, rounds: int) -> None:
-    """The two take turns, each with the other's services stopped."""
+def measure(samples: Samples, folder: Path, rounds: int) -> None:
+    """The two stores take turns, each with the other's services stopped."""
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-        full, empty = (Cell(folder / name, cleanup) for name in ("full", "empty"))
+        full, empty = (ControlPlane(folder / name, cleanup) for name in ("full", "empty"))
         with full.running():
-            models = filling.make_models(full)
-        filling.fill(full, models)
+            models = fill.make_models(full)
+        fill.copy_models(full, models)
         for _ in range(_TURNS):
-            for name, cell in (("empty", empty), ("full", full)):
-                with cell.running():
-                    _time_calls(samples, cell, f"simulated, {name} store", rounds * 2)
+            for name, plane in (("empty", empty), ("full", full)):
+                with plane.running():
+                    _time_calls(samples, plane, f"simulated, {name} store", rounds * 2)
         with full.running():
             samples.judge("simulated: operations a second", asyncio.run(_burst(full)))
             samples.judge("PostgreSQL: bare appends a second", asyncio.run(_bare_appends(full)))
@@ -39,36 +37,36 @@ def measure(samples: Samples, rounds: int) -> None:
         samples.compare(full_name, empty_name, at_most=1.5)
 
 
-def _time_calls(samples: Samples, cell: Cell, label: str, rounds: int) -> None:
-    """Each list is of ten, which the empty store has too."""
-    own = [Sandbox.create(client=cell.client) for _ in range(10)]
+def _time_calls(samples: Samples, plane: ControlPlane, label: str, rounds: int) -> None:
+    """Makes ten sandboxes first, so that a list has a full page in the empty store too."""
+    own = [Sandbox.create(client=plane.client) for _ in range(10)]
     for _ in range(rounds):
-        # Or the calls would fall into step with the heartbeats.
+        # Otherwise the calls would fall into step with the heartbeats.
         time.sleep(random.uniform(0, 0.02))
-        with samples.timing(f"{label}: create") as lap, Sandbox.create(client=cell.client) as box:
+        with samples.timing(f"{label}: create") as lap, Sandbox.create(client=plane.client) as box:
             lap()
             with samples.timing(f"{label}: get") as other_lap:
                 box.info()
                 other_lap()
         with samples.timing(f"{label}: list") as lap:
-            assert len(cell.client.sandboxes(limit=10)) == 10
+            assert len(plane.client.sandboxes(limit=10)) == 10
             lap()
     for each in own:
         each.delete()
 
 
-async def _burst(cell: Cell) -> float:
+async def _burst(plane: ControlPlane) -> float:
     async def create_and_delete() -> int:
         async with await AsyncSandbox.create(client=client):
             return 2
 
-    async with AsyncClient(cell.url, cell.api_key) as client:
+    async with AsyncClient(plane.url, plane.api_key) as client:
         return await _rate(create_and_delete)
 
 
-async def _bare_appends(cell: Cell) -> float:
+async def _bare_appends(plane: ControlPlane) -> float:
     """One durable row in each transaction, into a table with the log's indexes."""
-    async with asyncpg.create_pool(cell.database_url, min_size=1, max_size=_CLIENTS) as pool:
+    async with asyncpg.create_pool(plane.database_url, min_size=1, max_size=_CLIENTS) as pool:
         await pool.execute("CREATE TABLE bare (LIKE events INCLUDING ALL)")
 
         async def append() -> int:
@@ -95,17 +93,17 @@ async def _rate(step) -> float:
     )
 
 
-def _time_restart(samples: Samples, cell: Cell) -> None:
+def _time_restart(samples: Samples, plane: ControlPlane) -> None:
     # PostgreSQL publishes a connection's counts when that ends.
     query = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'events'"
-    cell.restart_scheduler()
-    Sandbox.create(client=cell.client).delete()
-    before = cell.value_of(query)
+    plane.restart_scheduler()
+    Sandbox.create(client=plane.client).delete()
+    before = plane.value_of(query)
     with samples.timing("simulated, full store: scheduler's restart, until a create") as lap:
-        cell.restart_scheduler()
-        Sandbox.create(client=cell.client).delete()
+        plane.restart_scheduler()
+        Sandbox.create(client=plane.client).delete()
         lap()
-    cell.restart_scheduler()
+    plane.restart_scheduler()
     time.sleep(2)
-    read = (cell.value_of(query) - before) / cell.value_of("SELECT count(*) FROM events")
+    read = (plane.value_of(query) - before) / plane.value_of("SELECT count(*) FROM events")
     samples.judge("simulated: percent of the log that a restart reads", 100 * read, at_most=1)

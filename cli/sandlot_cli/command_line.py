@@ -27,7 +27,8 @@ def mark_command(app: App, tokens: list[str], own_words: int) -> list[str]:
 def _takes_next(option: str, with_value: set[str]) -> bool:
     if option.startswith("--"):
         return option in with_value
-    # In a run of short options such as -ie, the first that takes a value takes the rest as that.
+    # In a group of short options such as -ie, the first that takes a value uses the rest of the
+    # group as that value. Only if it is last does it take the next word.
     for position, letter in enumerate(option[1:], start=2):
         if f"-{letter}" in with_value:
             return position == len(option)

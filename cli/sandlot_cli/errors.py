@@ -2,8 +2,10 @@
 
 FAILURE = 1
 USAGE_ERROR = 2
-# `run` and `exec` pass the command's code on, so theirs must be one that programs rarely use.
+# `run` and `exec` exit with the command's code, so their own failures need a rarely used one.
 OWN_FAILURE = 125
+
+SECRET_USAGE = "write `sandlot secret set NAME [--json]`, with the value on standard input"
 
 
 class CliError(Exception):

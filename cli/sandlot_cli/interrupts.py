@@ -18,7 +18,7 @@ def on_interrupt(react: Callable[[int], None]) -> None:
         react(number)
 
     for number in _ENDING_SIGNALS:
-        # What our parent ignores, as nohup does SIGHUP, stays ignored.
+        # A signal that the parent process ignores, as nohup does SIGHUP, stays ignored.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, handle)
 

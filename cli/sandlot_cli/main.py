@@ -13,25 +13,26 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Group, UnknownCommandError
 
 from sandlot_cli.command_line import mark_command
-from sandlot_cli.errors import FAILURE, OWN_FAILURE, USAGE_ERROR, CliError, explain
+from sandlot_cli.errors import FAILURE, OWN_FAILURE, SECRET_USAGE, USAGE_ERROR, CliError, explain
 from sandlot_cli.interrupts import Interrupted
 from sandlot_cli.output import warn
 
 SANDBOX_COMMANDS = {
-    "run": ("running:run", "Run a command in a new sandbox, then delete the sandbox."),
+    "run": ("run:run", "Run a command in a new sandbox, then delete the sandbox."),
     "create": ("lifecycle:create", "Create a sandbox and print its id."),
-    "exec": ("running:exec_", "Run a command in a sandbox."),
-    "shell": ("running:shell", "Open a terminal in a sandbox, or in a new one."),
+    "exec": ("run:exec_", "Run a command in a sandbox."),
+    "shell": ("run:shell", "Open a terminal in a sandbox, or in a new one."),
     "ps": ("processes:ps", "List a sandbox's commands."),
     "attach": ("processes:attach", "Show a command's output, and follow it to its end."),
     "kill": ("processes:kill", "Signal a command and all that it started."),
-    "cp": ("copying:cp", "Copy a file or a folder into or out of a sandbox."),
+    "cp": ("copy:cp", "Copy a file or a folder into or out of a sandbox."),
     "files": ("files:app", "List, move, remove or watch a sandbox's files."),
     "port": ("ports:port", "Print the URL of a server in a sandbox."),
+    "link": ("ports:link", "List or revoke the links to a sandbox's ports."),
     "forward": ("ports:forward", "Lead a local TCP port to a sandbox's."),
     "stats": ("processes:stats", "Show sandboxes' use of CPU, memory and disk."),
-    "ls": ("viewing:ls", "List sandboxes, newest first."),
-    "inspect": ("viewing:inspect", "Show all that is known of sandboxes."),
+    "ls": ("show:ls", "List sandboxes, newest first."),
+    "inspect": ("show:inspect", "Show all that is known of sandboxes."),
     "pause": ("lifecycle:pause", "Freeze sandboxes in memory."),
     "suspend": ("lifecycle:suspend", "Store sandboxes' memory and disk, and free their VMs."),
     "wake": ("lifecycle:wake", "Let paused or suspended sandboxes run again."),
@@ -43,11 +44,12 @@ SANDBOX_COMMANDS = {
     "template": ("templates:app", "Build, list, tag or delete templates."),
     "secret": ("secrets:secret", "Store, list or delete secrets for the egress gateway."),
     "rm": ("lifecycle:rm", "Delete sandboxes, in whatever state."),
-    "events": ("viewing:events", "Show the history, oldest first."),
+    "events": ("show:events", "Show the history, oldest first."),
     "webhook": ("webhooks:app", "Have events sent to a URL; see and replay deliveries."),
-    "usage": ("viewing:usage", "Show the CPU, memory and storage that were used."),
+    "key": ("keys:app", "Make, list or revoke your tenant's API keys."),
+    "usage": ("show:usage", "Show the CPU, memory and storage that were used."),
     "mcp": ("mcp:mcp", "Serve sandboxes to an MCP client, on standard input and output."),
-    "operation": ("viewing:operation", "Show an operation, or wait for it."),
+    "operation": ("operations:app", "List, show, wait for or cancel operations."),
 }
 STACK_COMMANDS = {
     "up": "Start Sandlot on this machine.",
@@ -56,13 +58,17 @@ STACK_COMMANDS = {
     "down": "Suspend every sandbox, and stop the local stack.",
     "status": "Show the local stack's processes.",
     "env": "Print the settings that reach the local stack.",
-    "doctor": "Check this host and say how to mend what is missing.",
+    "doctor": "Check this host and say how to fix what is missing.",
     "install": "Download Firecracker, the VMM for hosts with KVM.",
     "serve": "Run one service, configured by SANDLOT_* variables.",
 }
-# How many words of their own these take before the command that they run.
+BACKUP_COMMANDS = {
+    "backup": ("app", "Back up a running stack; list, verify or release backups."),
+    "restore": ("restore", "Make a new stack from a backup."),
+}
+# The commands that run a user's command, each with the number of arguments that come before it.
 RUNNERS = {"run": 0, "exec": 1}
-_USERS_OF_SERVER_CODE = ("up", "join", "leave", "down", "serve", "admin")
+_USERS_OF_SERVER_CODE = ("up", "join", "leave", "down", "serve", "admin", *BACKUP_COMMANDS)
 
 
 def installed_version() -> str:
@@ -88,6 +94,9 @@ def build_app() -> App:
     for order, (name, summary) in enumerate(STACK_COMMANDS.items()):
         path = f"sandlot_cli.stack.commands:{name}"
         app.command(path, name=name, help=summary, group=stack, sort_key=order)
+    for name, (target, summary) in BACKUP_COMMANDS.items():
+        path = f"sandlot_cli.backup.commands:{target}"
+        app.command(path, name=name, help=summary, group=stack, sort_key=len(STACK_COMMANDS))
     summary = "Manage tenants, keys, workers and deployments."
     app.command("sandlot_cli.admin:app", name="admin", help=summary, group=stack)
     return app
@@ -96,11 +105,11 @@ def build_app() -> App:
 def main(arguments: Sequence[str] | None = None) -> None:
     tokens = list(sys.argv[1:] if arguments is None else arguments)
     name = tokens[0] if tokens else ""
-    # httpx's own command line, which it treats as optional, is a third of our start-up time.
+    # Keep httpx from importing its optional command line, which is a third of our start-up time.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     if name != "serve":
-        # Collections during the imports and at the exit would be another quarter. A command
-        # that runs for long still collects, only less often.
+        # Garbage collection during the imports and at exit would cost another quarter. A
+        # long-running command still collects, only less often.
         gc.set_threshold(20_000)
         atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_, **__: warn(str(message))
@@ -112,31 +121,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
         finally:
             _flush_output()
     except KeyboardInterrupt as interrupt:
-        _warn_of_notes(interrupt)
+        _print_notes(interrupt)
         sys.exit(128 + (interrupt.number if isinstance(interrupt, Interrupted) else signal.SIGINT))
     except BrokenPipeError:
         sys.exit(128 + signal.SIGPIPE)
     except UnknownCommandError as error:
-        # Its own message would import every command, the servers too, to look for a near miss.
+        # Cyclopts's message would import every command, the servers too, to suggest a similar name.
         warn(_unknown_command(error.unused_tokens[0] if error.unused_tokens else name, name))
         sys.exit(USAGE_ERROR)
     except CycloptsError as error:
         error.verbose = False
-        warn(str(error))
+        # The parser quotes what it did not expect, which here would be the secret.
+        warn(SECRET_USAGE if tokens[:2] == ["secret", "set"] else str(error))
         sys.exit(OWN_FAILURE if name in RUNNERS else USAGE_ERROR)
     except Exception as error:
         if not _is_expected(error):
             raise
         warn(explain(error))
-        _warn_of_notes(error)
+        _print_notes(error)
         sys.exit(OWN_FAILURE if name in RUNNERS else FAILURE)
 
 
 def _dispatch(name: str, tokens: list[str]) -> None:
-    if sys.platform != "linux" and (name in STACK_COMMANDS or name == "admin"):
+    if sys.platform != "linux" and name in (*STACK_COMMANDS, *BACKUP_COMMANDS, "admin"):
         raise CliError(f"`{name}` needs Linux; set SANDLOT_URL and SANDLOT_API_KEY to use a server")
     if name in _USERS_OF_SERVER_CODE:
-        from sandlot_shared.startup import import_structlog_alone
+        from sandlot_shared.runtime.startup import import_structlog_alone
 
         import_structlog_alone()
     app = build_app()
@@ -146,7 +156,7 @@ def _dispatch(name: str, tokens: list[str]) -> None:
 
 
 def _unknown_command(word: str, first_word: str) -> str:
-    names = [*SANDBOX_COMMANDS, *STACK_COMMANDS, "admin"]
+    names = [*SANDBOX_COMMANDS, *STACK_COMMANDS, *BACKUP_COMMANDS, "admin"]
     if first_word in names:
         return f"unknown command {word!r}; see `sandlot {first_word} --help`"
     near = difflib.get_close_matches(word, names, n=1)
@@ -155,14 +165,14 @@ def _unknown_command(word: str, first_word: str) -> str:
 
 
 def _is_expected(error: Exception) -> bool:
-    """Anything else is a bug of ours, and keeps its traceback."""
+    """Whether to print the error as one line. Any other error is a bug, and keeps its traceback."""
     from sandlot import SandlotError
 
     return isinstance(error, CliError | SandlotError | OSError)
 
 
-def _warn_of_notes(error: BaseException) -> None:
-    """A note says what a call that was cut short has left behind."""
+def _print_notes(error: BaseException) -> None:
+    """Prints the error's notes, in which an interrupted call says what it has left behind."""
     for note in getattr(error, "__notes__", ()):
         warn(note)
 

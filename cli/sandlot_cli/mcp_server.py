@@ -14,13 +14,13 @@ from pydantic import Field
 from sandlot import AsyncClient, AsyncSandbox, SandlotError
 from sandlot.options import CreateOptions
 
-# Some 4,000 tokens.
+# About 4,000 tokens.
 MOST_BYTES = 16_000
 _MOST_LISTED = 50
 
 
 class Tools:
-    """`options` are the user's, so a model cannot give itself a network."""
+    """The MCP tools. The user sets `options`, so a model cannot give itself network access."""
 
     def __init__(self, client: AsyncClient, template: str, options: CreateOptions) -> None:
         self._client = client
@@ -33,7 +33,9 @@ class Tools:
         options, template = self._options | {"name": name}, [self._template]
         if snapshot_id:
             snapshot = await self._client.snapshot(snapshot_id)
-            await self._own(snapshot.sandbox_id)
+            if snapshot.sandbox_id is None:
+                raise ToolError(f"{snapshot_id} was not made through these tools")
+            await self._owned_sandbox(snapshot.sandbox_id)
             options["snapshot_id"], template = snapshot.id, []
         return (await AsyncSandbox.create(*template, client=self._client, **options)).id
 
@@ -53,7 +55,10 @@ class Tools:
 
         Files stay between calls; variables and the working directory do not.
         """
-        box, shown = await self._own(sandbox), {"stdout": _Ends(), "stderr": _Ends()}
+        box, shown = (
+            await self._owned_sandbox(sandbox),
+            {"stdout": _HeadAndTail(), "stderr": _HeadAndTail()},
+        )
         async with box.stream(command, cwd=cwd, timeout_s=timeout_s) as output:
             try:
                 async for piece in output:
@@ -63,6 +68,10 @@ class Tools:
                 raise
         lines = [f"exit code {output.exit_code} ({output.outcome})"]
         lines += [f"{name}:\n{text}" for name, ends in shown.items() if (text := str(ends))]
+        if output.truncated:
+            lines.append("some output was lost")
+        if output.output_open:
+            lines.append("a background process still holds the output; redirect it to keep it")
         lines += [f"the network policy denied {each.host}" for each in output.denied[:10]]
         return "\n".join(lines)
 
@@ -70,7 +79,7 @@ class Tools:
         self, sandbox: str, path: str, offset: Annotated[int, Field(ge=0)] = 0
     ) -> str:
         """Read a text file from a byte offset. If there is more, the answer says where to go on."""
-        box, window = await self._own(sandbox), _Window(offset)
+        box, window = await self._owned_sandbox(sandbox), _Window(offset)
         with suppress(_Full):
             await box.files.download(path, window)
         data = window.getvalue()
@@ -78,7 +87,7 @@ class Tools:
             raise ToolError(f"{path} is not text; look at it with run_command")
         if len(data) <= MOST_BYTES:
             return data.decode(errors="replace")
-        # Not in the middle of a character.
+        # Do not cut in the middle of a UTF-8 character.
         end = next(
             (n for n in range(MOST_BYTES, MOST_BYTES - 4, -1) if data[n] >> 6 != 2), MOST_BYTES
         )
@@ -86,27 +95,27 @@ class Tools:
 
     async def write_file(self, sandbox: str, path: str, content: str) -> str:
         """Create or replace a text file, and any missing folders."""
-        written = await (await self._own(sandbox)).files.write(path, content)
+        written = await (await self._owned_sandbox(sandbox)).files.write(path, content)
         return f"wrote {written.size_bytes} bytes to {written.path}"
 
     async def snapshot_sandbox(self, sandbox: str, name: str | None = None) -> str:
         """Save files, memory and processes, and get an id that create_sandbox can start from."""
-        return (await (await self._own(sandbox)).snapshot(name)).id
+        return (await (await self._owned_sandbox(sandbox)).snapshot(name)).id
 
     async def delete_sandbox(self, sandbox: str) -> str:
         """Destroy a sandbox with its files. Its snapshots stay."""
-        await (box := await self._own(sandbox)).delete()
+        await (box := await self._owned_sandbox(sandbox)).delete()
         return f"deleted {box.id}"
 
-    async def _own(self, reference: str) -> AsyncSandbox:
+    async def _owned_sandbox(self, reference: str) -> AsyncSandbox:
         info = await AsyncSandbox(reference, self._client).info()
         if not self._label.items() <= info.metadata.items():
             raise ToolError(f"{reference} was not made through these tools")
-        # By id, since a name may pass to another sandbox after the check.
+        # Address it by id, because its name may go to another sandbox after the check.
         return AsyncSandbox(info.id, self._client)
 
 
-def server_of(tools: Tools) -> MCPServer[Any]:
+def build_server(tools: Tools) -> MCPServer[Any]:
     server: MCPServer[Any] = MCPServer("sandlot", log_level="WARNING")
     reads, adds = ToolAnnotations(read_only_hint=True), ToolAnnotations(destructive_hint=False)
     hints: dict[Callable[..., Awaitable[str]], ToolAnnotations | None] = {
@@ -119,12 +128,12 @@ def server_of(tools: Tools) -> MCPServer[Any]:
         tools.delete_sandbox: None,
     }
     for tool, hint in hints.items():
-        server.tool(annotations=hint, structured_output=False)(_explained(tool))
+        server.tool(annotations=hint, structured_output=False)(_with_tool_errors(tool))
     return server
 
 
-def _explained(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
-    """Of any other error than its own, the server tells the model nothing."""
+def _with_tool_errors(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+    """Turns the SDK's errors into `ToolError`, the only kind that the server shows the model."""
 
     @functools.wraps(tool)
     async def call(**arguments: object) -> str:
@@ -136,7 +145,7 @@ def _explained(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[s
     return call
 
 
-class _Ends:
+class _HeadAndTail:
     """The start and the end of one of a command's two streams."""
 
     _EACH = MOST_BYTES // 4

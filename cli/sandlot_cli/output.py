@@ -8,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from sandlot_shared.runtime.redaction import redact_urls
+
 _COLUMN_GAP = "   "
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _SIZE_UNITS = (("GiB", 1024**3), ("MiB", 1024**2), ("KiB", 1024))
@@ -21,7 +23,8 @@ def plain(text: str) -> str:
 
 
 def warn(message: str) -> None:
-    print(f"sandlot: {plain(' '.join(message.splitlines()))}", file=sys.stderr, flush=True)
+    line = plain(redact_urls(" ".join(message.splitlines())))
+    print(f"sandlot: {line}", file=sys.stderr, flush=True)
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:

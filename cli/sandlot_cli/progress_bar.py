@@ -18,12 +18,15 @@ _REDRAW_S = 0.2
 
 @contextmanager
 def progress_bar() -> Iterator[OnProgress | None]:
-    """Gives the SDK's `on_progress`. None, where nobody watches, spares the SDK its polling."""
+    """Yields the SDK's `on_progress` callback.
+
+    Without a terminal it yields None, which spares the SDK its polling.
+    """
     drawn, due_at = False, time.monotonic() + _REDRAW_S
 
     def draw(progress: TransferProgress) -> None:
         nonlocal drawn, due_at
-        # A copy tells of each chunk. The server spaces out the others itself.
+        # Uploads and downloads report every chunk, so throttle them. The server throttles the rest.
         if progress.direction in ("upload", "download") and time.monotonic() < due_at:
             return
         drawn, due_at = True, time.monotonic() + _REDRAW_S

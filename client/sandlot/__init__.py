@@ -27,7 +27,7 @@ from sandlot.sync.client import Client
 from sandlot.sync.commands import Command, OutputStream
 from sandlot.sync.files import Files, Watch
 from sandlot.sync.sandbox import Sandbox
-from sandlot_shared.wire import (
+from sandlot_shared.protocol.wire import (
     CloudEvent,
     CommandInfo,
     Delivery,
@@ -36,8 +36,11 @@ from sandlot_shared.wire import (
     FileInfo,
     FileWritten,
     Injection,
+    KeyInfo,
+    LinkInfo,
     Metrics,
     NetworkPolicy,
+    NewKey,
     Operation,
     Page,
     PortInfo,
@@ -50,6 +53,7 @@ from sandlot_shared.wire import (
     TerminalSize,
     TransferProgress,
     Usage,
+    UsagePart,
     WebhookInfo,
 )
 
@@ -82,8 +86,11 @@ __all__ = [
     "ForkFailedError",
     "Injection",
     "InvalidRequestError",
+    "KeyInfo",
+    "LinkInfo",
     "Metrics",
     "NetworkPolicy",
+    "NewKey",
     "NotFoundError",
     "Operation",
     "OperationFailedError",
@@ -106,6 +113,7 @@ __all__ = [
     "TransferProgress",
     "UnavailableError",
     "Usage",
+    "UsagePart",
     "Watch",
     "WebhookInfo",
 ]

@@ -1,4 +1,4 @@
-"""Packs a local folder, and unpacks what a sandbox sent. All of it blocks."""
+"""Packs a local folder into a tar archive, and unpacks one from a sandbox. All of it blocks."""
 
 import os
 import shutil
@@ -9,7 +9,9 @@ from typing import IO
 
 from sandlot._local_files import LocalPath
 from sandlot.errors import ProtocolError
+from sandlot_shared.runtime import tar
 
+_MAX_MEMBERS = 10_000_000
 _FOLDER_ITSELF = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -35,13 +37,15 @@ def unpack(source: IO[bytes], folder: LocalPath) -> None:
     os.makedirs(folder, exist_ok=True)
     root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with tarfile.open(fileobj=source, mode="r:", encoding="utf-8") as archive:
-            for member in archive:
-                _unpack_one(archive, member, root)
-            # Last, since filling a folder needs its permission and changes its time.
-            for member in reversed([each for each in archive if each.isdir()]):
-                with _opened(root, _parts(member)) as made:
-                    _set_facts(made, member)
+        folders = []
+        for member, content, _ in tar.members(source, max_members=_MAX_MEMBERS):
+            _unpack_one(member, content, root)
+            if member.isdir():
+                folders.append(member)
+        # Folders come last, since filling one needs write access and changes its time.
+        for member in reversed(folders):
+            with _opened(root, _parts(member)) as made:
+                _set_mode_and_time(made, member)
     except tarfile.TarError as error:
         raise ProtocolError(f"the sandbox's archive cannot be read: {error}") from error
     except OSError as error:
@@ -51,7 +55,7 @@ def unpack(source: IO[bytes], folder: LocalPath) -> None:
         os.close(root)
 
 
-def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
+def _unpack_one(member: tarfile.TarInfo, content: IO[bytes] | None, root: int) -> None:
     *parents, name = parts = _parts(member)
     draft = f".sandlot-{os.urandom(8).hex()}.part"
     try:
@@ -59,12 +63,12 @@ def _unpack_one(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) ->
             try:
                 if member.issym():
                     os.symlink(member.linkname, draft, dir_fd=parent)
-                elif member.isreg() and (content := archive.extractfile(member)):
+                elif content:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     with open(os.open(draft, flags, 0o600, dir_fd=parent), "wb") as file:
                         shutil.copyfileobj(content, file)
                         file.flush()
-                        _set_facts(file.fileno(), member)
+                        _set_mode_and_time(file.fileno(), member)
                 else:
                     return
                 os.rename(draft, name, src_dir_fd=parent, dst_dir_fd=parent)
@@ -85,7 +89,7 @@ def _parts(member: tarfile.TarInfo) -> list[str]:
 
 @contextmanager
 def _opened(root: int, parts: list[str]) -> Iterator[int]:
-    """Makes each folder on the way."""
+    """Opens a folder below `root` without following symlinks, and creates any that is missing."""
     folder = os.dup(root)
     try:
         for part in parts:
@@ -98,8 +102,8 @@ def _opened(root: int, parts: list[str]) -> Iterator[int]:
         os.close(folder)
 
 
-def _set_facts(fd: int, member: tarfile.TarInfo) -> None:
-    """Never setuid: the file would run as whoever downloaded it."""
+def _set_mode_and_time(fd: int, member: tarfile.TarInfo) -> None:
+    """Drops setuid and setgid, or the file would run as whoever downloaded it."""
     os.chmod(fd, member.mode & 0o777)
     with suppress(OverflowError):
         os.utime(fd, (member.mtime, member.mtime))

@@ -5,16 +5,16 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from sandlot._local_files import LocalPath, read_typed_text
+from sandlot._local_files import LocalPath, read_text_file
 
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _TOKEN = re.compile(r"\*\*/?|\[[^]]+\]|\\.|.", re.DOTALL)
 
 
 def ignored_in(folder: LocalPath) -> Callable[[str, bool], bool]:
-    """The result takes a path from the folder, and whether that is a folder itself."""
+    """Returns a test that takes a relative path and whether that path is a folder."""
     file = Path(folder, ".dockerignore")
-    lines = map(str.strip, read_typed_text(file).splitlines()) if file.exists() else ()
+    lines = map(str.strip, read_text_file(file).splitlines()) if file.exists() else ()
     rules = [
         (_pattern(line.removeprefix("!").strip()), not line.startswith("!"))
         for line in lines
@@ -24,7 +24,7 @@ def ignored_in(folder: LocalPath) -> Callable[[str, bool], bool]:
 
     def is_ignored(path: str, is_folder: bool) -> bool:
         verdicts = [ignores for pattern, ignores in rules if pattern.fullmatch(path)]
-        # Something in it may be wanted after all.
+        # With `!` rules, keep an ignored folder, since a file in it may be included again.
         return verdicts[-1:] == [True] and not (is_folder and has_exceptions)
 
     return is_ignored

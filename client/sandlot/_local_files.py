@@ -1,8 +1,9 @@
-"""Reads local files that people typed, and replaces one as a whole or not at all."""
+"""Reads text files as editors save them, and replaces a local file atomically."""
 
 import codecs
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +14,15 @@ LocalPath = str | os.PathLike[str]
 _OPEN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")
 
 
-def read_typed_text(path: LocalPath) -> str:
-    """As editors save it: UTF-8 or UTF-16, with or without a byte-order mark for the first."""
+def read_text_file(path: LocalPath) -> str:
+    """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
     data = Path(path).read_bytes()
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
 
 
 def is_replaceable(path: LocalPath) -> bool:
-    """A rename would ruin /dev/null, a pipe, or the log that /dev/stdout happens to lead to."""
+    """False for what a rename must not replace: a device, a pipe, or /dev/stdout's file."""
     if _OPEN_DESCRIPTOR.fullmatch(os.path.abspath(path)):
         return False
     return os.path.isfile(path) or not os.path.exists(path)
@@ -39,6 +40,10 @@ def replacing(path: LocalPath) -> Iterator[IO[bytes]]:
     try:
         with open(descriptor, "wb") as file:
             yield file
+        if target.exists() and target.stat().st_nlink > 1:
+            # A rename would leave its hard links with the old content.
+            shutil.copyfile(draft, target)
+            return
         if mode is not None:
             draft.chmod(mode)
         draft.replace(target)

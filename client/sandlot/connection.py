@@ -1,6 +1,7 @@
 """Finds the API's address and key."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,11 +15,14 @@ from sandlot.errors import ConfigurationError
 class Connection:
     url: str
     api_key: str = field(repr=False)
+    ca_file: str | None = None
+    """Certificates to trust beside the usual roots."""
 
 
 class _LocalStack(msgspec.Struct):
     url: str
     api_key: str
+    ca_file: str | None = None
 
 
 def local_stack_file() -> Path:
@@ -50,7 +54,19 @@ def find_connection(url: str | None = None, api_key: str | None = None) -> Conne
     api_key = api_key.strip()
     if not (api_key and api_key.isascii() and api_key.isprintable()):
         raise ConfigurationError("the API key holds characters that no key has")
-    return Connection(url, api_key)
+    return Connection(url, api_key, _ca_file_for(url))
+
+
+def _ca_file_for(url: str) -> str | None:
+    if not url.lower().startswith("https:"):
+        return None
+    if given := os.environ.get("SANDLOT_CA_FILE"):
+        return given
+    # The caller may need nothing from the local stack, so a damaged file is no error here.
+    with suppress(ConfigurationError):
+        if (local := _read_local_stack()) and _normalized(local.url) == url:
+            return local.ca_file
+    return None
 
 
 def _read_local_stack() -> _LocalStack | None:
@@ -70,8 +86,11 @@ def _normalized(url: str | None) -> str | None:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        usable = usable and "@" not in parts.path + parts.query + parts.fragment
     except ValueError:
         usable = False
     if not usable:
-        raise ConfigurationError(f"{url!r} is not an address like https://HOST or http://HOST:PORT")
-    return url
+        # Do not print the URL: it may hold a password, or be the API key in the wrong variable.
+        raise ConfigurationError("the URL is not an address like https://HOST or http://HOST:PORT")
+    # Strip any user and password. They are never sent, and error messages print the URL.
+    return url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)

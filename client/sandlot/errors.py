@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sandlot.results import ChildFailure, CommandResult
-from sandlot_shared.wire import Operation
+from sandlot_shared.protocol.wire import Operation
 
 _STDERR_TAIL_CHARS = 2000
 
@@ -20,8 +20,9 @@ class SandlotError(Exception):
         self.message = message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The default calls the constructor with the message alone, which would hang a process pool.
-        return _blank, (type(self), self.message), self.__dict__
+        # By default, unpickling calls the constructor with the message alone. That fails for
+        # subclasses, and would hang a process pool.
+        return _unpickle, (type(self), self.message), self.__dict__
 
 
 class ConfigurationError(SandlotError):
@@ -56,11 +57,11 @@ class InvalidRequestError(ApiError):
 
 
 class AuthenticationError(ApiError):
-    """401: the key is unknown or revoked."""
+    """401: the key is unknown, revoked or expired."""
 
 
 class PermissionDeniedError(ApiError):
-    """403, such as a file that the sandbox's user may not touch."""
+    """403, such as a scope that the key lacks, or a file that the sandbox's user may not touch."""
 
 
 class NotFoundError(ApiError):
@@ -72,7 +73,10 @@ class ConflictError(ApiError):
 
 
 class CursorExpiredError(ApiError):
-    """410: events after the cursor have expired. The message has a cursor to go on with."""
+    """410: `cursor_expired`, or `cursor_lost` after a restore.
+
+    The message ends in a cursor to go on with.
+    """
 
 
 class UnavailableError(ApiError):
@@ -80,11 +84,11 @@ class UnavailableError(ApiError):
 
 
 class OperationFailedError(SandlotError):
-    """A lifecycle operation failed or was canceled. `fault` says whose doing that was."""
+    """An operation failed or was canceled. `fault` says who is responsible."""
 
     def __init__(self, operation: Operation) -> None:
         error = operation.error
-        summary = f"{operation.kind} of {operation.sandbox_id} {operation.state}"
+        summary = f"{operation.kind} of {operation.target_id} {operation.state}"
         super().__init__(f"{summary}: {error.message} ({error.code})" if error else summary)
         self.operation = operation
         self.code = error.code if error else operation.state
@@ -94,7 +98,7 @@ class OperationFailedError(SandlotError):
 class ForkFailedError(SandlotError):
     """Some children of a fork failed. `sandboxes` are those that run: use them or delete them.
 
-    They are of the parent's class. A pickled error keeps only their `sandbox_ids`.
+    They have the same class as the parent. A pickled error keeps only their `sandbox_ids`.
     """
 
     code = "fork_failed"
@@ -111,7 +115,7 @@ class ForkFailedError(SandlotError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A sandbox holds connections, which cannot go to another process.
-        return _blank, (type(self), self.message), {**self.__dict__, "sandboxes": []}
+        return _unpickle, (type(self), self.message), {**self.__dict__, "sandboxes": []}
 
 
 class CommandFailedError(SandlotError):
@@ -147,7 +151,7 @@ def invalid_request(message: str) -> ApiError:
     return api_error(message, "invalid_request", 400)
 
 
-def _blank(kind: type[SandlotError], message: str) -> SandlotError:
+def _unpickle(kind: type[SandlotError], message: str) -> SandlotError:
     return kind.__new__(kind, message)
 
 

@@ -1,4 +1,4 @@
-"""A local TCP port that leads to a port in a sandbox."""
+"""Forwards a local TCP port to a port in a sandbox."""
 
 import json
 import socket
@@ -14,7 +14,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from sandlot._http.session import Session
 from sandlot._http.transport import proxy_for
-from sandlot_shared.wire import MAX_WEBSOCKET_MESSAGE_BYTES
+from sandlot_shared.protocol.wire import MAX_WEBSOCKET_MESSAGE_BYTES
 
 OnError = Callable[[str], object]
 
@@ -22,7 +22,7 @@ _CHUNK_BYTES = 128 * 1024
 
 
 class Forwarding(socketserver.ThreadingTCPServer):
-    """Serves in threads of its own, from its making until it is closed or its block ends."""
+    """Serves in background threads, from its creation until it is closed or its block ends."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -42,7 +42,7 @@ class Forwarding(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
         for client in list(self._clients):
-            _cut(client)
+            _shut_down(client)
 
     def __enter__(self) -> Self:
         return self
@@ -54,26 +54,29 @@ class Forwarding(socketserver.ThreadingTCPServer):
         assert isinstance(request, socket.socket)
         self._clients.add(request)
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url = "ws" + self._session.home_of(self._path).removeprefix("http") + self._path
+        has_own_ca = self._session.ca_file and url.startswith("wss:")
         try:
             with connect(
-                "ws" + self._session.home_of(self._path).removeprefix("http") + self._path,
+                url,
+                ssl=self._session.tls if has_own_ca else None,
                 additional_headers={"Authorization": self._session.authorization},
                 proxy=proxy_for(self._session.base),
                 compression=None,
                 max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
-                # Either side may rightly stop reading for long, and a ping would wait behind that.
+                # No pings: either side may stop reading for long, and a ping would then time out.
                 ping_interval=None,
             ) as tunnel:
-                self._carry(request, tunnel)
+                self._pump(request, tunnel)
         except (OSError, WebSocketException) as error:
             if self._on_error and not isinstance(error, ConnectionResetError | BrokenPipeError):
                 self._on_error(str(error))
             _reset(request)
         finally:
             self._clients.discard(request)
-            _cut(request)
+            _shut_down(request)
 
-    def _carry(self, client: socket.socket, tunnel: ClientConnection) -> None:
+    def _pump(self, client: socket.socket, tunnel: ClientConnection) -> None:
         for message in tunnel:
             if isinstance(message, bytes) and message:
                 client.sendall(message)
@@ -95,13 +98,13 @@ def _send_all(client: socket.socket, tunnel: ClientConnection) -> None:
 
 
 def _reset(client: socket.socket) -> None:
-    """After a plain close, a part of the stream would pass for the whole."""
+    """Resets the connection, so the client cannot mistake a cut stream for a complete one."""
     with suppress(OSError):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         client.shutdown(socket.SHUT_RD)
     client.close()
 
 
-def _cut(client: socket.socket) -> None:
+def _shut_down(client: socket.socket) -> None:
     with suppress(OSError):
         client.shutdown(socket.SHUT_RDWR)

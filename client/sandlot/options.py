@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from sandlot_shared.wire import (
+from sandlot_shared.protocol.wire import (
     LossAction,
     NetworkPolicy,
+    OperationKind,
+    OperationState,
     SandboxState,
     TerminalSize,
     TimerAction,
@@ -30,7 +32,7 @@ class TimerOptions(TypedDict, total=False):
 
 
 class ForkOptions(TimerOptions, total=False):
-    """What is left out is the parent's. `env` adds to the parent's, and `metadata` replaces it."""
+    """Options default to the parent's. `env` adds to the parent's, and `metadata` replaces it."""
 
     env: dict[str, str] | None
     metadata: dict[str, str] | None
@@ -40,7 +42,7 @@ class ForkOptions(TimerOptions, total=False):
 
 
 class CreateOptions(TimerOptions, total=False):
-    """But for a timer, None gives the server's default, as leaving an option out does."""
+    """None or a missing option means the server's default, except that None turns a timer off."""
 
     image: str | None
     snapshot_id: str | None
@@ -101,23 +103,35 @@ class SandboxFilter(TypedDict, total=False):
     regions: str | None
 
 
+class OperationFilter(TypedDict, total=False):
+    """`target_id` is the id of a sandbox, a snapshot or a template. `template` is a name."""
+
+    kind: OperationKind | Sequence[OperationKind] | None
+    state: OperationState | Sequence[OperationState] | None
+    target_id: str | None
+    template: str | None
+
+
 class SandboxEventFilter(TypedDict, total=False):
-    """`cursor` is that of the last event already seen."""
+    """`cursor` is that of the last event already seen. `actor` is the id of a key."""
 
     operation_id: str | None
+    actor: str | None
     type: str | Sequence[str] | None
     cursor: str | None
 
 
 class EventFilter(SandboxEventFilter, total=False):
+    target_id: str | None
     sandbox_id: str | None
     metadata: dict[str, str] | None
     regions: str | None
 
 
 class WebhookOptions(TypedDict, total=False):
-    """The first three filter the events. Without `secret`, it stays, or one is made."""
+    """The first four filter events. Without `secret`, the old one is kept or a new one is made."""
 
+    actor: str | None
     types: Sequence[str] | None
     sandbox_id: str | None
     metadata: dict[str, str] | None

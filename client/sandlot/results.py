@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from sandlot_shared.wire import Denial
+from sandlot_shared.protocol.wire import Denial
 
 StreamName = Literal["stdout", "stderr"]
 
@@ -35,6 +35,8 @@ class CommandResult:
     truncated: bool
     denied: list[Denial] = field(default_factory=list)
     """What the network policy denied to the sandbox while the command was waited for."""
+    output_open: bool = False
+    """A background process still held the output at the end. What it wrote later is dropped."""
 
     @cached_property
     def stdout(self) -> str:

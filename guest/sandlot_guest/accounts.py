@@ -1,10 +1,14 @@
-"""The guest's users, read from its files: the C library would load plug-ins from the disk."""
+"""Looks users up in /etc/passwd and /etc/group.
+
+The agent parses the files itself, because the C library would load NSS plug-ins from the user's
+disk.
+"""
 
 import os
 import stat
 
 from sandlot_guest import errors, protocol
-from sandlot_guest.errors import Refusal, shown
+from sandlot_guest.errors import RequestError, printable
 
 _DEFAULT_USER = b"user"
 _PASSWD, _GROUP = b"/etc/passwd", b"/etc/group"
@@ -14,7 +18,8 @@ _MAX_TABLE_BYTES = 4 * 1024 * 1024
 class Account:
     """Inside `with account:` the agent is that user, so the kernel checks each permission.
 
-    The saved uid stays 0: it is the way back, it forbids ptrace, and exec drops it.
+    The saved uid stays 0. That lets the agent switch back and stops the user from tracing it, and a
+    child loses it on exec.
     """
 
     def __init__(self, name: bytes, uid: int, gid: int, home: bytes, shell: bytes) -> None:
@@ -24,16 +29,9 @@ class Account:
         self.home = home or b"/"
         self.shell = shell or b"/bin/sh"
         self.groups = [gid]
-        # Where commands and relative paths begin, and the template's NAME=VALUEs.
+        # `start` is the default working folder, and `variables` are the template's NAME=VALUEs.
         self.start = self.home
         self.variables: list[bytes] = []
-
-    def absolute(self, path: bytes, flags: int) -> bytes:
-        if not flags & protocol.FROM_HOME:
-            return os.path.join(self.start, path)
-        if path.partition(b"/")[0] == b"~":
-            return self.home + path[1:]
-        return os.path.join(self.home, path)
 
     def __enter__(self) -> None:
         os.setgroups(self.groups)
@@ -54,17 +52,33 @@ class Accounts:
         self._variables: list[bytes] = []
 
     def find(self, user: bytes) -> Account:
-        """`user` or `user:group`, by name or number. By default the template's, `user` or root."""
+        """Takes `user` or `user:group`, by name or number.
+
+        If that is empty, the account is the template's user, or else the one named `user`, or else
+        root.
+        """
         self._refresh()
         if user := user or self._user:
-            account = self._known.get(user) or self._known.setdefault(user, self._made_up(user))
+            account = self._known.get(user) or self._known.setdefault(user, self._resolve(user))
         else:
             account = self._known.get(_DEFAULT_USER) or self._known[b"root"]
         account.start, account.variables = self._folder or account.home, self._variables
         return account
 
+    def absolute(self, account: Account, path: bytes, flags: int) -> bytes:
+        """As in a shell, `~` is the account's home, and `~name` that of the user with this name."""
+        first, slash, rest = path.partition(b"/")
+        if first[:1] == b"~":
+            named = self._known.get(first[1:]) if first[1:] else account
+            if named and first[1:] in (b"", named.name):
+                return (named.home.rstrip(b"/") + slash + rest) or b"/"
+        return os.path.join(account.home if flags & protocol.FROM_HOME else account.start, path)
+
     def names_of(self, uid: int, gid: int) -> tuple[bytes, bytes]:
-        """As of the last `find`. One that has no name keeps its number."""
+        """The user's and group's names as of the last `find`.
+
+        An id without a name stays a number.
+        """
         user, group = b"%d" % uid, b"%d" % gid
         owner = self._known.get(user)
         return owner.name if owner else user, self._group_names.get(group, group)
@@ -74,7 +88,7 @@ class Accounts:
         return self._start_command
 
     def _refresh(self) -> None:
-        # Most guests have no such file, and an exception is slow.
+        # Most guests have no defaults file, and `os.access` is cheaper than catching an exception.
         defaults = os.access(protocol.DEFAULTS_FILE, os.F_OK) and _version(protocol.DEFAULTS_FILE)
         versions = (_version(_PASSWD), _version(_GROUP), defaults)
         if versions != self._versions:
@@ -83,8 +97,11 @@ class Accounts:
             self._user, self._folder, self._start_command, *self._variables = _read_defaults()
             self._versions = versions
 
-    def _made_up(self, user: bytes) -> Account:
-        """As in Docker, a uid needs no entry, and then has the group 0."""
+    def _resolve(self, user: bytes) -> Account:
+        """Resolves `user:group` or a bare uid.
+
+        As in Docker, a uid without an entry gets group 0.
+        """
         name, _, group = user.partition(b":")
         if not (like := self._known.get(name)):
             like = Account(name, _number(name, "user"), 0, b"/", b"")
@@ -95,7 +112,7 @@ class Accounts:
 
 def _number(text: bytes, what: str) -> int:
     if not (text.isdigit() and len(text) <= 10 and int(text) < 2**32 - 1):
-        raise Refusal(errors.INVALID_REQUEST, f"user: there is no {what} {shown(text)}")
+        raise RequestError(errors.INVALID_REQUEST, f"user: there is no {what} {printable(text)}")
     return int(text)
 
 

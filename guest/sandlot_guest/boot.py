@@ -1,4 +1,4 @@
-"""From the initramfs to a usable system on the root disk, with none of the disk's programs."""
+"""Boots from the initramfs to a usable system on the root disk, without running its programs."""
 
 import fcntl
 import os
@@ -34,7 +34,7 @@ _RTF_UP_VIA_GATEWAY = 3
 
 
 def boot() -> None:
-    # Every module is loaded by now. None may ever come from the user's disk.
+    # Every Python module is imported by now. Clear the path so none can come from the user's disk.
     sys.path.clear()
     for name in sorted(os.listdir("/modules")):
         linux.load_module(f"/modules/{name}")
@@ -49,8 +49,8 @@ def boot() -> None:
     os.chmod("/run/lock", 0o1777)
     _configure_network()
     resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
-    # The agent must answer while commands take all the CPU. They do not inherit its priority.
-    # As a batch task it waits for the next tick, and does not cut in after each small write.
+    # The agent must answer while commands take all the CPU, so it gets the top priority, which they
+    # do not inherit. SCHED_BATCH keeps it from preempting a command after each small write.
     os.sched_setscheduler(0, os.SCHED_BATCH | os.SCHED_RESET_ON_FORK, os.sched_param(0))
     os.setpriority(os.PRIO_PROCESS, 0, -20)
 
@@ -61,8 +61,9 @@ def _mount_root() -> None:
     linux.mount("devtmpfs", "/dev", "devtmpfs")
     linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_NOATIME)
     _grow_filesystem()
-    # Only now: under noinit_itable a resize zeroes the new inode tables itself, and without it
-    # a kernel thread would. A sparse disk needs neither.
+    # noinit_itable stops a kernel thread from zeroing the new inode tables, which a sparse disk
+    # does not need. It is set after the resize, because otherwise the resize would zero them
+    # itself.
     linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_REMOUNT | linux.MS_NOATIME, "noinit_itable")
 
 
@@ -75,8 +76,8 @@ def _grow_filesystem() -> None:
 
 
 def _switch_root() -> None:
-    # Frees the initramfs, but for the files that are mapped: those stay in memory for good,
-    # so the agent never waits for the disk.
+    # Deleting the initramfs's files frees their memory. The files that the agent has mapped stay in
+    # memory for good, so it never waits for the disk.
     for top in ("/usr", "/modules"):
         for folder, _, names in os.walk(top):
             for name in names:

@@ -1,8 +1,8 @@
-"""A cgroup for each command: it holds the whole tree, and counts its OOM kills.
+"""Gives each command a cgroup, which holds all its processes and counts their OOM kills.
 
-posix_spawn cannot place a child in a cgroup, so the agent waits in the one that the next command
-is to inherit. It moves on only when that one is still in use, which spares a run of short
-commands the making and removing of cgroups.
+posix_spawn cannot place a child in a cgroup, so the agent itself sits in the cgroup that the next
+command will inherit. It moves to a new one only if the last command still uses that one, so a
+series of short commands creates and removes no cgroups.
 """
 
 import os
@@ -11,9 +11,10 @@ from contextlib import suppress
 
 _ROOT = "/sys/fs/cgroup"
 _COMMANDS = f"{_ROOT}/commands"
+_MAX_THREADS = 64
 
 
-class Tree:
+class ProcessTree:
     """The processes of one command. `folder` is None once they have all gone."""
 
     def __init__(self, folder: str) -> None:
@@ -21,6 +22,22 @@ class Tree:
 
     def had_oom_kill(self) -> bool:
         return b"\noom_kill 0\n" not in _read(f"{self.folder}/memory.events")
+
+    def cpu_time_us(self) -> int:
+        with suppress(OSError):
+            return int(_read(f"{self.folder}/cpu.stat").split()[1])
+        return 0
+
+    def has_work_pending(self) -> bool:
+        """Whether a thread waits for a CPU or for the disk."""
+        try:
+            for thread in _read(f"{self.folder}/cgroup.threads").split()[:_MAX_THREADS]:
+                status = _read(f"/proc/{int(thread)}/task/{int(thread)}/stat")
+                if status.rpartition(b") ")[2][:1] in (b"R", b"D"):
+                    return True
+        except OSError:
+            return self.folder is not None  # A thread has just ended.
+        return False
 
 
 class Cgroups:
@@ -30,40 +47,40 @@ class Cgroups:
         _write(f"{_COMMANDS}/cgroup.subtree_control", b"+memory")
         self._made = 0
         self._folder = ""
-        self._tenant: Tree | None = None
-        self._lingering: list[Tree] = []
-        self._move_on()
+        self._occupant: ProcessTree | None = None
+        self._lingering: list[ProcessTree] = []
+        self._enter_new_cgroup()
 
-    def make_room(self) -> None:
-        """Afterwards the agent's next child is alone with it in a cgroup."""
-        if self._tenant:
-            self._move_on()
+    def prepare_for_spawn(self) -> None:
+        """Makes sure that the agent's next child shares its cgroup with nothing but the agent."""
+        if self._occupant:
+            self._enter_new_cgroup()
 
-    def claim(self) -> Tree:
-        """The tree of the child that was just started."""
-        self._tenant = Tree(self._folder)
-        return self._tenant
+    def claim(self) -> ProcessTree:
+        """Assigns the current cgroup to the child that was just started."""
+        self._occupant = ProcessTree(self._folder)
+        return self._occupant
 
-    def signal(self, tree: Tree, number: int) -> None:
-        if tree is self._tenant:
-            self._move_on()
+    def signal(self, tree: ProcessTree, number: int) -> None:
+        if tree is self._occupant:
+            self._enter_new_cgroup()
         if tree.folder is None:
             return
         if number == signal.SIGKILL:
-            # Unlike a loop over pids, this cannot be outrun by a fork.
+            # Unlike a loop over pids, cgroup.kill cannot miss a process that forks meanwhile.
             _write(f"{tree.folder}/cgroup.kill", b"1")
             return
         for pid in _read(f"{tree.folder}/cgroup.procs").split():
             with suppress(ProcessLookupError):
                 os.kill(int(pid), number)
 
-    def retire(self, tree: Tree) -> None:
-        """The command's main process has exited. Its background children may live on."""
-        if tree is self._tenant:
+    def retire(self, tree: ProcessTree) -> None:
+        """Call when a command's main process has exited. Its background children may live on."""
+        if tree is self._occupant:
             if _read(f"{self._folder}/cgroup.procs") == b"1\n" and not tree.had_oom_kill():
-                tree.folder = self._tenant = None
+                tree.folder = self._occupant = None
                 return
-            self._move_on()
+            self._enter_new_cgroup()
         self._lingering.append(tree)
 
     def remove_empty(self) -> None:
@@ -77,13 +94,17 @@ class Cgroups:
             tree.folder = None
             self._lingering.remove(tree)
 
-    def _move_on(self) -> None:
+    def _enter_new_cgroup(self) -> None:
         self._made += 1
         folder = f"{_COMMANDS}/{self._made}"
         os.mkdir(folder)
         _write(f"{folder}/cgroup.procs", b"0")
         self._folder = folder
-        self._tenant = None
+        self._occupant = None
+
+
+def move_to_root(pid: int) -> None:
+    _write(f"{_ROOT}/cgroup.procs", b"%d" % pid)
 
 
 def _read(path: str) -> bytes:

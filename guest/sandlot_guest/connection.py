@@ -6,7 +6,7 @@ from collections.abc import Callable
 from select import EPOLLIN, EPOLLOUT
 
 from sandlot_guest import errors, protocol
-from sandlot_guest.errors import Refusal
+from sandlot_guest.errors import RequestError
 from sandlot_guest.loop import Loop
 from sandlot_guest.protocol import HEADER
 
@@ -19,10 +19,10 @@ class Exchange:
     """A call that goes on after its request has been handled."""
 
     def on_frame(self, kind: int, payload: bytes) -> None:
-        raise Refusal(errors.INVALID_REQUEST, "this connection is busy with another call")
+        raise RequestError(errors.INVALID_REQUEST, "this connection is busy with another call")
 
     def on_writable(self) -> None:
-        """All that was sent has left the outbox."""
+        """Called when the connection has written everything that was queued."""
 
     def release(self) -> None:
         """Called once, however the call ends."""
@@ -37,7 +37,7 @@ class Connection:
         on_close: Callable[["Connection"], object],
     ) -> None:
         self.exchange: Exchange | None = None
-        self._loop = loop
+        self.loop = loop
         self._fd = fd
         self._on_request = on_request
         self._on_close = on_close
@@ -53,7 +53,7 @@ class Connection:
         return bool(self._outbox)
 
     def send(self, frames: bytes) -> None:
-        """Never ends the call: a broken connection is closed on the loop's next turn."""
+        """Writes or queues frames. A broken connection is closed only on the loop's next turn."""
         if not self._outbox:
             try:
                 sent = os.write(self._fd, frames)
@@ -70,7 +70,7 @@ class Connection:
         self._watch(self._input_events | EPOLLOUT)
 
     def hold_input(self, held: bool) -> None:
-        """Frames that have been read are still handed on."""
+        """Pauses or resumes reading. Frames that were already read are still dispatched."""
         self._input_events = 0 if held else EPOLLIN
         self._watch(self._input_events | self._events & EPOLLOUT)
 
@@ -82,7 +82,7 @@ class Connection:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._loop.unwatch(self._fd)
+            self.loop.unwatch(self._fd)
             os.close(self._fd)
             self._on_close(self)
             self._release()
@@ -95,7 +95,7 @@ class Connection:
     def _watch(self, events: int) -> None:
         if events != self._events and not self._closed:
             self._events = events
-            self._loop.watch(self._fd, events, self._on_ready)
+            self.loop.watch(self._fd, events, self._on_ready)
 
     def _on_ready(self, events: int) -> None:
         try:
@@ -114,7 +114,7 @@ class Connection:
         if not self._outbox:
             self._wants_writable = False
             if self.exchange:
-                self._refusing_errors(self.exchange.on_writable)
+                self._answering_errors(self.exchange.on_writable)
             if not self._wants_writable:
                 self._watch(self._input_events)
 
@@ -135,21 +135,22 @@ class Connection:
             payload = bytes(memoryview(inbox)[HEADER.size : end])
             del inbox[:end]
             if self.exchange:
-                self._refusing_errors(self.exchange.on_frame, kind, payload)
-            # What is left of an upload that was refused midway is not a request.
+                self._answering_errors(self.exchange.on_frame, kind, payload)
+            # Ignore the remaining frames of an upload that was refused midway.
             elif kind not in (protocol.CHUNK, protocol.ENTRY, protocol.DONE):
-                self._refusing_errors(self._on_request, self, kind, payload)
+                self._answering_errors(self._on_request, self, kind, payload)
 
-    def _refusing_errors(self, step: Callable[..., None], *arguments: object) -> None:
+    def _answering_errors(self, step: Callable[..., None], *arguments: object) -> None:
         try:
             step(*arguments)
-        except Refusal as refusal:
-            self.refuse(refusal.code, refusal.message)
+        except RequestError as failure:
+            self.refuse(failure.code, failure.message)
         except Exception as error:
             sys.excepthook(*sys.exc_info())
             self.refuse(errors.GUEST_ERROR, f"the agent failed: {error!r}"[:1024])
 
     def refuse(self, code: bytes, message: str) -> None:
-        # Released first, so that the host never learns of a failed upload whose file is there.
+        # Release first, so that a failed upload's file is gone before the host hears of the
+        # failure.
         self._release()
         self.send(protocol.frame(protocol.REFUSED, code + b"\0" + message.encode(errors="replace")))

@@ -1,4 +1,4 @@
-"""Refusals. Their codes are values of the host's `Code`."""
+"""The errors that the agent answers with. Their codes are values of the host's `Code`."""
 
 import errno
 import os
@@ -30,17 +30,17 @@ _CODES: dict[int | None, bytes] = {n: code for code, numbers in _ERRNOS.items() 
 _MAX_SHOWN_BYTES = 512
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, code: bytes, message: str) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
 
 
-def refusal_for(error: OSError, subject: bytes) -> Refusal:
+def error_for(error: OSError, subject: bytes) -> RequestError:
     reason = os.strerror(error.errno or errno.EIO)
-    return Refusal(_CODES.get(error.errno, GUEST_ERROR), f"{shown(subject)}: {reason}")
+    return RequestError(_CODES.get(error.errno, GUEST_ERROR), f"{printable(subject)}: {reason}")
 
 
-def shown(name: bytes) -> str:
+def printable(name: bytes) -> str:
     return name[:_MAX_SHOWN_BYTES].decode(errors="replace")

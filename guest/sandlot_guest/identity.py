@@ -1,4 +1,4 @@
-"""What a guest must be told after a boot, a restore or a pause: the time, and who it is."""
+"""Sets the clock, entropy, hostname and machine id after a boot, a restore or a pause."""
 
 import fcntl
 import os
@@ -25,23 +25,23 @@ class Identity:
         if entropy:
             credit = struct.pack("ii", len(entropy) * 8, len(entropy))
             fcntl.ioctl(self._random, _RNDADDENTROPY, credit + entropy)
-            # Without this the generator keeps its old key, that of every clone, for a minute.
+            # Without a reseed, every clone would keep the snapshot's generator key for a minute.
             fcntl.ioctl(self._random, _RNDRESEEDCRNG)
         if hostname:
             socket.sethostname(hostname.decode())
-        # The files are written while the answer travels. Any next request waits for them.
+        # Answer first and write the files meanwhile. The next request still waits for them.
         connection.send(DONE_FRAME)
         if hostname:
             _overwrite(b"/etc/hostname", hostname + b"\n")
             _overwrite(b"/etc/machine-id", machine_id + b"\n")
-            if hosts := _hosts_naming(hostname):
+            if hosts := _hosts_with(hostname):
                 _overwrite(b"/etc/hosts", hosts)
 
 
-def _hosts_naming(hostname: bytes) -> bytes | None:
-    """/etc/hosts with the user's lines kept. sudo stalls on a hostname that is not in it.
+def _hosts_with(hostname: bytes) -> bytes | None:
+    """/etc/hosts with this hostname added, because sudo stalls on one that is not listed.
 
-    None if it is so large that the agent would stall, or run out of memory after its answer.
+    Returns None if the file is so large that the agent could stall or run out of memory.
     """
     text = b"127.0.0.1\tlocalhost\n"
     with suppress(OSError):
@@ -57,7 +57,10 @@ def _hosts_naming(hostname: bytes) -> bytes | None:
 
 
 def _overwrite(path: bytes, text: bytes) -> None:
-    """In place, which allocates no block. A full or read-only disk must not fail a restore."""
+    """Overwrites in place, which needs no new block.
+
+    Errors are ignored, because a full or read-only disk must not fail a restore.
+    """
     with suppress(OSError):
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o644)
         try:

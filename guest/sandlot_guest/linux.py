@@ -15,6 +15,7 @@ MS_MOVE = 8192
 SIGNAL_INFO = struct.Struct("I4xi4xI108x")
 SI_USER = 0
 
+_FALLOC_FL_KEEP_SIZE = 1
 _RB_POWER_OFF = 0x4321FEDC
 _SIGSET_BYTES = 128
 
@@ -50,6 +51,16 @@ def inotify() -> int:
 
 def watch(inotify_fd: int, path: bytes, mask: int) -> int:
     return _checked(_libc.inotify_add_watch(inotify_fd, path, mask), "inotify")
+
+
+def reserve(fd: int, size_bytes: int) -> None:
+    """Allocates blocks for the first `size_bytes`, without changing the file's size or content."""
+    span = ctypes.c_int64(0), ctypes.c_int64(size_bytes)
+    _checked(_libc.fallocate(fd, _FALLOC_FL_KEEP_SIZE, *span), "fallocate")
+
+
+def syncfs(fd: int) -> None:
+    _checked(_libc.syncfs(fd), "syncfs")
 
 
 def power_off() -> None:

@@ -1,4 +1,7 @@
-"""The agent is process 1: orphans come to it, and neither a signal nor the OOM killer ends it."""
+"""The agent's entry point.
+
+The agent is process 1, so it adopts orphans, and neither a signal nor the OOM killer ends it.
+"""
 
 import gc
 import os
@@ -6,21 +9,22 @@ import select
 import signal
 from functools import partial
 
-from sandlot_guest import folders, linux, protocol
+from sandlot_guest import linux, protocol
 from sandlot_guest.accounts import Accounts
 from sandlot_guest.boot import boot
-from sandlot_guest.commands import Commands
+from sandlot_guest.commands.keep_awake import KeepAwake
+from sandlot_guest.commands.table import Commands
 from sandlot_guest.connection import DONE_FRAME, Connection
-from sandlot_guest.files import Files
+from sandlot_guest.files import folders
+from sandlot_guest.files.single import Files
+from sandlot_guest.files.tree_upload import TreeUpload
+from sandlot_guest.files.watch import KeptWatches, Watch
 from sandlot_guest.identity import Identity
 from sandlot_guest.loop import Loop
 from sandlot_guest.server import Server
 from sandlot_guest.trust import Trust
 from sandlot_guest.tunnel import Tunnel
-from sandlot_guest.unpacking import Unpacking
 from sandlot_guest.usage import Sample
-from sandlot_guest.wakefulness import Wakefulness
-from sandlot_guest.watching import KeptWatches, Watch
 
 # What BusyBox's halt, poweroff and reboot send to process 1.
 _SHUTDOWN_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -30,9 +34,9 @@ def main() -> None:
     boot()
     loop = Loop()
     accounts = Accounts()
-    wakefulness = Wakefulness()
+    keep_awake = KeepAwake()
     trust = Trust()
-    commands = Commands(loop, accounts, wakefulness, trust)
+    commands = Commands(loop, accounts, keep_awake, trust)
     files = Files(accounts)
     identity = Identity()
     watches = KeptWatches(loop)
@@ -53,7 +57,7 @@ def main() -> None:
             protocol.READ_FILE: files.read,
             protocol.WRITE_FILE: files.write,
             protocol.REMOVE_FILE: files.remove,
-            protocol.AWAIT_REST: wakefulness.await_rest,
+            protocol.AWAIT_IDLE: keep_awake.await_idle,
             protocol.TRUST: trust.install,
             protocol.INPUT: commands.write_input,
             protocol.RESIZE: commands.resize,
@@ -61,11 +65,11 @@ def main() -> None:
             protocol.WATCH_EXITS: commands.exits.watch,
             protocol.MEASURE: partial(Sample, loop),
             protocol.CONNECT: partial(Tunnel.begin, loop),
-            protocol.WRITE_TREE: partial(Unpacking.begin, accounts),
+            protocol.WRITE_TREE: partial(TreeUpload.begin, accounts),
             protocol.WATCH_FOLDER: partial(Watch, loop, accounts),
             protocol.KEEP_WATCH: folders.handler(accounts, watches.keep),
             protocol.TAKE_CHANGES: watches.take,
-            protocol.LOOK_AT: folders.handler(accounts, folders.look_at),
+            protocol.STAT: folders.handler(accounts, folders.stat_path),
             protocol.LIST_FOLDER: folders.handler(accounts, folders.list_folder),
             protocol.MAKE_FOLDER: folders.handler(accounts, folders.make_folder),
             protocol.CHANGE_MODE: folders.handler(accounts, folders.change_mode),
@@ -74,7 +78,7 @@ def main() -> None:
             protocol.READ_TREE: folders.handler(accounts, folders.read_tree),
         },
     )
-    # A collection writes to every object that it visits, and so unshares a clone's memory.
+    # Garbage collection writes to every object that it visits, which would unshare clones' memory.
     gc.freeze()
     server.announce()
     loop.run()
@@ -95,7 +99,7 @@ def _watch_signals(loop: Loop, commands: Commands) -> None:
         number, code, uid = linux.SIGNAL_INFO.unpack(os.read(fd, linux.SIGNAL_INFO.size))
         if number == signal.SIGCHLD:
             commands.reap()
-        # A user may signal the agent during the moments in which it acts as that user.
+        # Check the sender, since a user can signal the agent while it acts as that user.
         elif code == linux.SI_USER and uid == 0:
             linux.power_off()
 

@@ -18,7 +18,9 @@ HOST_MAC = "06:00:a9:fe:4d:01"
 AGENT_PORT = 770
 ANNOUNCE_PORT = 771
 
-VERSION = 4
+VERSION = 5
+# From this version on, the agent answers a change of files only once that is on the disk.
+DURABLE_SINCE = 5
 
 # What a template's commands start with: the fields user, folder, start command, NAME=VALUEs.
 DEFAULTS_FILE = b"/etc/sandlot/defaults"
@@ -42,30 +44,30 @@ DROP_STALE = 2  # the host's ports whose connections are to stay, separated by s
 START = 3
 ATTACH = 4  # id, stdout offset, stderr offset, flags
 SIGNAL = 5  # id, signal, a key under which it is sent once (empty for none)
-# A "place" is three fields: path, user, flags.
-READ_FILE = 6  # place
-WRITE_FILE = 7  # place, mode; after DONE the host sends CHUNKs and DONE
-REMOVE_FILE = 8  # place
-AWAIT_REST = 9  # nothing; DONE at once, and DONE again when no KEEP_AWAKE command is running
+# A "location" is three fields: path, user, flags.
+READ_FILE = 6  # location
+WRITE_FILE = 7  # location, mode; after DONE the host sends CHUNKs and DONE
+REMOVE_FILE = 8  # location
+AWAIT_IDLE = 9  # nothing; DONE at once, and DONE again when no KEEP_AWAKE command is running
 TRUST = 10  # a root certificate, as PEM
 INPUT = 11  # id, a key under which it is taken once, anything if it is the last, data
 RESIZE = 12  # id, "columns rows"
-WRITE_TREE = 13  # place; after DONE the host sends ENTRYs, each file's CHUNKs, and DONE
+WRITE_TREE = 13  # location; after DONE the host sends ENTRYs, each file's CHUNKs, and DONE
 # port; after DONE each side sends CHUNKs and DONE, and then the agent sends FILE_END
 CONNECT = 14
 # These are answered by DONE, frames of the kind named, and DONE.
 LIST_COMMANDS = 15  # the only id or pid that is wanted: COMMAND
 WATCH_EXITS = 16  # nothing: COMMAND, for ever
 MEASURE = 17  # nothing: USAGE
-LOOK_AT = 18  # place: ENTRY
-LIST_FOLDER = 19  # place, depth, how many to skip, how many to give: ENTRY
-MAKE_FOLDER = 20  # place, mode: ENTRY
-CHANGE_MODE = 21  # place, mode: ENTRY
-MOVE = 22  # place, new path: ENTRY
-REMOVE_TREE = 23  # place: none
-READ_TREE = 24  # place: ENTRY and CHUNK
-WATCH_FOLDER = 25  # place, anything if recursive: CHANGE, until the folder is gone
-KEEP_WATCH = 27  # place, anything if recursive, an id for it: none
+STAT = 18  # location: ENTRY
+LIST_FOLDER = 19  # location, depth, how many to skip, how many to give: ENTRY
+MAKE_FOLDER = 20  # location, mode: ENTRY
+CHANGE_MODE = 21  # location, mode: ENTRY
+MOVE = 22  # location, new path: ENTRY
+REMOVE_TREE = 23  # location: none
+READ_TREE = 24  # location: ENTRY and CHUNK
+WATCH_FOLDER = 25  # location, anything if recursive: CHANGE, until the folder is gone
+KEEP_WATCH = 27  # location, anything if recursive, an id for it: none
 TAKE_CHANGES = 28  # a kept watch's id, anything if it is to end: CHANGE
 SYNC = 26  # nothing; answered by DONE alone
 
@@ -75,9 +77,9 @@ SHELL = 2
 KEEP_AWAKE = 4
 OPEN_INPUT = 8
 UNTIL_OUTPUT_ENDS = 16
-# Of START, for its cwd, and of a place.
+# A flag of START, for its cwd, and of a location.
 FROM_HOME = 32
-# Of a place.
+# Flags of a location.
 AS_ROOT = 64
 IN_PLACE = 128
 DETAILED = 256
@@ -94,6 +96,7 @@ COMMAND = 71  # COMMAND_HEAD, then the fields id, user, note, arguments
 ENTRY = 72  # as `pack_entry` has it; if DETAILED, `pack_details` follows
 CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
+EXIT_OUTPUT_OPEN = 75  # as EXIT, while a background process still holds the command's output
 
 OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset
 GAP_BODY = struct.Struct("!BQQ")  # stream, offset, size
@@ -117,8 +120,12 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
     return HEADER.pack(len(payload), VERSION, kind) + payload
 
 
+def file_end(path: bytes, size_bytes: int) -> bytes:
+    return frame(FILE_END, FILE_END_HEAD.pack(size_bytes) + path)
+
+
 def pack_fields(fields: list[bytes]) -> bytes:
-    """Only the last field may hold a NUL. Like Linux, the others have no way to carry one."""
+    """Joins the fields with NULs, so only the last one may contain a NUL."""
     return _FIELD_COUNT.pack(len(fields)) + b"\0".join(fields)
 
 

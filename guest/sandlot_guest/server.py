@@ -8,14 +8,14 @@ from collections.abc import Callable
 from sandlot_guest import errors, protocol
 from sandlot_guest.boot import INTERFACE
 from sandlot_guest.connection import DONE_FRAME, Connection
-from sandlot_guest.errors import Refusal
+from sandlot_guest.errors import RequestError
 from sandlot_guest.loop import Loop
 
 Handler = Callable[[Connection, list[bytes]], object]
 
 # Above the host's own limit, so that stale connections cannot lock it out after a restore.
 MAX_CONNECTIONS = 1024
-# Small beside a ring, so that output lost with a connection can still be read again.
+# Much smaller than a ring buffer, so output that is lost with a connection can be read again.
 _SEND_BUFFER_BYTES = 128 * 1024
 
 
@@ -23,7 +23,7 @@ class Server:
     def __init__(self, loop: Loop, handlers: dict[int, Handler]) -> None:
         self._loop = loop
         self._handlers = {**handlers, protocol.DROP_STALE: self._drop_stale}
-        # Each with the host's port, oldest first.
+        # Each connection with its port on the host, oldest first.
         self._connections: dict[Connection, int] = {}
         self._listener = listener = socket.socket()
         # Accepted sockets inherit these options.
@@ -36,7 +36,10 @@ class Server:
         loop.watch(listener.fileno(), select.EPOLLIN, self._accept)
 
     def announce(self) -> None:
-        """Tell the host that we listen. The agent serves on, whether or not anyone hears."""
+        """Tells the host that the agent is listening.
+
+        The agent serves whether or not that arrives.
+        """
         caller = socket.socket()
         caller.setblocking(False)
         caller.connect_ex((protocol.HOST_ADDRESS.encode(), protocol.ANNOUNCE_PORT))
@@ -60,13 +63,13 @@ class Server:
         handler = self._handlers.get(kind)
         if handler is None:
             message = f"this sandbox's agent (protocol {protocol.VERSION}) lacks request {kind}"
-            raise Refusal(errors.INVALID_REQUEST, message)
+            raise RequestError(errors.INVALID_REQUEST, message)
         handler(connection, protocol.unpack_fields(payload))
 
     def _drop_stale(self, connection: Connection, fields: list[bytes]) -> None:
         live_ports = set(map(int, fields[0].split()))
         for other, port in list(self._connections.items()):
-            # Those accepted after the asker are live too, but may be too new for its list.
+            # Connections accepted after this one are live, but may be too new for its list.
             if other is connection:
                 break
             if port not in live_ports:

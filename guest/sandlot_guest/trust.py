@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sandlot_guest.connection import DONE_FRAME, Connection
 
-# From here, update-ca-certificates puts it into each bundle that it makes.
+# update-ca-certificates adds the certificates in this folder to every bundle that it makes.
 _OWN_FOLDER = b"/usr/local/share/ca-certificates"
 _OWN_FILE = _OWN_FOLDER + b"/sandlot.crt"
 _BUNDLES = (
@@ -14,7 +14,7 @@ _BUNDLES = (
     b"/etc/ssl/ca-bundle.pem",
     b"/etc/ssl/cert.pem",
 )
-# For programs that bring roots of their own.
+# These point programs that ship their own root certificates at the system's bundle.
 _BUNDLE_VARIABLES = (b"SSL_CERT_FILE", b"REQUESTS_CA_BUNDLE", b"CURL_CA_BUNDLE", b"PIP_CERT")
 
 
@@ -25,7 +25,7 @@ class Trust:
 
     def install(self, connection: Connection, fields: list[bytes]) -> None:
         (certificate,) = fields
-        # A template's build may have added one.
+        # Look for bundles each time, since a template's build may have installed one.
         bundles = [path for path in _BUNDLES if os.path.isfile(path)]
         if [certificate, *bundles] != self._installed:
             with suppress(OSError):
@@ -41,7 +41,7 @@ class Trust:
 
 
 def _append_once(path: bytes, certificate: bytes) -> None:
-    """A full or read-only disk must not fail a start."""
+    """Ignores errors, because a full or read-only disk must not fail a start."""
     with suppress(OSError):
         fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o644)
         try:

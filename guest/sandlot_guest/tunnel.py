@@ -8,7 +8,7 @@ from select import EPOLLIN, EPOLLOUT, POLLOUT, poll
 
 from sandlot_guest import errors, protocol
 from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
-from sandlot_guest.errors import Refusal
+from sandlot_guest.errors import RequestError
 from sandlot_guest.loop import Loop
 
 _ADDRESSES = (
@@ -30,16 +30,16 @@ class Tunnel(Exchange):
     def begin(cls, loop: Loop, connection: Connection, fields: list[bytes]) -> None:
         connection.exchange = tunnel = cls(loop, connection, _connect(int(fields[0])))
         connection.send(DONE_FRAME)
-        tunnel._regulate()
+        tunnel._update_backpressure()
 
     def on_frame(self, kind: int, payload: bytes) -> None:
         self._unsent += payload
         self._host_ended |= kind == protocol.DONE
         self._write()
-        self._regulate()
+        self._update_backpressure()
 
     def on_writable(self) -> None:
-        self._regulate()
+        self._update_backpressure()
 
     def release(self) -> None:
         self._loop.unwatch(self._server.fileno())
@@ -59,7 +59,7 @@ class Tunnel(Exchange):
             else:
                 self._server_ended = not data
                 self._connection.send(protocol.frame(protocol.CHUNK, data) if data else DONE_FRAME)
-        self._regulate()
+        self._update_backpressure()
 
     def _write(self) -> None:
         try:
@@ -70,11 +70,11 @@ class Tunnel(Exchange):
         except BlockingIOError:
             pass
         except OSError:
-            # It has stopped reading. What it has written is still to be had.
+            # The server has stopped reading, but what it has written can still be read.
             self._unsent.clear()
             self._write_failed = True
 
-    def _regulate(self) -> None:
+    def _update_backpressure(self) -> None:
         if self._host_ended and self._server_ended and not self._unsent:
             self._connection.finish(protocol.frame(protocol.FILE_END, bytes(8)))
             return
@@ -90,7 +90,7 @@ class Tunnel(Exchange):
 
 
 def _connect(port: int) -> socket.socket:
-    """A local connection is made or refused in a moment, unless the server's backlog is full."""
+    """Blocks briefly: a local connect ends at once, unless the server's backlog is full."""
     code = errno.ECONNREFUSED
     for family, address in _ADDRESSES:
         with suppress(OSError):
@@ -105,4 +105,4 @@ def _connect(port: int) -> socket.socket:
                 return server
             server.close()
     message = f"nothing in the sandbox listens on port {port} ({os.strerror(code)})"
-    raise Refusal(errors.PORT_UNREACHABLE, message)
+    raise RequestError(errors.PORT_UNREACHABLE, message)

@@ -10,6 +10,8 @@ _WINDOW_S = 0.25
 
 
 class Sample(Exchange):
+    """Measures CPU use over a short window, and answers with that, memory and disk."""
+
     def __init__(self, loop: Loop, connection: Connection, _fields: list[bytes]) -> None:
         self._loop, self._connection = loop, connection
         self._busy_before, self._all_before = _ticks()

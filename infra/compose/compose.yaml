@@ -13,6 +13,8 @@ x-control: &control
   SANDLOT_DATABASE_URL: postgresql://sandlot:${POSTGRES_PASSWORD:?see README.md}@postgres/sandlot
   SANDLOT_ENCRYPTION_KEY_FILE: /etc/sandlot/control/encryption.key
   SANDLOT_NATS_ACCOUNT_SEED_FILE: /etc/sandlot/control/account.seed
+  SANDLOT_CHECKPOINT_EVERY_S: ${SANDLOT_CHECKPOINT_EVERY_S:-}
+  SANDLOT_TENANT_QUEUE_LIMIT: ${SANDLOT_TENANT_QUEUE_LIMIT:-}
 
 x-s3-key: &s3-key
   AWS_ACCESS_KEY_ID: sandlot
@@ -41,7 +43,7 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
 
   nats:
-    image: ${NATS_IMAGE:-nats:2.10-alpine}
+    image: ${NATS_IMAGE:-nats:2.15-alpine}
     restart: unless-stopped
     entrypoint: [nats-server]
     command: [--config, /etc/sandlot/nats/trust.conf, --jetstream, --store_dir, /data]
@@ -131,7 +133,7 @@ services:
     volumes: ["control-keys:/etc/sandlot/control:ro"]
     depends_on: *after-migration
     healthcheck:
-      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:7900/readyz', trust_env=False).raise_for_status()"]
+      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:7900/readyz?of=services', trust_env=False).raise_for_status()"]
       interval: 10s
       # The worker builds the guest at its first start.
       start_period: 15m
@@ -145,6 +147,7 @@ services:
       SANDLOT_WORKER_ID: compose
       SANDLOT_DATA_DIR: /var/lib/sandlot
       SANDLOT_NATS_CREDENTIALS_FILE: /etc/sandlot/worker/snapshotter.creds
+      SANDLOT_WORKER_KEY_FILE: /etc/sandlot/worker/worker.key
       SANDLOT_STORE_URL: s3://sandlot/snapshots
       AWS_ENDPOINT_URL: http://s3:8333
     networks: [default, store]
@@ -177,6 +180,8 @@ services:
       SANDLOT_WORKER_KEY_FILE: /etc/sandlot/worker/worker.key
       SANDLOT_WORKER_LISTEN: 0.0.0.0:7901
       SANDLOT_WORKER_ADVERTISE_HOST: worker
+      SANDLOT_ALLOW_EMULATION: ${SANDLOT_ALLOW_EMULATION:-}
+      SANDLOT_DISK_OVERCOMMIT: ${SANDLOT_DISK_OVERCOMMIT:-}
     volumes:
       - worker-keys:/etc/sandlot/worker:ro
       - cache:/var/cache/sandlot

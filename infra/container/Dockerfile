@@ -16,7 +16,7 @@ RUN python3 -m venv /opt/sandlot \
 FROM python
 COPY --from=installed /opt/sandlot /opt/sandlot
 ENV PATH=/opt/sandlot/bin:/opt/firecracker:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-RUN python -m sandlot_cli.stack.packages && rm -rf /var/lib/apt/lists/*
+RUN python -m sandlot_cli.stack.host.packages && rm -rf /var/lib/apt/lists/*
 # Empty leaves Firecracker out, and workers use QEMU.
 ARG FIRECRACKER=1.16.1
 RUN [ -z "$FIRECRACKER" ] \

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sandlot_shared import wire
+from sandlot_shared.protocol import wire
 from tests.api_fixtures import Api, refused
 from tests.stacks import eventually
 
@@ -12,7 +12,7 @@ UNSATISFIABLE = (422, "unsatisfiable")
 
 @pytest.fixture(scope="module")
 def api(stack):
-    """As a tenant of its own, whose whole history is one create."""
+    """As a tenant of its own, whose whole history is its key and one create."""
     with Api(stack, stack.new_tenant("careless")) as client:
         client.create(name="box")
         yield client
@@ -24,7 +24,7 @@ def nothing_changes(api):
 
     @eventually
     def unchanged():
-        assert len(api.history()) == 6
+        assert sum(each["type"] != "file.transferred" for each in api.history()) == 7
 
     unchanged()
     listed = api.get("/v1/sandboxes?include_deleted=true").json()["items"]

@@ -1,5 +1,5 @@
-from chaos.hosts import frozen
 from tests.api_fixtures import WAIT, Api, refused, succeeded
+from tests.chaos.hosts import frozen
 from tests.stacks import eventually
 
 
@@ -92,7 +92,8 @@ def test_tenants_see_nothing_of_each_other(api, stack):
             ("GET", f"/v1/events?sandbox_id={box}", None),
         ]:
             refused(other.request(method, path, json=body), 404, "not_found")
-        assert other.get("/v1/sandboxes").json()["items"] == other.history() == []
+        assert other.get("/v1/sandboxes").json()["items"] == []
+        assert [each["type"] for each in other.history()] == ["key.created"]
 
         listing = stack.cli("admin", "key", "ls").stdout
         (key_id,) = [line.split()[0] for line in listing.splitlines() if api.mark in line]

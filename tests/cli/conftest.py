@@ -11,6 +11,14 @@ import sandlot
 from tests.stack_fixtures import stack as stack
 
 
+class Process(subprocess.Popen):
+    def __exit__(self, kind, *rest):
+        # After a failed assertion, nothing else would end a command that is still running.
+        if kind is not None:
+            self.terminate()
+        super().__exit__(kind, *rest)
+
+
 class Cli:
     """Runs the real command in a process of its own. Output stays bytes."""
 
@@ -23,7 +31,7 @@ class Cli:
         # A test run in the background ignores SIGINT, and its children would inherit that.
         ignored = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            return subprocess.Popen(
+            return Process(
                 [sys.executable, "-m", "sandlot_cli", *arguments],
                 env=self.environment,
                 cwd=self.folder,

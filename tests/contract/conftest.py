@@ -35,5 +35,7 @@ def owner(stack, request):
             "command_id": api.run(box, "true")["id"],
             "snapshot": api.do("snapshots", box, name=NAME)["result"]["snapshot_id"],
             "port": 8000,
+            "key_id": api.post("/v1/keys").json()["id"],
+            "link_id": api.post(f"/v1/sandboxes/{box}/ports/8000/links").json()["id"],
         }
         yield SimpleNamespace(tenant=tenant, api=api, ids=ids)

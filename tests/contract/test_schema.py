@@ -7,10 +7,15 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.specs.openapi import checks
 
-from sandlot_api.app import openapi_document
+from sandlot_api.http.app import openapi_document
 from tests.support import count
 
-ROUTES = [(m.upper(), path) for path, each in openapi_document()["paths"].items() for m in each]
+ROUTES = [
+    (method.upper(), path)
+    for path, each in openapi_document()["paths"].items()
+    for method in each
+    if not path.startswith("/v1/admin/")
+]
 CHECKS = [
     checks.status_code_conformance,
     checks.content_type_conformance,

@@ -7,20 +7,22 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from sandlot_api import app
 from sandlot_api.e2b import app as e2b_app
 from sandlot_api.e2b import names
+from sandlot_api.http import app
 from tests.api_fixtures import refused
 from tests.contract.conftest import NAME
 from tests.support import DIRECT
 
-_backend = type("Unused", (), {"store": None, "notices": None})
+_backend = type("Unused", (), {"store": None, "event_waiters": None})
 ROUTES = sorted(
     (method, route.path_format)
     for made in (app.create_app(_backend), e2b_app.create_app(_backend))
     for route in made.routes
     for method in getattr(route, "methods", None) or ["WEBSOCKET"]
     if method != "OPTIONS" and route.path.split("/")[1] not in ("", "console", "openapi.json")
+    # No tenant's key opens these, which tests/bus/test_admin.py checks.
+    if not route.path.startswith("/v1/admin/")
 )
 # These act on a name, and so on a thing of the caller's own. Each is given something harmless.
 OWN_NAMESPACE = {
@@ -71,7 +73,9 @@ def things_of(owner):
         "events?type=sandbox.*",
     )
     (webhook,) = owner.api.get("/v1/webhooks").json()["items"]
-    return [webhook["url"], *(owner.api.get(f"/v1/{each}").json() for each in paths)]
+    keys = [each["id"] for each in owner.api.get("/v1/keys").json()["items"]]
+    links = owner.api.get(f"/v1/sandboxes/{owner.ids['sandbox']}/links").json()
+    return [webhook["url"], keys, links, *(owner.api.get(f"/v1/{each}").json() for each in paths)]
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,7 @@ import httpx
 import yaml
 from msgspec.structs import replace
 
-from sandlot_shared import keys
-from sandlot_shared.egress import authority
+from sandlot_shared.runtime import authority, keys
 from scripts.tools import ensure_tool
 from tests.deploy.programs import CACHE, INFRA, answers, tool, translated
 from tests.stacks import eventually

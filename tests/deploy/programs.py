@@ -13,15 +13,15 @@ from pathlib import Path
 
 import httpx
 
-from chaos.fleet import postgres_on_the_bridge
-from chaos.hosts import Daemon, Host, bridged
 from sandlot import Client, Sandbox
-from sandlot_cli.stack.plan import python_environ
-from sandlot_cli.stack.processes import SYSTEM_PATH, Program
-from sandlot_shared.settings import HostSettings, load
-from sandlot_worker.machines import release_host
+from sandlot_cli.stack.host.processes import SYSTEM_PATH, Program
+from sandlot_cli.stack.up.plan import python_environ
+from sandlot_shared.runtime.settings import HostSettings, load
+from sandlot_worker.microvm.release import release_host
 from scripts.tools import ensure_tool
-from tests.head_start import share_volume
+from tests.chaos.fleet import postgres_on_the_bridge
+from tests.chaos.hosts import Daemon, Host, bridged
+from tests.prebuilt import share_volume
 from tests.stacks import eventually
 from tests.support import DIRECT
 
@@ -73,7 +73,8 @@ class Site:
         argv = [translated(each, places if re.search("//|=", each) else paths) for each in argv]
         environ = {name: translated(value, places) for name, value in environ.items()}
         environ |= python_environ(os.environ) | {"PATH": path, "HOME": str(self.folder)}
-        return Program(name=name, argv=argv, environ={"SANDLOT_CACHE_DIR": CACHE} | environ)
+        environ = {"SANDLOT_CACHE_DIR": CACHE} | environ | {"SANDLOT_ALLOW_EMULATION": "true"}
+        return Program(name=name, argv=argv, environ=environ)
 
     def start(self, host, program):
         self._daemons.append(daemon := Daemon(host, program, self._log(host, program)))

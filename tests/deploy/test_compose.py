@@ -11,10 +11,19 @@ from tests.deploy.programs import CACHE, INFRA, busy_sandbox, tool
 
 def test_its_services_work_together_and_a_stop_loses_nothing(site):
     given = {"POSTGRES_PASSWORD": "one", "S3_SECRET": "other", "SANDLOT_POOL_SIZE": "0"}
+    passed_on = {
+        "SANDLOT_CHECKPOINT_EVERY_S": ("api", "scheduler"),
+        "SANDLOT_TENANT_QUEUE_LIMIT": ("api", "scheduler"),
+        "SANDLOT_ALLOW_EMULATION": ("worker",),
+        "SANDLOT_DISK_OVERCOMMIT": ("worker",),
+    }
+    given |= dict.fromkeys(passed_on, "700")
     config = ("--file", INFRA / "compose/compose.yaml", "config", "--format", "json")
     assert "is missing a value" in tool("docker-compose", *config, env={}, check=False).stderr
     rendered = tool("docker-compose", *config, env=given).stdout.replace("$$", "$")
     services = json.loads(rendered)["services"]
+    for variable, readers in passed_on.items():
+        assert {services[each]["environment"][variable] for each in readers} == {"700"}
     hosts = {name: site.host(name) for name in services}
     volumes = {"cache": CACHE, "/var/lib/sandlot-compose": site.data_folder("data"), "/dev": "/dev"}
     volumes |= {f"{e}-keys": site.new_folder(f"etc/{e}") for e in ("control", "nats", "worker")}
@@ -53,7 +62,7 @@ def test_its_services_work_together_and_a_stop_loses_nothing(site):
     box, is_whole = busy_sandbox(url, site.run(hosts["api"], issue))
     site.run(hosts["api"], replace(issue, argv=services["api"]["healthcheck"]["test"][1:]))
     box.snapshot()
-    running.pop("worker").stop(patience_s=120)
+    running.pop("worker").stop(timeout_s=120)
     assert box.info().state == "suspended"
     up()
     assert is_whole()

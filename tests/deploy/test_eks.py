@@ -1,13 +1,17 @@
 """The EKS reference, against its providers' schemas and mocks. Nothing here reaches AWS."""
 
+import base64
+import email
 import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
 import yaml
 
+from sandlot_worker.control.status_files import StatusFiles
 from scripts.tools import prefix_of
 from tests.deploy.kubernetes import CHART
 from tests.deploy.programs import INFRA, tool
@@ -55,3 +59,15 @@ def test_the_module_applies_to_mocks_and_the_chart_takes_its_values(tofu, tmp_pa
     assert workers["metadata"]["namespace"] == identity["namespace"]
     assert pod["nodeSelector"] == made["aws_eks_node_group"]["labels"]
     assert "disks" in [each["name"] for each in pod["initContainers"]]
+
+    # The node's script must find this pod's folder, and release this hook before it lapses.
+    user_data = email.message_from_bytes(base64.b64decode(made["aws_launch_template"]["user_data"]))
+    (boot,) = (e.get_payload() for e in user_data.walk() if e.get_content_maintype() == "text")
+    subprocess.run(["sh", "-n"], input=boot, text=True, check=True)
+    script = base64.b64decode(re.search(r"echo (\S+) \| base64", boot)[1])
+    assert script == (INFRA / "eks/region/drain-on-termination").read_bytes()
+    *_, folder, hook_name, seconds = re.search("ExecStart=(.*)", boot)[1].split()
+    (data,) = (each["hostPath"]["path"] for each in pod["volumes"] if each["name"] == "data")
+    assert folder == str(StatusFiles(data).leaving.parent)
+    hook = made["aws_autoscaling_lifecycle_hook"]
+    assert hook["name"] == hook_name and hook["heartbeat_timeout"] > int(seconds)

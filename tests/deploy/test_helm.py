@@ -1,6 +1,7 @@
 """The chart on a real API server, with its pods' own commands and settings."""
 
 import json
+import socket
 import time
 
 import asyncpg
@@ -8,11 +9,11 @@ import httpx
 import pytest
 import yaml
 
-from chaos.hosts import HUB
 from sandlot import Sandbox
 from sandlot_cli.deploy import enrolment
 from sandlot_cli.errors import CliError
-from sandlot_shared import keys
+from sandlot_shared.runtime import keys
+from tests.chaos.hosts import BRIDGE_ADDRESS
 from tests.deploy.kubernetes import CHART, Kubernetes, Release
 from tests.deploy.programs import busy_sandbox, tool
 from tests.s3_fixtures import S3Server
@@ -33,6 +34,7 @@ def helm(*arguments, values, check=True):
         ({"pols": {}}, "pols"),
         ({"pools": {"no-tenant": 1}}, "no-tenant"),
         ({"nats": {"replicas": 2}}, "replicas"),
+        ({"regions": {"hub": {"enabled": True, "tls": True}}}, "nats.names"),
         ({"ingress": {"enabled": True}}, "portsDomain"),
         ({"regions": {"urls": {"eu": "https://eu.test"}}}, "peerKeySecret"),
     ],
@@ -54,7 +56,7 @@ def test_it_lints_and_no_rule_of_its_network_policies_is_open_by_mistake():
 def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
     kubernetes, database = Kubernetes(site), site.host("database")
     site.start_postgres(database)
-    site.cleanup.callback((s3 := S3Server(site.new_folder("s3"), HUB)).close)
+    site.cleanup.callback((s3 := S3Server(site.new_folder("s3"), BRIDGE_ADDRESS)).close)
     s3.start()
     bucket, peer_key = s3.new_bucket(), keys.new_key().hex()
     server = f"postgresql://sandlot@{database.address}"
@@ -75,6 +77,9 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
             "regions": {"urls": urls, "peerKeySecret": "peers", **regions},
             **more,
         }
+        # The pods reach each other by address here.
+        addresses = [f"198.51.100.{number}" for number in range(10, 30)]
+        values["nats"] = {"names": addresses} | values.get("nats", {})
         secrets |= {
             "database": {"url": f"{server}/{database_name}"},
             "bucket": {name: value for name, value in bucket.items() if name.startswith("AWS_")},
@@ -83,7 +88,7 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
         return Release(kubernetes, name, values, secrets)
 
     eu = release(
-        *("eu", "sandlot", {}, {"hub": {"enabled": True}}),
+        *("eu", "sandlot", {}, {"hub": {"enabled": True, "tls": True}}),
         pools={"base": 0, "default/mine": 1},
         settings={"SANDLOT_COLLECT_AFTER_S": 10_000_000},
         api={"host": "eu.test", "portsDomain": "ports.test"},
@@ -96,6 +101,9 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
     url, key = f"http://{eu.places['sandlot-api']}:7900", eu.secret("sandlot-api-key")["key"]
     box, is_whole = busy_sandbox(url, key)
     assert box.port(80).url.startswith(f"https://80-{box.id}.ports.test")
+
+    with socket.create_connection((pods[0].host.address, 4222)) as plain:
+        assert json.loads(plain.makefile().readline().removeprefix("INFO"))["tls_required"]
 
     tls_key = bytes.fromhex(eu.secret("sandlot-enrolment")["tls.key"])
     for token in (eu.token_of(pods[-1], "sandlot-enrolment"), eu.token_of(first), "nonsense"):
@@ -122,7 +130,7 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
 
     comes_from_a_pool()
 
-    hub = {"hubUrl": f"nats://{pods[0].host.address}:7422", "hubSecret": "hub"}
+    hub = {"hubUrl": f"tls://{pods[0].host.address}:7422", "hubSecret": "hub"}
     us = release("us", "us", {"hub": eu.secret("sandlot-leaf")}, hub, nats={"replicas": 1})
     us.start_nats()
     far = f"http://{us.start('api').host.address}:7900"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sandlot_shared.settings import HostSettings
-from sandlot_worker.machines import release_host
+from sandlot_shared.runtime.settings import HostSettings
+from sandlot_worker.microvm.release import release_host
 from tests.deploy.programs import INFRA, answers, busy_sandbox
 
 UNITS = INFRA / "systemd"

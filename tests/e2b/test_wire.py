@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from sandlot_api.e2b import names, steps
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.recipes import Recipe
+from sandlot_shared.domain.recipes import Recipe
+from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_worker.builds import plan
 
 

@@ -17,9 +17,9 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from sandlot_shared.egress import authority
-from sandlot_worker.host.namespaces import inside
-from sandlot_worker.host.programs import find_program
+from sandlot_shared.runtime import authority
+from sandlot_worker.microvm.host.namespaces import inside
+from sandlot_worker.microvm.host.programs import find_program
 from tests.egress.site import Site
 
 # The worker's own. Of the servers' addresses, the operator has opened all but CLOSED.

@@ -5,13 +5,13 @@ import signal
 import time
 from pathlib import Path
 
-from chaos.hosts import frozen
-from sandlot_worker.gateway.doors import MAX_CONNECTIONS
-from sandlot_worker.gateway.main import UID
+from sandlot_worker.egress.gateway.listeners import MAX_CONNECTIONS
+from sandlot_worker.egress.gateway.main import UID
+from tests.chaos.hosts import frozen
 from tests.egress.conftest import Box
 from tests.egress.internet import OTHER, SHARED
+from tests.snapshots.workspace import empty_layer_cache
 from tests.stacks import eventually
-from tests.state.workspace import empty_shelf
 
 S = repr(SHARED)
 
@@ -46,7 +46,7 @@ def test_the_policy_holds_across_pause_wake_and_fork(api, new_box, internet, sta
     assert box.probe("state_of('old')") == "open"
 
     api.do("suspend", box.id)
-    empty_shelf(stack, "ly*")
+    empty_layer_cache(stack, "ly*")
     api.do("wake", box.id)
     check_only_allowed_is_reached(box, internet)
     box.probe("held['old'].send(b'G')")

@@ -4,8 +4,8 @@ import uuid
 
 import pytest
 
-from chaos.hosts import frozen
 from tests.api_fixtures import Api, refused
+from tests.chaos.hosts import frozen
 from tests.egress.internet import OTHER, SHARED
 
 S = repr(SHARED)
@@ -106,7 +106,12 @@ def test_secrets_are_a_tenants_own(api, stack, store):
         assert stranger.get("/v1/secrets").json()["items"] == []
         refused(stranger.delete("/v1/secrets/key"), 404, "not_found")
         network = {"mode": "public", "inject": [RULE]}
-        refused(stranger.begin_create(network=network), 400, "invalid_request", "no secret key")
+        refused(
+            stranger.begin_create(network=network),
+            400,
+            "invalid_request",
+            "inject[0].secret: there is no secret",
+        )
     assert "key" in [each["name"] for each in api.get("/v1/secrets").json()["items"]]
     for value in ("", "two\r\nX-Lines: 1"):
         refused(api.put("/v1/secrets/key", json={"value": value}), 400, "invalid_request", "value")

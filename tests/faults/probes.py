@@ -9,7 +9,7 @@ import nats
 
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS
 from sandlot_shared.bus.subjects import SCHEDULER, Subjects
-from sandlot_worker.host.network import Network
+from sandlot_worker.microvm.host.network import Network
 
 SLOTS = 4
 

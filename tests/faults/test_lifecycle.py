@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from chaos.hosts import frozen
 from tests.api_fixtures import WAIT, succeeded
+from tests.chaos.hosts import frozen
 from tests.faults.probes import SLOTS, connected, guest_answers, slots_used
 from tests.stacks import eventually, footprint
 from tests.support import count, vmm_pids
@@ -51,7 +51,7 @@ def test_one_key_and_redelivered_messages_make_one_vm(api, stack):
         run(bus.flush())
         sent = [run(each.next_msg()) for each in traffic for _ in range(each.pending_msgs)]
         assert any(message.subject.startswith(subjects.orders("")) for message in sent)
-        assert any(message.data.startswith(b'{"position":0,') for message in sent), "no early copy"
+        assert any(message.subject.startswith(subjects.event("")) for message in sent)
 
         def redeliver_then_pass_through():
             for message in reversed(sent):

@@ -6,11 +6,11 @@ import signal
 import uuid
 from contextlib import suppress
 
-from chaos.hosts import frozen
-from sandlot_shared.store.projections import TABLES
+from sandlot_shared.store.projections import queue
+from tests.chaos.hosts import frozen
 from tests.faults.probes import connected
 from tests.stacks import eventually
-from tests.store.samples import projection_rows
+from tests.store.samples import TABLES, projection_rows
 from tests.support import files_under, vmm_pids
 
 
@@ -103,7 +103,7 @@ def test_rebuilt_projections_equal_the_live_ones(api, stack):
     api.patch(f"/v1/sandboxes/{running}", json={"metadata": {"test": api.mark, "é": "☃"}})
     with connected(stack) as (run, database, _, _):
         live = run(projection_rows(database))
-        assert all(live.values())
+        assert all(rows for table, rows in live.items() if table not in queue.TABLES)
         run(database.execute(f"TRUNCATE {', '.join(TABLES)}"))
         stack.cli("admin", "rebuild-projections")
         assert run(projection_rows(database)) == live

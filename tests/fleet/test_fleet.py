@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import nats
 import pytest
 
-from chaos.fleet import GRACE_S, REGION, running_fleet
 from sandlot import Client, Sandbox
-from sandlot_cli.stack.invitation import read_invitation
-from sandlot_shared import keys, link_tls
-from sandlot_shared.settings import split_address
+from sandlot_cli.deploy.invitation import read_invitation
+from sandlot_shared.protocol import link_tls
+from sandlot_shared.runtime import keys
+from sandlot_shared.runtime.settings import split_address
 from tests.api_fixtures import WAIT, Api, refused
+from tests.chaos.fleet import GRACE_S, REGION, running_fleet
 from tests.stacks import eventually
 from tests.support import count, run_in_thread
 
@@ -143,8 +144,10 @@ def test_quotas_and_rate_limits(fleet):
         assert limited.get("/v1/sandboxes").is_success
         refused(answer := limited.get("/v1/sandboxes"), 429, "rate_limited")
         assert answer.headers["Retry-After"]
-        shown = fleet.admin("tenant", "quota", "limited", "--requests-per-s=off", "--json").stdout
-        assert json.loads(shown) == {"sandboxes": 1, "memory_mib": 600, "requests_per_s": None}
+        changes = "--requests-per-s=off", "--disk-mib=1000"
+        shown = fleet.admin("tenant", "quota", "limited", *changes, "--json").stdout
+        limits = {"sandboxes": 1, "memory_mib": 600, "disk_mib": 1000, "requests_per_s": None}
+        assert json.loads(shown) == limits
     assert (
         "whole number"
         in fleet.admin("tenant", "quota", "limited", "--sandboxes=x", check=False).stderr
@@ -232,3 +235,30 @@ def test_a_worker_that_was_cut_off_gets_back_what_nobody_restored(fleet, api):
         assert fleet.workers[0].sandbox_ids() == {plain}
 
     is_back()
+
+
+@pytest.mark.soak_only
+def test_a_revoked_worker_is_refused_and_its_host_joins_with_a_new_invitation(fleet, api):
+    worker, old = fleet.workers[0], fleet.admin("invite", fleet.workers[0].id).stdout
+    (leased,) = on_one_worker(fleet, api, {"on_worker_lost": "restore", "env": {"A": "b"}})
+    api.do("snapshots", leased)
+    fleet.admin("revoke", worker.id)
+
+    @eventually
+    def is_restored_elsewhere():
+        assert api.history(sandbox_id=leased, type="sandbox.restored")
+
+    is_restored_elsewhere()
+    assert api.output(leased, "echo $A") == "b"
+    api.do("delete", leased)
+    worker.stack.down(force=True)
+    eventually(fleet.admin)("forget", worker.id)
+
+    place = ("--listen", f"{worker.host.address}:0", "--data-dir", worker.stack.data_dir)
+    with worker.host.entered():
+        refusal = worker.stack.cli("join", "-", *place, input=old, check=False)
+    assert "Authorization Violation" in refusal.stderr and "new invitation" in refusal.stderr
+    fleet.join(worker)
+    worker.id += "--2"
+    (placed,) = on_one_worker(fleet, api, {"env": {"A": "c"}})
+    assert api.output(placed, "echo $A") == "c" and worker.sandbox_ids() == {placed}

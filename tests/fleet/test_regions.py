@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from chaos.hosts import frozen
 from sandlot import Client, RegionUnreachableWarning, Sandbox
-from sandlot_cli.stack.runtime import Runtime
+from sandlot_cli.stack.state.runtime import Runtime
 from tests.api_fixtures import Api, refused
-from tests.head_start import give_head_start
+from tests.chaos.hosts import frozen
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack, eventually, footprint
 from tests.support import DIRECT
 
@@ -21,7 +21,7 @@ from tests.support import DIRECT
 @pytest.fixture(scope="module")
 def stack():
     with Stack() as both:
-        give_head_start(both)
+        use_prebuilt_data(both)
         both.up("--regions", "eu,us")
         both.us_dir = both.data_dir / "regions/us"
         variables = json.loads(both.cli("env", "--json", "--data-dir", both.us_dir).stdout)

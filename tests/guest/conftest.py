@@ -2,8 +2,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.sizes import Size
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.runtime.ids import Kind, new_id
 from tests.guest.support import Guest
 
 

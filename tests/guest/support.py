@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from sandlot_shared import calls
-from sandlot_shared.errors import Refusal
+from sandlot_shared.domain.errors import RequestError
+from sandlot_shared.protocol import calls
 
 
 @dataclass
@@ -41,7 +41,7 @@ async def pieces(*parts):
 
 @contextmanager
 def refused(code, naming=""):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(RequestError) as caught:
         yield
     assert caught.value.code == code, caught.value.message
     assert naming in caught.value.message
@@ -60,7 +60,7 @@ class Guest:
     async def sh(self, shell, **fields):
         """The output of a script that must succeed."""
         result = await self.run(shell, **fields)
-        assert result.last == calls.Exit("exited", 0), result
+        assert (result.last.outcome, result.last.exit_code) == ("exited", 0), result
         return result.stdout.decode().strip()
 
     async def start(self, shell, **fields):

@@ -4,8 +4,8 @@ import time
 import pytest
 
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
-from sandlot_shared.calls import Exit
-from sandlot_shared.wire import DEFAULT_DISK_MIB
+from sandlot_shared.protocol.calls import Exit
+from sandlot_shared.protocol.wire import DEFAULT_DISK_MIB
 from tests.support import count
 
 

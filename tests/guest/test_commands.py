@@ -3,10 +3,11 @@ import signal
 
 import pytest
 
-from sandlot_guest.commands import MAX_REMEMBERED, MAX_RUNNING
-from sandlot_shared.calls import AttachCommand, Done, Exit, SignalCommand
-from sandlot_shared.errors import Code
-from sandlot_shared.wire import TerminalSize
+from sandlot_guest.commands.input import MAX_WAITING_WRITERS
+from sandlot_guest.commands.table import MAX_REMEMBERED, MAX_RUNNING
+from sandlot_shared.domain.errors import Code
+from sandlot_shared.protocol.calls import AttachCommand, Done, Exit, SendInput, SignalCommand
+from sandlot_shared.protocol.wire import TerminalSize
 from tests.guest.support import collect, command, refused
 
 
@@ -135,6 +136,48 @@ async def test_a_repeated_start_runs_once(guest):
 async def test_an_unknown_command_is_not_found(guest, call):
     with refused(Code.NOT_FOUND, "unknown"):
         await guest.ask(call)
+
+
+@pytest.mark.parametrize("through", ["tee log", "sort", "cat | cat | tac"])
+async def test_output_that_passes_through_a_child_is_whole(guest, through):
+    for _ in range(3):
+        result = await guest.run(f"exec > >({through}) 2>&1; echo PASS; exit 3")
+        assert (result.stdout, result.last) == (b"PASS\n", Exit("exited", 3))
+
+
+async def test_a_child_that_a_slow_reader_holds_back_is_waited_for(guest):
+    answers = guest.agent.call(command("head -c 3M /dev/zero &"))
+    await anext(answers)
+    await asyncio.sleep(3)
+    result = await collect(answers)
+    assert (len(result.stdout), result.last) == (3 * 2**20, Exit("exited", 0))
+
+
+@pytest.mark.parametrize(
+    ("child", "is_open"),
+    [("sleep 300", True), ("while :; do :; done", True), ("sleep 300 &> /dev/null", False)],
+)
+async def test_output_that_is_given_up_on_is_flagged(guest, child, is_open):
+    call = command(f"{child} & echo hi")
+    result = await guest.ask(call)
+    await guest.ask(SignalCommand(call.id, signal.SIGKILL))
+    assert (result.stdout, result.last) == (b"hi\n", Exit("exited", 0, output_open=is_open))
+
+
+async def test_a_tilde_in_cwd_is_a_home(guest):
+    assert await guest.sh("pwd", cwd="~") == "/home/user"
+    assert await guest.sh("pwd", cwd="~/.") == "/home/user"
+    assert await guest.sh("pwd", cwd="~user", user="root") == "/home/user"
+
+
+async def test_writes_that_wait_for_a_command_to_read_are_limited(guest):
+    deaf = await guest.start("sleep 300", open_input=True)
+    sends = [SendInput(deaf, str(n), bytes(2**19)) for n in range(MAX_WAITING_WRITERS + 2)]
+    tasks = [asyncio.create_task(guest.ask(each)) for each in sends]
+    with refused(Code.TOO_MANY, "already wait"):
+        await asyncio.gather(*tasks)
+    await guest.ask(SignalCommand(deaf, signal.SIGKILL))
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def test_a_background_child_neither_holds_the_call_nor_dies(guest):

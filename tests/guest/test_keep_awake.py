@@ -1,6 +1,6 @@
 import asyncio
 
-from sandlot_shared import calls
+from sandlot_shared.protocol import calls
 
 
 async def test_the_wait_ends_with_the_last_command_that_keeps_awake(own_guest):

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from sandlot_guest.output import BUDGET_BYTES, RING_BYTES
-from sandlot_shared.calls import AttachCommand, Done, Exit, Gap, Output, SignalCommand
-from sandlot_shared.errors import Code
+from sandlot_guest.commands.output import BUDGET_BYTES, RING_BYTES
+from sandlot_shared.domain.errors import Code
+from sandlot_shared.protocol.calls import AttachCommand, Done, Exit, Gap, Output, SignalCommand
 from sandlot_worker.agent import AgentClient, AgentDisconnected
 from tests.guest.support import collect, command, refused
 

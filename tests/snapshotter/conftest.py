@@ -6,17 +6,28 @@ from collections import defaultdict
 import obstore
 import pytest
 
-from sandlot_shared.layers import Shelf
-from sandlot_shared.transfers import Collect, Progress, Transfer
+from sandlot_shared.protocol.layers import LayerCache
+from sandlot_shared.protocol.transfers import Collect, Progress, Transfer
+from sandlot_shared.runtime import keys
 from sandlot_snapshotter.jobs import Jobs
-from sandlot_snapshotter.objects import open_objects
-from sandlot_worker.host.volume import mount_volume, unmount_volume
+from sandlot_snapshotter.object_store import open_object_store
+from sandlot_worker.microvm.host.volume import mount_volume, unmount_volume
 from tests.snapshotter.layers import Layers
+
+WORKER_KEY = keys.new_key()
+# The fixtures of stored data are encrypted with it, so it can never change.
+DATA_KEY = bytes(range(32, 64))
 
 _operations = itertools.count()
 
 
+def sealed_keys(names, tenant_id="acme", data_key=DATA_KEY):
+    named = {name: keys.layer_key(data_key, name) for name in names if name is not None}
+    return keys.seal_keys(WORKER_KEY, keys.layers_context(tenant_id), named)
+
+
 def transfer(direction, layer_id, **fields):
+    names = [layer_id, fields.get("parent_id")]
     defaults = {
         "sandbox_id": "box",
         "operation_id": f"op{next(_operations)}",
@@ -24,6 +35,7 @@ def transfer(direction, layer_id, **fields):
         "family": "family",
         "timeout_s": 120,
         "database_id": "db",
+        "sealed_keys": sealed_keys(names, fields.get("tenant_id", "acme")),
     }
     return Transfer(direction=direction, layer_id=layer_id, **defaults | fields)
 
@@ -31,16 +43,17 @@ def transfer(direction, layer_id, **fields):
 class Snapshotter:
     """The service without its bus, and a view of its store from outside."""
 
-    def __init__(self, store_url, data_dir):
-        self.objects = open_objects(store_url, str(data_dir))
+    def __init__(self, store_url, data_dir, peers=None):
+        self.peers = peers
+        self.objects = open_object_store(store_url, str(data_dir))
         self.raw = self.objects._store
-        self.shelf = Shelf(str(data_dir))
+        self.layer_cache = LayerCache(str(data_dir))
         self.progress = []
         self.reports = defaultdict(list)
         self.restart()
 
     def restart(self):
-        self.jobs = Jobs(self.objects, self.shelf, self._note)
+        self.jobs = Jobs(self.objects, self.layer_cache, WORKER_KEY, self._note, self.peers)
 
     async def _note(self, report):
         if isinstance(report, Progress):
@@ -54,7 +67,7 @@ class Snapshotter:
         for order in orders:
             self.jobs.accept(order)
         await asyncio.gather(*self.jobs._running.values(), return_exceptions=True)
-        assert not list(self.shelf.drafts.glob("*"))
+        assert not list(self.layer_cache.drafts.glob("*"))
         found = [self.reports[getattr(order, "operation_id", None)] for order in orders]
         assert all(len(reports) <= 1 for reports in found)
         return [reports[0] if reports else None for reports in found]
@@ -65,6 +78,8 @@ class Snapshotter:
         return report.failure
 
     async def store(self, layer_id, **fields):
+        if self.layer_cache.has(layer_id, memory=False):
+            fields.setdefault("parent_id", self.layer_cache.describe(layer_id).parent)
         (report,) = await self.answers(transfer("store", layer_id, **fields))
         assert report.failure is None
         return report
@@ -103,12 +118,12 @@ def data_dir(tmp_path_factory):
 
 @pytest.fixture
 def layers(data_dir):
-    shelf = Shelf(str(data_dir))
-    shelf.root.mkdir()
-    shelf.drafts.mkdir()
-    yield Layers(shelf)
-    shutil.rmtree(shelf.root)
-    shutil.rmtree(shelf.drafts)
+    layer_cache = LayerCache(str(data_dir))
+    layer_cache.root.mkdir()
+    layer_cache.drafts.mkdir()
+    yield Layers(layer_cache)
+    shutil.rmtree(layer_cache.root)
+    shutil.rmtree(layer_cache.drafts)
 
 
 @pytest.fixture

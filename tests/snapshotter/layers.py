@@ -1,4 +1,4 @@
-"""Synthetic layers on a real shelf, made the way a worker makes them."""
+"""Synthetic layers in a real layer cache, made the way a worker makes them."""
 
 import ctypes
 import os
@@ -8,9 +8,9 @@ import shutil
 import msgspec
 from blake3 import blake3
 
-from sandlot_shared.files import data_chunks, reflink
-from sandlot_shared.layers import DESCRIPTION_FILE, Description, Platform
-from sandlot_shared.sizes import Size
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.layers import DESCRIPTION_FILE, Description, Platform
+from sandlot_shared.runtime.files import data_chunks, reflink
 
 PAGE = 4096
 MIB = 2**20
@@ -27,19 +27,19 @@ _ZERO_PAGE = bytes(PAGE)
 
 
 class Layers:
-    def __init__(self, shelf, seed=1):
-        self.shelf = shelf
+    def __init__(self, layer_cache, seed=1):
+        self.layer_cache = layer_cache
         self.random = random.Random(seed)
 
     def make(self, layer_id, parent=None, public=False, **edits):
         """An edit is (offset, bytes) to write, (offset, count) to punch, or a new length."""
-        folder = self.shelf.folder(layer_id)
+        folder = self.layer_cache.folder(layer_id)
         folder.mkdir()
         changed = {}
         for name, steps in edits.items():
-            inherits = parent and (self.shelf.folder(parent) / name).exists()
+            inherits = parent and (self.layer_cache.folder(parent) / name).exists()
             if inherits:
-                reflink(self.shelf.folder(parent) / name, folder / name)
+                reflink(self.layer_cache.folder(parent) / name, folder / name)
             ranges = _edit(folder / name, steps)
             if inherits:
                 changed[name] = sorted(ranges)
@@ -50,7 +50,7 @@ class Layers:
             id=layer_id,
             public=public,
             parent=parent,
-            parent_is_public=bool(parent) and self.shelf.describe(parent).public,
+            parent_is_public=bool(parent) and self.layer_cache.describe(parent).public,
             changed=changed,
             size=Size() if has_memory else None,
             platform=PLATFORM if has_memory else None,
@@ -84,12 +84,12 @@ class Layers:
     def contents(self, layer_id):
         """A digest of each file, the same whether its zeros are holes or not."""
         names = ("memory", "device-state", "disk")
-        paths = [self.shelf.folder(layer_id) / name for name in names]
+        paths = [self.layer_cache.folder(layer_id) / name for name in names]
         return {path.name: _digest(path) for path in paths if path.exists()}
 
     def evict(self, *layer_ids):
-        for layer_id in layer_ids or os.listdir(self.shelf.root):
-            shutil.rmtree(self.shelf.folder(layer_id))
+        for layer_id in layer_ids or os.listdir(self.layer_cache.root):
+            shutil.rmtree(self.layer_cache.folder(layer_id))
 
 
 def _edit(path, steps):

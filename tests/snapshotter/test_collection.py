@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from sandlot_shared.errors import Failed
-from sandlot_shared.transfers import Collect
-from sandlot_snapshotter.archive import Archive
-from sandlot_snapshotter.collecting import collect
+from sandlot_shared.domain.errors import Failed
+from sandlot_shared.protocol.transfers import Collect
+from sandlot_snapshotter.collect import collect
+from sandlot_snapshotter.repository import Repository
 from tests.snapshotter.conftest import transfer
 from tests.snapshotter.layers import MIB
 from tests.support import count
@@ -97,7 +97,7 @@ async def test_an_order_that_comes_late_deletes_nothing(on_folder, layers):
         await on_folder.store(name)
     await on_folder.collect(["third"], ["first", "second"])
     kept = on_folder.sizes("tenants")
-    archive = Archive.of_family(on_folder.objects, "acme", "family")
+    repository = Repository.of_family(on_folder.objects, "acme", "family")
     with pytest.raises(Failed, match="second"):
-        await collect(archive, live=["second"], dead=["first"], stored=["second"])
+        await collect(repository, live=["second"], dead=["first"], stored=["second"])
     assert on_folder.sizes("tenants") == kept

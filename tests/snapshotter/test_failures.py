@@ -5,8 +5,9 @@ from contextlib import contextmanager
 import obstore
 import pytest
 
-from sandlot_shared.settings import SettingsError
-from sandlot_snapshotter import manifest, objects
+from sandlot_shared.domain.errors import Failed
+from sandlot_shared.runtime.settings import SettingsError
+from sandlot_snapshotter import manifest, object_store
 from sandlot_snapshotter.location import store_location
 from tests.snapshotter.conftest import Snapshotter
 from tests.snapshotter.layers import MIB, Layers
@@ -40,12 +41,12 @@ async def test_damage_is_refused_and_not_inherited(snapshotter, layers, harm):
         folder = target if "/" in target else f"tenants/acme/family/{old}"
         key = f"{folder}/manifest" if "manifest" in target else snapshotter.largest(folder)
         HARMS[harm](snapshotter, key)
-        aside = layers.shelf.root.rename(layers.shelf.root.with_name("aside"))
-        layers.shelf.root.mkdir()
+        aside = layers.layer_cache.root.rename(layers.layer_cache.root.with_name("aside"))
+        layers.layer_cache.root.mkdir()
         assert (await snapshotter.failure("fetch", old)).cause == "snapshot_damaged"
-        assert not layers.shelf.folder(old).exists()
+        assert not layers.layer_cache.folder(old).exists()
         layers.evict()
-        aside.rename(layers.shelf.root)
+        aside.rename(layers.layer_cache.root)
 
         new = layers.make(f"new{number}", old, memory=[], disk=[])
         expected = layers.contents(new)
@@ -72,23 +73,23 @@ async def test_a_full_folder(tmp_path, data_dir, layers):
     with small_filesystem(tmp_path / "small"):
         snapshotter = Snapshotter(str(tmp_path / "small"), data_dir)
         assert (await snapshotter.failure("store", "one")).cause == "store_full"
-        assert not (layers.shelf.folder("one") / "stored").exists()
+        assert not (layers.layer_cache.folder("one") / "stored").exists()
         assert (await snapshotter.collect([], ["one"])).emptied == ["one"]
         await snapshotter.store(layers.make("two", disk=[layers.noise(0, MIB)]))
 
 
-async def test_a_full_shelf(on_folder, layers, tmp_path, store_folder):
+async def test_a_full_layer_cache(on_folder, layers, tmp_path, store_folder):
     await on_folder.store(layers.make("one", disk=[layers.noise(0, 6 * MIB)]))
     other = Snapshotter(str(store_folder), tmp_path / "other")
-    with small_filesystem(other.shelf.root.parent):
-        other.shelf.root.mkdir()
-        other.shelf.drafts.mkdir()
+    with small_filesystem(other.layer_cache.root.parent):
+        other.layer_cache.root.mkdir()
+        other.layer_cache.drafts.mkdir()
         assert (await other.failure("fetch", "one")).cause == "host_disk_full"
-        assert not Layers(other.shelf).contents("one")
+        assert not Layers(other.layer_cache).contents("one")
 
 
 async def test_an_outage(on_s3, s3, layers, monkeypatch):
-    monkeypatch.setattr(objects, "_PATIENCE_S", 0.3)
+    monkeypatch.setattr(object_store, "_PATIENCE_S", 0.3)
     expected = layers.contents(layers.make("one", disk=[layers.noise(0, MIB)]))
     await on_s3.store("one")
     layers.evict()
@@ -99,7 +100,7 @@ async def test_an_outage(on_s3, s3, layers, monkeypatch):
         assert (await on_s3.failure("fetch", "one")).cause == "store_unreachable"
     finally:
         s3.start()
-    monkeypatch.setattr(objects, "_PATIENCE_S", 30)
+    monkeypatch.setattr(object_store, "_PATIENCE_S", 30)
     await on_s3.store("two")
     await on_s3.fetch("one")
     assert layers.contents("one") == expected
@@ -137,13 +138,15 @@ async def test_a_job_ends_at_its_deadline(on_folder, layers, monkeypatch):
 
 
 async def test_what_cannot_be_understood_is_the_workers_error(on_folder, layers, monkeypatch):
-    assert "not on this worker's shelf" in (await on_folder.failure("store", "absent")).message
+    assert (
+        "not in this worker's layer cache" in (await on_folder.failure("store", "absent")).message
+    )
     with monkeypatch.context() as newer:
-        newer.setattr(manifest, "VERSION", 2)
+        newer.setattr(manifest, "VERSION", 3)
         await on_folder.store(layers.make("one", disk=[9]))
     layers.evict()
     failure = await on_folder.failure("fetch", "one")
-    assert (failure.cause, "format 2" in failure.message) == ("worker_error", True)
+    assert (failure.cause, "format 3" in failure.message) == ("worker_error", True)
 
 
 async def test_ids_are_checked(on_folder, layers):
@@ -164,3 +167,23 @@ async def test_ids_are_checked(on_folder, layers):
 def test_a_wrong_store_url_is_refused(url):
     with pytest.raises(SettingsError, match=r"must be a folder or s3://bucket/prefix$"):
         store_location(url, "/data")
+
+
+async def test_a_folder_store_leaves_room_for_its_neighbours(tmp_path, data_dir, layers):
+    with small_filesystem(small := tmp_path / "small"):
+        store = Snapshotter(str(small), data_dir).objects
+        with pytest.raises(Failed, match="full"):
+            for number in range(100):
+                await store.put(f"tenants/{number}", bytes(64 * 1024))
+        (small / "database").write_bytes(bytes(3 * MIB // 8))
+        with pytest.raises(Failed, match="the object store is full"):
+            await store.check("w")
+
+
+def test_a_shared_folder_stays_open_but_for_the_stores_own_parts(store_folder, data_dir):
+    for name in ("", "tenants", "photos"):
+        (store_folder / name).mkdir()
+        (store_folder / name).chmod(0o755)
+    object_store.open_object_store(str(store_folder), str(data_dir))
+    modes = [(store_folder / name).stat().st_mode & 0o777 for name in ("", "tenants", "photos")]
+    assert modes == [0o755, 0o700, 0o755]

@@ -12,8 +12,10 @@ import msgspec
 import pytest
 
 from sandlot_shared.bus import subjects
-from sandlot_shared.transfers import SnapshotterReport, Transferred
-from tests.snapshotter.conftest import transfer
+from sandlot_shared.protocol.transfers import SnapshotterReport, Transferred
+from sandlot_shared.runtime import keys
+from sandlot_snapshotter.concurrency import SCALE
+from tests.snapshotter.conftest import WORKER_KEY, transfer
 from tests.snapshotter.layers import MIB
 
 
@@ -51,15 +53,19 @@ class Service:
 async def service(servers, bus, data_dir, layers, store_folder, tmp_path):
     region = bus.subjects.region
     own = servers.credentials(subjects.snapshotter_permissions(region, "w"))
+    keys.write_key(tmp_path / "worker.key", WORKER_KEY)
     environ = {
         "SANDLOT_REGION": region,
         "SANDLOT_NATS_URL": servers.nats_url,
         "SANDLOT_NATS_CREDENTIALS_FILE": own,
         "SANDLOT_WORKER_ID": "w",
+        "SANDLOT_WORKER_KEY_FILE": str(tmp_path / "worker.key"),
         "SANDLOT_DATA_DIR": str(data_dir),
         "SANDLOT_STORE_URL": str(store_folder),
         "SANDLOT_CRASH_POINTS_DIR": str(tmp_path),
     }
+    store_folder.mkdir()
+    store_folder.chmod(0o755)
     service = Service(bus, environ)
     await bus.client.subscribe(bus.subjects.transfer_reports("w"), cb=service.note)
     yield service
@@ -81,9 +87,17 @@ async def test_it_carries_on_after_a_kill_at_each_step(service, layers, tmp_path
             service.start()
         assert (await service.ask(order)).failure is None
         assert layers.contents("one") == expected
-        assert (layers.shelf.folder("one") / "stored").exists()
-        assert not list(layers.shelf.drafts.iterdir())
+        assert (layers.layer_cache.folder("one") / "stored").exists()
+        assert not list(layers.layer_cache.drafts.iterdir())
         layers.evict()
+
+
+async def test_only_its_owner_can_read_a_folder_store(service, layers, store_folder):
+    layers.make("one", disk=[layers.noise(0, MIB)])
+    assert (await service.ask(transfer("store", "one"))).failure is None
+    paths = [store_folder, store_folder / "tenants", *store_folder.glob("tenants/**/*")]
+    assert any(path.is_file() for path in paths)
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
 
 
 async def test_memory_is_bounded_with_a_large_layer_and_many_jobs(service, layers):
@@ -95,4 +109,4 @@ async def test_memory_is_bounded_with_a_large_layer_and_many_jobs(service, layer
         assert [report.failure for report in reports] == [None] * len(names)
         layers.evict()
     print(f"peak: {service.peak_mib():.0f} MiB")
-    assert service.peak_mib() < 200
+    assert service.peak_mib() < 200 * SCALE

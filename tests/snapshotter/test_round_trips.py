@@ -1,7 +1,7 @@
 import asyncio
 import os
 
-from sandlot_snapshotter import extents, jobs, packing
+from sandlot_snapshotter import extents, jobs, packer
 from tests.snapshotter.conftest import transfer
 from tests.snapshotter.layers import MIB, PAGE, PLATFORM
 
@@ -20,7 +20,7 @@ async def test_random_generations_come_back_exactly(snapshotter, layers):
         parent = layers.make(f"l{number}", parent, memory=layers.churn(16 * MIB), disk=disk)
         expected[parent] = layers.contents(parent)
         assert (await snapshotter.store(parent)).public_layers == ("base", "image")
-        assert (layers.shelf.folder(parent) / "stored").exists()
+        assert (layers.layer_cache.folder(parent) / "stored").exists()
         if number % 3 == 0:
             layers.evict()
             await snapshotter.fetch(parent)
@@ -28,9 +28,9 @@ async def test_random_generations_come_back_exactly(snapshotter, layers):
     for layer_id, contents in expected.items():
         await snapshotter.fetch(layer_id)
         assert layers.contents(layer_id) == contents
-    description = layers.shelf.describe(parent)
+    description = layers.layer_cache.describe(parent)
     assert (description.platform, description.parent) == (PLATFORM, "base")
-    assert (layers.shelf.folder(parent) / "stored").exists()
+    assert (layers.layer_cache.folder(parent) / "stored").exists()
 
 
 async def test_cost_follows_what_changed(snapshotter, layers):
@@ -49,12 +49,12 @@ async def test_cost_follows_what_changed(snapshotter, layers):
     layers.evict()
     await snapshotter.fetch("second")
     assert layers.contents("second") == expected
-    assert (layers.shelf.folder("second") / "disk").stat().st_blocks * 512 < 8 * MIB
+    assert (layers.layer_cache.folder("second") / "disk").stat().st_blocks * 512 < 8 * MIB
 
 
 async def test_a_file_in_very_many_pieces_is_stored_in_fewer(on_folder, layers, monkeypatch):
     monkeypatch.setattr(extents, "MAX_RANGES", 16)
-    monkeypatch.setattr(packing, "_MAX_EXTENTS", 32)
+    monkeypatch.setattr(packer, "_MAX_EXTENTS", 32)
     parent = layers.make_base()
     for number in range(5):
         parent = layers.make(f"l{number}", parent, memory=layers.pages(300, 16 * MIB), disk=[])
@@ -63,7 +63,7 @@ async def test_a_file_in_very_many_pieces_is_stored_in_fewer(on_folder, layers, 
         layers.evict(parent)
         await on_folder.fetch(parent)
         assert layers.contents(parent) == expected
-        assert len(layers.shelf.describe(parent).changed["memory"]) < 100
+        assert len(layers.layer_cache.describe(parent).changed["memory"]) < 100
 
 
 async def test_a_repeat_gives_the_same_answer_and_writes_nothing(snapshotter, layers):
@@ -144,7 +144,7 @@ async def test_a_base_evicted_during_a_fetch_is_fetched_again(on_folder, layers,
     monkeypatch.setattr(on_folder.objects, "get", evict_before_building)
     await on_folder.fetch("one")
     assert layers.contents("one") == expected
-    assert sorted(os.listdir(layers.shelf.root)) == ["base", "image", "one"]
+    assert sorted(os.listdir(layers.layer_cache.root)) == ["base", "image", "one"]
 
 
 async def test_a_stalled_job_reports_progress_and_lets_a_small_one_pass(

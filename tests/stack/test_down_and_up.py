@@ -1,8 +1,10 @@
 """`sandlot down` then `sandlot up` gives every sandbox back, or `down` refuses."""
 
+import json
 import os
 import signal
 
+import httpx
 import pytest
 
 from sandlot import Client, Sandbox
@@ -84,3 +86,45 @@ def test_a_broken_stack_stops_only_by_force_and_keeps_the_disks(own, box):
     own.up()
     box.wake(memory=False)
     assert recall(box) == ["disk"]
+
+
+def start_build(stack, name, step):
+    """By HTTP, since the SDK would wait. Returns the operation's id once the step runs."""
+    answer = httpx.post(
+        f"{stack.url}/v1/templates/{name}/builds",
+        json={"dockerfile": f"FROM base\nRUN echo started-$((1 + 1)); {step}"},
+        headers={"Authorization": f"Bearer {stack.api_key}"},
+        trust_env=False,
+    )
+    build_id = answer.raise_for_status().json()["id"]
+    with stack.client() as client:
+        wait_for_step(client, build_id)
+    return build_id
+
+
+def wait_for_step(client, build_id, times=1):
+    for event in client.events(follow=True, operation_id=build_id):
+        assert event.type != "operation.failed", event
+        times -= event.data.get("text", "").count("started-2")
+        if not times:
+            return
+
+
+def test_a_drain_and_down_wait_for_builds_unless_forced(own):
+    (worker,) = json.loads(own.cli("admin", "workers", "--json").stdout)
+    drained = start_build(own, "drained", "sleep 5")
+    assert "Waiting for the builds of drained" in own.cli("admin", "drain", worker["id"]).stderr
+    with own.client() as client:
+        assert client.operation(drained).state == "succeeded"
+    own.cli("admin", "drain", worker["id"], "--undo")
+
+    awaited = start_build(own, "awaited", "sleep 10")
+    assert "Waiting for the builds of awaited" in own.down().stderr
+    own.up()
+    endless = start_build(own, "endless", "sleep 600")
+    own.down(force=True)
+    own.up()
+    with own.client() as client:
+        assert client.operation(awaited).state == "succeeded"
+        wait_for_step(client, endless, times=2)
+        assert client.cancel(endless).state == "canceled"

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.head_start import give_head_start
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack, footprint, settings_on
 
 
 @pytest.fixture(scope="module")
 def outside(servers):
     with Stack(listen="127.0.0.1:0", pool_size=0, **settings_on(servers)) as stack:
-        give_head_start(stack)
+        use_prebuilt_data(stack)
         yield stack
 
 
@@ -62,7 +62,7 @@ def test_a_process_that_keeps_dying_fails_the_start_with_its_own_words(servers):
     # The worker alone reads this address, and finds NATS there.
     taken = servers.nats_url.removeprefix("nats://")
     with Stack(listen="127.0.0.1:0", worker_listen=taken, **settings_on(servers)) as stack:
-        give_head_start(stack)
+        use_prebuilt_data(stack)
         result = stack.cli("up", "--data-dir", stack.data_dir, check=False)
         assert result.returncode == 1
         assert "worker keeps dying" in result.stderr

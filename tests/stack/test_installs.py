@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.head_start import give_head_start
+from sandlot_cli.stack.host.processes import API_USER
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack
 from tests.support import soak_only
 
@@ -67,14 +68,8 @@ def test_an_installed_sandlot_runs_a_command(folder, package, mode):
 
     with Stack(command=[venv / "bin/sandlot"]) as stack:
         if package is as_git_url:
-            give_head_start(stack)
-        said = stack.up("--install-deps").stdout
+            use_prebuilt_data(stack)
+        stack.up("--install-deps")
         assert stack.cli("run", "--", "uname", "-a").stdout.startswith("Linux ")
-        as_root = Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
-        assert as_root == ("run as root" in said)
-        assert as_root == (mode == 0o700 or not open_to_all(Path(sys.executable).resolve()))
+        assert Path(f"/proc/{stack.pid('api')}").stat().st_uid == API_USER.uid
         stack.down()
-
-
-def open_to_all(path):
-    return all(each.stat().st_mode & 0o001 for each in path.parents)

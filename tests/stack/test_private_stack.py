@@ -9,18 +9,15 @@ import venv
 from pathlib import Path
 
 import asyncpg
-import msgspec
 import nats
 import pytest
 
 from sandlot import Sandbox, SandlotError
-from sandlot_cli.stack.runtime import Runtime
+from sandlot_cli.stack.host.processes import API_USER
+from sandlot_cli.stack.state.runtime import Runtime
 from sandlot_shared.bus.subjects import Subjects, worker_name
-from sandlot_shared.messages import Expected
-from tests.faults.probes import connected
-from tests.head_start import give_head_start
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack, eventually, footprint, settings_on
-from tests.vm_fixtures import new_sandbox_id
 
 NAMES = ["postgres", "nats", "scheduler", "worker", "snapshotter", "api"]
 # Longer than any Unix socket's path may be, with characters that need quoting.
@@ -79,27 +76,6 @@ def test_the_first_create_after_up_is_warm(client):
         assert box.source == "warm_pool"
 
 
-def test_a_hint_without_an_order_costs_the_worker_a_clone(private):
-    @eventually
-    def clone():
-        machines = (private.data_dir / "worker/machines").iterdir()
-        unclaimed = [each for each in machines if not (each / "sandbox").is_symlink()]
-        assert len(unclaimed) == 1
-        return unclaimed[0]
-
-    before, worker_id = clone(), private.environ_of("worker")["SANDLOT_WORKER_ID"]
-    hint = msgspec.json.encode(Expected(new_sandbox_id()))
-    with connected(private) as (run, _, bus, subjects):
-
-        @eventually
-        def until_it_is_destroyed():
-            run(bus.publish(subjects.expected(worker_id), hint))
-            run(bus.flush())
-            assert not before.exists()
-
-        until_it_is_destroyed()
-
-
 def test_a_second_up_changes_nothing(private):
     before = [private.pid(name) for name in NAMES]
     assert "already running" in private.up().stdout
@@ -116,7 +92,7 @@ def test_each_process_has_only_what_it_needs(private):
     environs = {name: Path(f"/proc/{private.pid(name)}/environ").read_text() for name in NAMES}
     assert [name for name in NAMES if "AWS_SECRET" in environs[name]] == ["snapshotter"]
     assert "DATABASE_URL" not in environs["snapshotter"]
-    assert "_KEY_FILE" not in environs["snapshotter"]
+    assert "ENCRYPTION_KEY" not in environs["snapshotter"]
     assert (private.folder / "config/sandlot/local.json").stat().st_mode & 0o777 == 0o600
 
 
@@ -139,9 +115,7 @@ async def test_a_worker_is_refused_on_the_subjects_of_others(private):
         (bus.publish, subjects.reports("other")),
         (bus.publish, subjects.orders(environ["SANDLOT_WORKER_ID"])),
         (bus.publish, f"$JS.API.CONSUMER.MSG.NEXT.{subjects.order_stream}.worker-other"),
-        (bus.publish, subjects.expected("other")),
         (bus.subscribe, subjects.orders("other")),
-        (bus.subscribe, subjects.expected("other")),
         (bus.subscribe, f"{subjects.inbox(worker_name('other'))}.>"),
     ]
     for attempt, subject in attempts:
@@ -180,11 +154,11 @@ def closed_python(tmp_path):
     return tmp_path / "bin/python"
 
 
-def test_another_stack_runs_beside_it_and_as_root_if_it_must(private, box, servers, closed_python):
+def test_another_stack_runs_beside_it_from_a_closed_folder(private, box, servers, closed_python):
     with Stack(command=[closed_python, "-m", "sandlot_cli"], **settings_on(servers)) as stack:
-        give_head_start(stack)
-        assert "run as root" in stack.up().stdout
-        assert Path(f"/proc/{stack.pid('api')}").stat().st_uid == 0
+        use_prebuilt_data(stack)
+        stack.up()
+        assert Path(f"/proc/{stack.pid('api')}").stat().st_uid == API_USER.uid
         with stack.client() as other, Sandbox.create(client=other) as neighbour:
             assert neighbour.run("echo beside").stdout == "beside\n"
             assert box.id not in [each.id for each in other.sandboxes()]

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from sandlot_cli.stack.ports import free_port
-from tests.head_start import give_head_start
+from sandlot_cli.stack.host.ports import free_port
+from tests.prebuilt import use_prebuilt_data
 from tests.stacks import Stack, footprint
 
 
@@ -58,7 +58,7 @@ def test_outside_servers_that_do_not_admit_us_are_named(unstarted, servers):
         "SANDLOT_DATABASE_URL": f"postgresql://sandlot:secret@127.0.0.1:{free_port()}/sandlot",
         "SANDLOT_LISTEN": "127.0.0.1:0",
     }
-    give_head_start(unstarted)
+    use_prebuilt_data(unstarted)
     assert "SANDLOT_NATS_URL" in refusal(unstarted, "up")
     unstarted.environ["SANDLOT_NATS_ACCOUNT_SEED_FILE"] = str(servers.account_seed_file)
     message = refusal(unstarted, "up")

@@ -2,11 +2,11 @@
 
 import pytest
 
-from sandlot_shared.settings import HostSettings, load
+from sandlot_shared.runtime.settings import HostSettings, load
 from tests.api_fixtures import Api
+from tests.snapshots.workspace import Workspace, empty_layer_cache, stored_files
 from tests.stack_fixtures import running_stack
 from tests.stacks import eventually
-from tests.state.workspace import Workspace, empty_shelf, stored_files
 from tests.support import vmm_pids
 
 
@@ -49,7 +49,7 @@ def test_memory_and_files_last_through_a_whole_life(servers):
         assert parent.state == "suspended"
         assert stored_files(stack)
         no_vmm_runs(parent)
-        empty_shelf(stack, "ly*")
+        empty_layer_cache(stack, "ly*")
         parent.do("wake")
         check(parent)
 

@@ -1,9 +1,11 @@
 import json
 
-from sandlot_shared.messages import WorkerStatus
-from sandlot_shared.sizes import Size
-from sandlot_shared.store.projections import TABLES
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.messages import WorkerStatus
+from sandlot_shared.store.connect import AGGREGATES
+from sandlot_shared.store.projections import writes
 
+TABLES = writes.tables(AGGREGATES)
 STATUS = WorkerStatus(
     address="127.0.0.1:1",
     vmm="qemu",
@@ -18,13 +20,17 @@ STATUS = WorkerStatus(
     templates=("base",),
     pool_ready=0,
     pool_target=0,
+    encrypts_layers=True,
 )
 
 
 async def projection_rows(connection):
     return {
         table: [
-            _parsed(row) for row in await connection.fetch(f"SELECT * FROM {table} ORDER BY 1, 2")
+            _parsed(row)
+            for row in await connection.fetch(f"SELECT * FROM {table} ORDER BY 1, 2")
+            # A holder that has given everything back keeps a row of zeros, which a rebuild omits.
+            if table != "capacity" or any(row[1:])
         ]
         for table in TABLES
     }

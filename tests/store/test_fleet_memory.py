@@ -1,18 +1,17 @@
 import pytest
 from msgspec.structs import replace
 
-from sandlot_api.fleet import Fleet
-from sandlot_shared.errors import Refusal
-from sandlot_shared.events import Spec
-from sandlot_shared.sizes import Size
-from sandlot_shared.store import workers
+from sandlot_api.usecases.worker_cache import WorkerCache
+from sandlot_shared.domain.errors import RequestError
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.store.state import workers
 from tests.store.samples import STATUS
 
 
 async def test_a_larger_worker_counts_from_its_first_heartbeat(store):
-    fleet, large = Fleet(store), Spec(template="base", queue_timeout_s=1, size=Size(cpus=8))
-    with pytest.raises(Refusal, match="cpus"):
-        await fleet.refuse_unless_fits(large)
+    fleet, large = WorkerCache(store), Size(cpus=8)
+    with pytest.raises(RequestError, match="cpus"):
+        await fleet.require_fit(large)
     status = replace(STATUS, largest=replace(STATUS.largest, cpus=8))
-    await workers.note_heartbeat(store, "w2", status, live=True)
-    await fleet.refuse_unless_fits(large)
+    await workers.record_heartbeat(store, "w2", status, live=True)
+    await fleet.require_fit(large)

@@ -1,27 +1,24 @@
 """From a commit to JetStream, and from there to a consumer."""
 
 import asyncio
+import dataclasses
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
-from sandlot_scheduler import main
-from sandlot_scheduler.relay import Relay
-from sandlot_scheduler.topology import Topology
+from sandlot_scheduler.delivery.relay import Relay
+from sandlot_scheduler.delivery.topology import Topology
+from sandlot_shared.bus.events import EventPublisher
 from sandlot_shared.bus.subjects import SCHEDULER
-from sandlot_shared.events import OperationEnded, Recorded
-from sandlot_shared.lifecycle import commands
-from sandlot_shared.settings import SchedulerSettings
-from sandlot_shared.store import history, sandboxes, streams
-from tests.store.steps import create, place_command, request
+from sandlot_shared.domain.events import BuildOutput, Recorded
+from sandlot_shared.store.log import outbox
+from tests.store.steps import create, request
 from tests.vm_fixtures import eventually
 
 NEVER_S = 3600
-IS_BLOCKED = """
-SELECT true FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
-"""
 
 
 @asynccontextmanager
@@ -35,82 +32,71 @@ async def running(work):
 
 
 @pytest.fixture
-async def relay(store, bus):
-    """Nothing nudges it."""
-    relay = Relay(store, bus, Topology(bus), NEVER_S)
-    store.append_by_relay = relay.append
-    return relay
+def publishing(store, bus):
+    """The same database, for a committer that publishes."""
+    return dataclasses.replace(store, publisher=EventPublisher(bus))
 
 
-async def test_an_outcome_is_numbered_in_its_own_commit_with_all_before_it(store, relay):
-    sandbox_id = await create(store)
-    assert (await history.newest(store)).position == 0
-    await request(store, sandbox_id, "delete")
-    version = (await sandboxes.load(store, sandbox_id)).version
-    assert (await history.newest(store)).position == version > 2
+async def stored_events(bus):
+    name = bus.subjects.event_stream
+    count = (await bus.jetstream.stream_info(name)).state.messages
+    messages = [await bus.jetstream.get_msg(name, number + 1) for number in range(count)]
+    return [msgspec.json.decode(each.data, type=Recorded) for each in messages]
 
 
-async def test_an_awaited_request_goes_out_early_and_then_numbered(store, bus, monkeypatch):
-    monkeypatch.setattr(main, "_TICK_S", NEVER_S)
-    settings = SchedulerSettings(database_url="", nats_url="", encryption_key_file="")
-    relay = main.Scheduler(settings, store, bus, bytes(32))._relay
-    requests = await bus.client.subscribe(bus.subjects.stored_event("operation.requested"))
+async def test_a_committer_publishes_its_events_as_they_are_stored(publishing, bus):
+    await request(publishing, await create(publishing), "delete")
+    await bus.client.flush()
+    published = await stored_events(bus)
+    numbered = await outbox.pending(publishing, 100)
+    assert published == [replace(each, position=0) for each in numbered] != []
 
-    async def next_request():
-        return msgspec.json.decode((await requests.next_msg(timeout=60)).data, type=Recorded)
 
+async def test_the_relay_sends_only_what_the_committer_did_not(store, publishing, bus):
+    relayed = []
+    relay = Relay(store, bus, Topology(bus), NEVER_S, [relayed.extend])
+    first = await create(store)
+    sent = await bus.client.subscribe(bus.subjects.event())
     async with running(relay.run()):
-        await create(store)
-        assert (await next_request()).position > 0
-        await create(store, is_awaited=True)
-        copies = sorted([await next_request() for _ in range(2)], key=lambda each: each.position)
-    assert copies[0] == replace(copies[1], position=0) != copies[1]
+        await eventually(lambda: len(relayed) == 2)
+        second = await create(publishing)
+        await eventually(lambda: len(relayed) == 4)
+    await bus.client.flush()
+    assert sent.pending_msgs == 4
+    stored = [(each.stream_id, each.position) for each in await stored_events(bus)]
+    assert stored == [(first, 1), (first, 2), (second, 0), (second, 0)]
 
 
-async def test_an_outcome_goes_out_early_and_once(store, bus, relay):
-    stored = await bus.client.subscribe(bus.subjects.event())
-    ids = [await create(store) for _ in range(2)]
-    for each in ids:
-        await request(store, each, "delete")
-    await bus.hint(bus.subjects.event("end"), "the end")
-    early = []
-    while not (message := await stored.next_msg(timeout=60)).subject.endswith(".end"):
-        early.append(msgspec.json.decode(message.data, type=Recorded))
-    events = await history.next_to_publish(store, 0, 100)
-    assert early == [each for each in events if isinstance(each.event, OperationEnded)]
-    assert {each.stream_id for each in early} == set(ids)
-
-
-async def test_an_outcome_that_waits_for_a_capacity_row_holds_up_no_numbering(store, relay):
-    sandbox_id = await create(store)
-    await streams.execute(store, sandbox_id, place_command(sandbox_id))
-    async with store.pool.acquire() as other, other.transaction():
-        await other.execute("SELECT FROM capacity FOR UPDATE")
-        ending = asyncio.create_task(streams.execute(store, sandbox_id, commands.Expire(0, 0)))
-        async with asyncio.timeout(20):
-            while not await store.pool.fetchval(IS_BLOCKED):
-                await asyncio.sleep(0.05)
-            assert await history.next_to_publish(store, 0, 100)
-    assert (await ending).sandbox.reserved_on is None
-
-
-async def test_racing_outcomes_reach_the_stream_once_each_and_in_order(store, bus, relay):
-    async def nudge(_):
-        relay.nudge()
-
-    store.after_append.append(nudge)
-    stored = await bus.client.subscribe(bus.subjects.stored_event())
-    async with running(relay.run()):
-        ids = [await create(store) for _ in range(20)]
+async def test_racing_relays_store_and_announce_each_event_once(store, publishing, bus):
+    relayed = []
+    relays = [Relay(store, bus, Topology(bus), 0.01, [relayed.extend]) for _ in range(2)]
+    async with running(relays[0].run()), running(relays[1].run()):
+        ids = [await create(each) for each in [store, publishing] * 10]
         # Twice, so that some appends meet a conflict.
-        await asyncio.gather(*(request(store, each, "delete") for each in sorted(ids * 2)))
+        await asyncio.gather(*(request(publishing, each, "delete") for each in sorted(ids * 2)))
         total = await store.pool.fetchval("SELECT count(*) FROM events")
-        positions = []
-        while len(positions) < total:
-            message = await stored.next_msg(timeout=60)
-            if "Nats-Msg-Id" in message.headers:  # An early copy has none.
-                positions.append(msgspec.json.decode(message.data, type=Recorded).position)
-    assert positions == list(range(1, total + 1))
+        await eventually(lambda: len(relayed) >= total)
+    assert sorted(each.position for each in relayed) == list(range(1, total + 1))
+    assert sorted(e.id for e in await stored_events(bus)) == sorted(e.id for e in relayed)
+
+
+async def test_an_append_succeeds_without_the_bus(publishing, bus):
+    await bus.close()
+    sandbox_id = await create(publishing)
+    assert {each.stream_id for each in await outbox.pending(publishing, 100)} == {sandbox_id}
+
+
+async def test_a_publisher_does_not_wait_for_a_server_that_reads_nothing(bus):
+    event = BuildOutput("x" * 60_000)
+    recorded = [Recorded(0, "sb", n, "tn", datetime.now(UTC), None, event) for n in range(1, 201)]
+    with pytest.MonkeyPatch.context() as patch:
+        may_drain = asyncio.Event()
+        patch.setattr(bus.client._transport, "drain", may_drain.wait)
+        async with asyncio.timeout(60):
+            await EventPublisher(bus).publish(recorded)
+        may_drain.set()
+    await bus.client.flush()
+    assert 0 < len(await stored_events(bus)) < len(recorded)
 
 
 async def test_a_consumer_takes_no_more_than_it_can_hold_and_then_all_the_rest(bus):

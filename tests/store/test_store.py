@@ -3,8 +3,14 @@ import asyncio
 import asyncpg
 import pytest
 
-from sandlot_shared.settings import SettingsError
-from sandlot_shared.store import history, open_store, projections, sandboxes, streams, workers
+from sandlot_shared.runtime.settings import SettingsError
+from sandlot_shared.store import open_store
+from sandlot_shared.store.log import outbox
+from sandlot_shared.store.log.append import append
+from sandlot_shared.store.projections import queue, sandboxes, writes
+from sandlot_shared.store.projections.capacity import Overbooked
+from sandlot_shared.store.projections.sandboxes import SANDBOXES
+from sandlot_shared.store.state import workers
 from tests.store.samples import STATUS, projection_rows
 from tests.store.steps import create, place_command, request
 
@@ -13,7 +19,7 @@ async def test_racing_writers_all_land_on_one_stream(store):
     sandbox_id = await create(store)
     await asyncio.gather(*(request(store, sandbox_id, "pause") for _ in range(20)))
     assert len((await sandboxes.load(store, sandbox_id)).operations) == 21
-    recorded = await history.next_to_publish(store, 0, 100)
+    recorded = await outbox.pending(store, 100)
     assert [each.version for each in recorded] == list(range(1, 23))
 
 
@@ -21,17 +27,17 @@ async def test_a_stale_placement_is_decided_again_even_if_it_would_overbook(stor
     *others, last = [await create(store) for _ in range(STATUS.slots)]
     stale = await sandboxes.load(store, last)
     for each in (*others, last):
-        await streams.execute(store, each, place_command(each))
-    change = await streams.execute(store, last, place_command(last), loaded=stale)
+        await append(store, SANDBOXES, each, place_command(each))
+    change = await append(store, SANDBOXES, last, place_command(last), loaded=stale)
     assert change.events == []
 
 
 async def test_racing_placements_never_overfill_a_worker(store):
     ids = [await create(store) for _ in range(3 * STATUS.slots)]
-    places = (streams.execute(store, each, place_command(each)) for each in ids)
+    places = (append(store, SANDBOXES, each, place_command(each)) for each in ids)
     results = await asyncio.gather(*places, return_exceptions=True)
-    assert sum(isinstance(each, projections.Overbooked) for each in results) == 2 * STATUS.slots
-    assert await sandboxes.count_waiting(store) == 2 * STATUS.slots
+    assert sum(isinstance(each, Overbooked) for each in results) == 2 * STATUS.slots
+    assert await queue.count_waiting(store) == 2 * STATUS.slots
     assert (await workers.list_workers(store))[0].slots_used == STATUS.slots
 
 
@@ -45,17 +51,18 @@ async def test_an_event_that_commits_late_is_not_skipped(store):
             {"type": "sandbox.paused"},
         )
         quick = await create(store)
-        first = await history.next_to_publish(store, 0, 100)
-    second = await history.next_to_publish(store, first[-1].position, 100)
+        first = await outbox.pending(store, 100)
+    await outbox.mark_published(store, first[-1].position)
+    second = await outbox.pending(store, 100)
     numbered = [(each.position, each.stream_id) for each in first + second]
     assert numbered == [(1, quick), (2, quick), (3, "slow")]
 
 
 async def test_a_restarted_relay_goes_on_from_what_was_published(store):
     await create(store)
-    await history.next_to_publish(store, 0, 100)
-    await history.next_to_publish(store, 1, 100)
-    assert [each.position for each in await history.next_to_publish(store, 0, 100)] == [2]
+    await outbox.pending(store, 100)
+    assert await outbox.mark_published(store, 1) == 0
+    assert [each.position for each in await outbox.pending(store, 100)] == [2]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +76,7 @@ async def test_a_restarted_relay_goes_on_from_what_was_published(store):
 )
 async def test_events_cannot_be_changed(store, statement):
     await create(store)
-    await history.next_to_publish(store, 0, 100)
+    await outbox.pending(store, 100)
     with pytest.raises(asyncpg.RaiseError, match="insert-only"):
         await store.pool.execute(statement)
 
@@ -78,12 +85,12 @@ async def test_a_rebuild_beside_writers_loses_none_of_their_rows(store):
     async def write():
         for _ in range(3):
             sandbox_id = await create(store)
-            await streams.execute(store, sandbox_id, place_command(sandbox_id))
+            await append(store, SANDBOXES, sandbox_id, place_command(sandbox_id))
             await request(store, sandbox_id, "delete")
 
-    await asyncio.gather(write(), projections.rebuild(store), write(), projections.rebuild(store))
+    await asyncio.gather(write(), writes.rebuild(store), write(), writes.rebuild(store))
     live = await projection_rows(store.pool)
-    assert await projections.rebuild(store) == 6
+    assert await writes.rebuild(store) == 6
     assert await projection_rows(store.pool) == live
 
 

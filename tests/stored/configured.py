@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
-from sandlot_shared import wire
-from sandlot_shared.placement import Quota
-from sandlot_shared.store import host_lists, quotas, tenants, webhooks
-from sandlot_shared.subscriptions import Filter, Place
+from sandlot_shared.domain.placement import Quota
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.subscriptions import Filter, Place
+from sandlot_shared.store.config import host_lists, quotas, tenants, webhooks
 from tests.stored.reading import KEY, TENANT
 
 SECRET = "not a secret"
@@ -23,7 +23,8 @@ FAILED_DELIVERY = wire.Delivery(
 async def fill(store):
     """After the histories, so that the webhook has events ahead of it."""
     tenant_id = await tenants.find_tenant(store, TENANT)
-    await quotas.put(store, tenant_id, Quota(sandboxes=5, memory_mib=4096, requests_per_s=2.5))
+    quota = Quota(sandboxes=5, memory_mib=4096, disk_mib=65536, requests_per_s=2.5)
+    await quotas.put(store, tenant_id, quota)
     await host_lists.put(store, "python", ["packages.example.com", "*.example.net:8443"])
     wanted = Filter(types=("sandbox.*", "command.exited"), metadata={"team": "a"})
     await webhooks.put(store, KEY, tenant_id, "audit", "https://example.com/hook", wanted, SECRET)

@@ -18,19 +18,24 @@ def stored(request, tmp_path):
 @pytest.fixture
 async def store(servers, stored):
     """The database as its release left it, then opened, and so migrated, by this one."""
+    opened = await open_store(await restored(servers, stored), REGION)
+    yield opened
+    await opened.close()
+
+
+async def restored(servers, stored):
+    """The URL of a database that holds the fixture's rows, and is not yet migrated."""
     url = servers.new_database()
     connection = await asyncpg.connect(url)
     try:
         await _restore(connection, stored)
     finally:
         await connection.close()
-    opened = await open_store(url, REGION)
-    yield opened
-    await opened.close()
+    return url
 
 
 async def _restore(connection, stored):
-    scripts = resources.files("sandlot_shared.store") / "migrations"
+    scripts = resources.files("sandlot_shared.store.log") / "migrations"
     await connection.execute(
         "CREATE TABLE migrations (name text PRIMARY KEY, sha256 text NOT NULL)"
     )

@@ -5,21 +5,32 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from sandlot_shared import events
-from sandlot_shared.errors import Cause
-from sandlot_shared.events import Failure, ForeignLayer, Options, Spec, Timers
-from sandlot_shared.ids import Kind, derived_id
-from sandlot_shared.lifecycle import commands
-from sandlot_shared.lifecycle.orders import order_for, transfer_for
-from sandlot_shared.messages import Noted, Phase, Report
-from sandlot_shared.recipes import Recipe, Step
-from sandlot_shared.sizes import Size
-from sandlot_shared.store import activity, history, secrets, streams, tenants, variables, workers
-from sandlot_shared.transfers import Transferred
-from sandlot_shared.wire.network import Injection, NetworkPolicy
-from tests.lifecycle.model import CAPTURE
+from sandlot_shared.domain import events
+from sandlot_shared.domain.commands import Lose, Observe, ObserveTransfer
+from sandlot_shared.domain.errors import Cause
+from sandlot_shared.domain.events import Failure, ForeignLayer, Spec, Timers
+from sandlot_shared.domain.id_kinds import Kind, derived_id, kind_of, template_id_of
+from sandlot_shared.domain.placement import GiveUpWaiting, Place
+from sandlot_shared.domain.recipes import Recipe, Step
+from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.sandbox import orders as sandbox_orders
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.domain.snapshot import decisions as snapshot_decisions
+from sandlot_shared.domain.snapshot.commands import Copy, Delete, StartCopy
+from sandlot_shared.domain.template import orders as template_orders
+from sandlot_shared.domain.template.commands import Build, Change, Untag
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.messages import ActivityEvent, Phase, Report
+from sandlot_shared.protocol.transfers import Transferred
+from sandlot_shared.protocol.wire.network import Injection, NetworkPolicy
+from sandlot_shared.store.config import secrets, tenants
+from sandlot_shared.store.log import activity, audit, history
+from sandlot_shared.store.log.append import append
+from sandlot_shared.store.projections import sandboxes, snapshots, templates
+from sandlot_shared.store.state import variables, workers
 from tests.store.samples import STATUS
 from tests.stored.reading import API_KEY, KEY, REGION, TENANT
+from tests.unit.domain.model import CAPTURE
 
 TRACEPARENT = f"00-{'1' * 32}-{'2' * 16}-01"
 PLAIN = Spec(template="base", queue_timeout_s=60)
@@ -49,63 +60,90 @@ RECIPE = Recipe(
 
 
 class Stream:
-    """One sandbox, with this class in the place of its worker and snapshotter."""
+    """One resource, with this class in the place of its worker and snapshotter."""
 
-    def __init__(self, store, tenant_id, label):
+    def __init__(self, store, tenant_id, resource_id):
         self.store = store
         self.tenant_id = tenant_id
-        self.id = derived_id(Kind.SANDBOX, REGION, label)
-        self.sandbox = None
+        self.id = resource_id
+        self.state = None
 
-    def next_id(self, *parts):
-        version = self.sandbox.version if self.sandbox else 0
-        return derived_id(Kind.OPERATION, REGION, self.id, str(version), *parts)
+    def next_id(self):
+        version = self.state.version if self.state else 0
+        return derived_id(Kind.OPERATION, REGION, self.id, str(version))
 
-    async def apply(self, command):
-        change = await streams.execute(self.store, self.id, command)
+    async def apply(self, command, **more):
+        aggregate = self.store.aggregates[kind_of(self.id)]
+        change = await append(self.store, aggregate, self.id, command, **more)
         assert change.events, f"nothing follows from {command}"
-        self.sandbox = change.sandbox
-
-    async def create(self, spec, then=None, **options):
-        ids = self.id, self.tenant_id, spec, self.next_id()
-        await self.apply(commands.Create(*ids, TRACEPARENT, Options(**options), then))
-        await self.place()
-
-    async def request(self, kind, **options):
-        await self.apply(commands.Request(kind, self.next_id(), None, Options(**options)))
+        self.state = change.state
 
     async def place(self, worker_id="w1"):
-        await self.apply(commands.Place(self.sandbox.waiting.id, worker_id))
+        await self.apply(Place(self.state.waiting.id, worker_id))
 
     async def lose(self):
-        await self.apply(commands.Lose(self.sandbox.worker_id, self.next_id()))
+        await self.apply(Lose(self.worker_id, self.next_id()))
 
     def answer(self, **changes):
-        order = order_for(self.sandbox)
+        order = self.orders.order_for(self.state)
         fields = {"phase": order.goal, "capture": CAPTURE if order.capture else None} | changes
         rank = {"epoch": order.epoch, "version": order.version}
-        return Report(sandbox_id=self.id, instance=order.instance, **rank, **fields)
+        return Report(sandbox_id=order.sandbox_id, instance=order.instance, **rank, **fields)
 
     async def report(self, **changes):
-        await self.apply(commands.Observe(self.sandbox.worker_id, self.answer(**changes)))
+        await self.apply(Observe(self.worker_id, self.answer(**changes)))
 
     async def transferred(self):
-        asked = transfer_for(self.sandbox)
+        asked = self.orders.transfer_for(self.state)
         report = Transferred(
             direction=asked.direction,
-            sandbox_id=self.id,
+            sandbox_id=asked.sandbox_id,
             operation_id=asked.operation_id,
             layer_id=asked.layer_id,
             stored_bytes=1000,
             whole_bytes=3000,
             public_layers=("base",),
         )
-        await self.apply(commands.ObserveTransfer(self.sandbox.worker_id, report))
+        await self.apply(ObserveTransfer(self.worker_id, report))
+
+    @property
+    def worker_id(self):
+        return self.state.worker_id
+
+
+class SandboxStream(Stream):
+    orders = sandbox_orders
+
+    async def create(self, spec, env=None, **options):
+        ids = self.id, self.tenant_id, spec, self.next_id()
+        command = commands.Create(*ids, TRACEPARENT, events.CreateOptions(**options))
+        await self.apply(command, alongside=variables.save(KEY, self.id, env))
+        await self.place()
+
+    async def request(self, kind, **options):
+        typed = events.OPTIONS_OF_KIND[kind](**options)
+        await self.apply(commands.Request(kind, self.next_id(), None, typed))
 
     async def capture(self, kind, **options):
         await self.request(kind, **options)
         await self.report()
         await self.transferred()
+
+
+class SnapshotStream(Stream):
+    orders = snapshot_decisions
+
+
+class TemplateStream(Stream):
+    orders = template_orders
+
+    @property
+    def worker_id(self):
+        return self.state.vm.worker_id
+
+    async def build(self, **options):
+        ids = self.id, self.tenant_id, "app", self.next_id()
+        await self.apply(Build(*ids, TRACEPARENT, events.BuildOptions(**options)))
 
 
 async def fill(store):
@@ -115,17 +153,21 @@ async def fill(store):
         await tenants.issue_key(store, tenant_id)
     await secrets.put(store, KEY, tenant_id, "token", "not a secret", {"team": "a"})
     for worker_id in ("w1", "w2"):
-        await workers.note_heartbeat(store, worker_id, STATUS, live=True)
-    web, child, builder, copy = (
-        Stream(store, tenant_id, label) for label in ("web", "child", "builder", "copy")
+        await workers.record_heartbeat(store, worker_id, STATUS, live=True)
+    web, child = (
+        SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, label))
+        for label in ("web", "child")
     )
+    app = TemplateStream(store, tenant_id, template_id_of(REGION, tenant_id, "app"))
+    copy = SnapshotStream(store, tenant_id, derived_id(Kind.SNAPSHOT, REGION, "copy"))
     await _live(web)
     await _fork_in_vain(web, child)
     held = await _lose_twice(web)
-    await _build(builder)
-    await _copy(copy, web.sandbox.layer)
+    await _build(app, web)
+    await _copy(copy, web.state.layer)
     await _act(web)
-    await history.next_to_publish(store, 0, 1000)
+    await _configure(store, tenant_id, web.id)
+    await history.number_committed(store)
     return held
 
 
@@ -141,9 +183,7 @@ async def _live(web):
         on_worker_lost="restore",
         queue_timeout_s=30,
     )
-    await web.create(spec)
-    async with web.store.pool.acquire() as connection:
-        await variables.save_env(connection, KEY, web.id, {"GREETING": "grüß dich"})
+    await web.create(spec, {"GREETING": "grüß dich"})
     await web.report(source="warm_pool")
     timers = Timers(
         idle_timeout_s=None,
@@ -153,11 +193,15 @@ async def _live(web):
         auto_wake=False,
         checkpoint_every_s=900.5,
         checkpoints_kept=2,
+        checkpoint_is_default=True,
     )
     await web.apply(commands.Update({"team": "bär"}, timers, timers.__struct_fields__, (80, 443)))
     await web.request("network", network=NETWORK)
     await web.report()
     await web.capture("snapshot", name="first", ttl_s=86400)
+    await web.report(phase=Phase.PAUSED, held=Failure(Cause.HOST_DISK_FULL, "nearly full"))
+    await web.request("wake")
+    await web.report()
     await web.request("pause")
     await web.report()
     await web.capture("suspend")
@@ -166,18 +210,24 @@ async def _live(web):
     await web.report(phase=Phase.STOPPED, lacks_layer=True)
     await web.transferred()
     await web.report(source="snapshot")
-    (first,) = web.sandbox.snapshots
-    await web.request("rollback", origin=first.layer, snapshot_id=first.id, memory=False)
+    first = await snapshots.resolve(web.store, web.tenant_id, "first")
+    await web.request(
+        "rollback", origin=first.layer, snapshot_id=first.id, memory=False, is_own=True
+    )
     await web.report(source="boot")
 
 
 async def _fork_in_vain(web, child):
     spec = replace(PLAIN, parent_id=web.id)
     await web.capture("fork", children=(child.id,), child_spec=spec)
-    await child.create(spec, origin=web.sandbox.layer)
+    await child.create(spec, origin=web.state.layer)
     await child.lose()
-    await child.apply(commands.GiveUpWaiting(Failure(Cause.NO_CAPACITY, "full"), at_once=True))
-    await web.apply(commands.FinishFork(web.sandbox.active.id, {"children": [child.id]}))
+    full = Failure(Cause.NO_CAPACITY, "full")
+    await child.apply(GiveUpWaiting(full, at_once=True))
+    error = wire.ChildError(child.id, "no_capacity", "full", "platform")
+    result = wire.ForkResult(sandbox_ids=[], errors=[error])
+    await web.apply(commands.FinishFork(web.state.active.id, result))
+    await child.request("delete")
 
 
 async def _lose_twice(web):
@@ -186,31 +236,84 @@ async def _lose_twice(web):
     await web.apply(commands.Recover("w1", still_running))
     await web.lose()
     await web.place("w2")
-    held = order_for(web.sandbox), web.answer(source="snapshot")
+    held = sandbox_orders.order_for(web.state), web.answer(source="snapshot")
     await web.report(source="snapshot")
     return held
 
 
-async def _build(builder):
-    options = Options(reason="build", template="app", tags=("latest", "old"), pool_size=1)
-    then = commands.Request("snapshot", builder.next_id("build"), None, options)
-    await builder.create(replace(PLAIN, template="app", recipe=RECIPE, is_builder=True), then)
-    await builder.report(source="boot")
-    await builder.report()
-    await builder.transferred()
-    await builder.report()
-    (version,) = builder.sandbox.snapshots
-    await builder.apply(commands.ChangeTemplate(version.id, "stable", 2))
-    await builder.apply(commands.ChangeTemplate(version.id, "old", 2, untags=True))
+async def _build(app, web):
+    """It is left with an unfinished build, as an upgrade may find one."""
+    await app.build(sandbox_id=web.id, tags=("latest",))
+    web.state = await sandboxes.load(web.store, web.id)
+    await web.report()
+    await web.transferred()
+    captured = await templates.resolve(app.store, app.tenant_id, "app")
+    await app.build(
+        tags=("latest", "old"),
+        pool_size=1,
+        recipe=replace(RECIPE, upload=None),
+        origin=captured.layer,
+        size=Size(2, 256, 2048),
+        env_names=("MODE",),
+        network=NETWORK,
+    )
+    await app.place()
+    await app.lose()
+    await app.place("w2")
+    await app.report(phase=Phase.STOPPED, lacks_layer=True)
+    await app.transferred()
+    await app.report(source="boot")
+    await app.report()
+    await app.transferred()
+    await app.apply(Change(app.state.tags["latest"], "stable", 2))
+    await app.apply(Untag("old"))
+    version = SnapshotStream(app.store, app.tenant_id, captured.id)
+    await version.apply(Delete(version.next_id()))
+    await app.build(recipe=RECIPE)
 
 
 async def _copy(copy, layer):
-    """It is left with an unfinished operation, as an upgrade may find one."""
-    await copy.create(replace(PLAIN, name="copy"), foreign=ForeignLayer("far", layer))
+    options = events.CopyOptions(
+        foreign=ForeignLayer("far", layer), size=Size(2, 256, 2048), made_from="base", name="copy"
+    )
+    await copy.apply(Copy(copy.id, copy.tenant_id, copy.next_id(), TRACEPARENT, options))
+    await copy.apply(StartCopy("w1"))
     await copy.transferred()
-    await copy.request("snapshot", name="gone")
-    await copy.request("delete_snapshot", snapshot_id=copy.sandbox.snapshots[0].id)
-    await copy.request("wake")
+
+
+async def _configure(store, tenant_id, sandbox_id):
+    """The changes of configuration whose events filling the fixture does not bring about."""
+    key_id, expiry = derived_id(Kind.KEY, REGION, "key"), datetime(2030, 1, 1, tzinfo=UTC)
+    of_tenant = [
+        events.KeyCreated(key_id, "ci", ("use",), expiry),
+        events.LinkCreated("link", sandbox_id, 80, expiry),
+        events.LinkRevoked("link", sandbox_id),
+        events.KeyRevoked(key_id),
+        events.SecretDeleted("old"),
+        events.QuotaChanged({"sandboxes": 5}),
+        events.CeilingChanged("tn", wire.Ceiling(public_ports=[8000])),
+        events.WebhookDisabled("old", "deliveries_failed"),
+        events.WebhookDeleted("old"),
+    ]
+    of_operator = [
+        events.HostListSet("old", ("example.com",)),
+        events.HostListDeleted("old"),
+        events.WorkerLost("w3"),
+        events.WorkerReturned("w3"),
+        events.WorkerDrainStarted("w3"),
+        events.WorkerDrainEnded("w3"),
+        events.WorkerRemoved("w3"),
+        events.WorkerRevoked("w3"),
+        events.TenantStreamRevoked("gone"),
+        events.TenantCreated("gone", "old"),
+        events.TenantRemovalStarted("gone", "old"),
+        events.TenantRemoved("gone", "old"),
+        events.RegionRestored(datetime(2026, 1, 1, tzinfo=UTC)),
+    ]
+    for owner, changes in ((tenant_id, of_tenant), (audit.OPERATOR, of_operator)):
+        for event in changes:
+            text, values = audit.record(owner, event, key_id)
+            await store.pool.execute(text, *values)
 
 
 async def _act(web):
@@ -218,11 +321,14 @@ async def _act(web):
     happened = [
         events.CommandStarted(command_id, "python"),
         events.CommandExited(command_id, "exited", 3),
+        events.FileTransferred("upload", "archive", 2048, "failed", "disk_full"),
         events.BuildOutput("Step 1\n"),
         events.EgressAllowed("api.example.com", 443),
         events.EgressDenied("example.org", 443, "not allowed", "example.org"),
         events.UsageSampled(1.25),
         events.ActivityDropped(7),
     ]
-    batch = [Noted(str(n), web.id, datetime.now(UTC), each) for n, each in enumerate(happened)]
-    await activity.append(web.store, web.sandbox.worker_id, batch)
+    batch = [
+        ActivityEvent(str(n), web.id, datetime.now(UTC), each) for n, each in enumerate(happened)
+    ]
+    await activity.append(web.store, web.state.worker_id, batch)

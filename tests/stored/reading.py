@@ -5,30 +5,27 @@ import json
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import msgspec
 
-from sandlot_cli.stack import data_folder
-from sandlot_shared import events, layers
-from sandlot_shared.recipes import Recipe
-from sandlot_shared.store import (
-    host_lists,
-    quotas,
-    sandboxes,
-    secrets,
-    snapshots,
-    templates,
-    tenants,
-    variables,
-    webhooks,
-)
-from sandlot_shared.wire.network import Injection, NetworkPolicy
+from sandlot_cli.stack.state import data_folder
+from sandlot_shared.domain import events
+from sandlot_shared.domain.recipes import Recipe
+from sandlot_shared.protocol import layers
+from sandlot_shared.protocol.wire.network import Injection, NetworkPolicy
+from sandlot_shared.store.config import data_keys, host_lists, quotas, secrets, tenants, webhooks
+from sandlot_shared.store.projections import operations as operation_store
+from sandlot_shared.store.projections import sandboxes, snapshots, templates
+from sandlot_shared.store.state import variables
 from sandlot_snapshotter import manifest
-from sandlot_worker import records
-from sandlot_worker.machines import layout
-from sandlot_worker.machines.records import MachineFiles
+from sandlot_worker.microvm import layout
+from sandlot_worker.microvm.records import MachineFiles
+from sandlot_worker.sandboxes import records
 
 FIXTURES = sorted(Path(__file__).parent.glob("v[0-9]*"))
+# A database from when builds and copies were hidden sandboxes, with some of each under way.
+BUILDERS = Path(__file__).parent / "builders"
 
 # Every fixture was written with these, so they can never change.
 REGION = "local"
@@ -64,9 +61,13 @@ def losses(old, new, path=""):
     return found + [loss for key, *pair in pairs for loss in losses(*pair, f"{path}.{key}")]
 
 
+def event_types():
+    return {each.__struct_config__.tag: each for each in get_args(events.AnyEvent)}
+
+
 def versions():
     return {
-        "events": events.SCHEMA_VERSION,
+        "events": {name: each.schema_version for name, each in sorted(event_types().items())},
         "manifest": manifest.VERSION,
         "layer": layers.FORMAT,
         "worker_records": records._VERSION,
@@ -77,8 +78,12 @@ def versions():
 
 def omitted_defaults():
     """These are stored without their defaults, so a new default would change old events."""
-    samples = events.Options(), Recipe(), NetworkPolicy(), Injection("example.com", "token")
-    return plain({type(each).__name__: msgspec.structs.asdict(each) for each in samples})
+    samples = Recipe(), NetworkPolicy(), Injection("example.com", "token")
+    defaults = {type(each).__name__: msgspec.structs.asdict(each) for each in samples}
+    for options in events.OPTIONS_OF_KIND.values():
+        fields = msgspec.structs.fields(options)
+        defaults[options.__name__] = {e.name: e.default for e in fields if not e.required}
+    return plain(defaults)
 
 
 async def projection_facts(store):
@@ -86,7 +91,9 @@ async def projection_facts(store):
     ids = [row[0] for row in await store.pool.fetch("SELECT id FROM sandboxes ORDER BY id")]
     found = [await sandboxes.load(store, each) for each in ids]
     operation_ids = [row[0] for row in await store.pool.fetch("SELECT id FROM operations")]
-    operations = sorted(await sandboxes.operations(store, operation_ids), key=lambda each: each.id)
+    operations = sorted(
+        await operation_store.load_many(store, operation_ids), key=lambda each: each.id
+    )
     listed = await snapshots.search(
         store, tenant_id, limit=100, before=None, sandbox_id=None, name=None
     )
@@ -102,7 +109,10 @@ async def projection_facts(store):
 async def sealed_facts(store):
     tenant_id = await tenants.authenticate(store, API_KEY)
     web = await sandboxes.resolve(store, tenant_id, "web")
-    return {
+    of_data_key = {}
+    if await store.pool.fetchval("SELECT EXISTS (SELECT FROM data_keys)"):
+        of_data_key["data_key"] = (await data_keys.ensure(store, KEY, tenant_id)).hex()
+    return of_data_key | {
         "tenant_id": tenant_id,
         "env": await variables.load_env(store, KEY, web.id),
         "secrets": await secrets.values(store, KEY, tenant_id, ["token"]),
@@ -124,9 +134,9 @@ async def configured_facts(store):
     return plain(facts)
 
 
-def layer_facts(shelf, layer_id):
-    description = shelf.describe(layer_id)
-    paths = [shelf.folder(layer_id) / name for name in manifest.FILES]
+def layer_facts(layer_cache, layer_id):
+    description = layer_cache.describe(layer_id)
+    paths = [layer_cache.folder(layer_id) / name for name in manifest.FILES]
     digests = {e.name: hashlib.sha256(e.read_bytes()).hexdigest() for e in paths if e.exists()}
     return plain({"sha256": digests, "size": description.size, "platform": description.platform})
 

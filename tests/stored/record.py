@@ -13,15 +13,17 @@ from unittest import mock
 
 import msgspec
 
-from sandlot_cli.stack.data_folder import DataFolder
-from sandlot_shared import keys
-from sandlot_shared.layers import DESCRIPTION_FILE, Description
-from sandlot_shared.processes import ProcessId
-from sandlot_shared.sizes import Size
+from sandlot_cli.stack.state.data_folder import DataFolder
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.layers import DESCRIPTION_FILE, Description
+from sandlot_shared.runtime import keys
+from sandlot_shared.runtime.processes import ProcessId
 from sandlot_shared.store import open_store
-from sandlot_worker.host.cgroups import Cgroup
-from sandlot_worker.machines.records import Record as MachineRecord
-from sandlot_worker.records import Record, Records
+from sandlot_shared.store.config import data_keys, tenants
+from sandlot_shared.store.log import outbox
+from sandlot_worker.microvm.host.cgroups import Cgroup
+from sandlot_worker.microvm.records import MachineRecord
+from sandlot_worker.sandboxes.records import RecordStore, SandboxRecord
 from tests.server_fixtures import servers
 from tests.snapshotter.conftest import Snapshotter
 from tests.snapshotter.layers import PAGE, PLATFORM
@@ -45,6 +47,8 @@ async def record(folder, database_url):
     try:
         order, report = await histories.fill(store)
         await configured.fill(store)
+        await data_keys.ensure(store, reading.KEY, await tenants.find_tenant(store, reading.TENANT))
+        await outbox.pending(store, 1000)  # This numbers the last events.
         await _dump(store, folder / "database")
         facts = {
             "versions": reading.versions(),
@@ -79,20 +83,20 @@ async def _store_layers(folder, database_id):
     with tempfile.TemporaryDirectory() as data_dir:
         snapshotter = Snapshotter(str(folder / "snapshots"), data_dir)
         for layer_id in LAYERS:
-            _shelve(snapshotter.shelf, layer_id)
+            _cache_layer(snapshotter.layer_cache, layer_id)
             if layer_id not in PUBLIC:
                 await snapshotter.store(layer_id, database_id=database_id)
-        kept = reading.worker_layout(folder).shelf.folder("child")
+        kept = reading.worker_layout(folder).layer_cache.folder("child")
         kept.mkdir(parents=True)
-        shutil.copy(snapshotter.shelf.folder("child") / DESCRIPTION_FILE, kept)
-        return {each: reading.layer_facts(snapshotter.shelf, each) for each in LAYERS}
+        shutil.copy(snapshotter.layer_cache.folder("child") / DESCRIPTION_FILE, kept)
+        return {each: reading.layer_facts(snapshotter.layer_cache, each) for each in LAYERS}
 
 
-def _shelve(shelf, layer_id):
+def _cache_layer(layer_cache, layer_id):
     (parent, files), changed = LAYERS[layer_id], {}
-    shelf.folder(layer_id).mkdir(parents=True)
+    layer_cache.folder(layer_id).mkdir(parents=True)
     for name, letters in files.items():
-        (shelf.folder(layer_id) / name).write_bytes(b"".join(map(_page, letters)))
+        (layer_cache.folder(layer_id) / name).write_bytes(b"".join(map(_page, letters)))
         if parent and (before := LAYERS[parent][1].get(name)):
             differing = [n for n, letter in enumerate(letters) if letter != before[n : n + 1]]
             changed[name] = [(n * PAGE, PAGE) for n in differing]
@@ -105,7 +109,7 @@ def _shelve(shelf, layer_id):
         size=SIZE if "memory" in files else None,
         platform=PLATFORM if "memory" in files else None,
     )
-    (shelf.folder(layer_id) / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+    (layer_cache.folder(layer_id) / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
 
 
 def _page(letter):
@@ -115,11 +119,11 @@ def _page(letter):
 def _write_worker(data_dir, database_id, order, report):
     os.close(reading.worker_layout(data_dir).lock())
     (data_dir / "worker" / "host.lock").unlink()
-    records = Records(str(data_dir))
+    records = RecordStore(str(data_dir))
     records.remember_database(database_id)
     sealed = keys.seal_env(keys.worker_key(reading.KEY, "w2"), order.sandbox_id, {"A": "b"})
     order = msgspec.structs.replace(order, sealed_env=sealed, database_id=database_id)
-    records.save(Record(order, report, 1234.5))
+    records.save(SandboxRecord(order, report, 1234.5))
     machine = reading.machine_files(data_dir)
     cgroup = Cgroup(1, "cpu/m1", "memory/m1", "pids/m1")
     machine.create(
@@ -128,7 +132,7 @@ def _write_worker(data_dir, database_id, order, report):
         )
     )
     with mock.patch.object(ProcessId, "of", return_value=ProcessId(4321, 99, "some-boot")):
-        machine.note_process(4321)
+        machine.save_process(4321)
 
 
 def _write_marker(data_dir):

@@ -2,10 +2,10 @@ import json
 import os
 import shutil
 
-from sandlot_cli.stack.data_folder import DataFolder
-from sandlot_shared import keys
+from sandlot_cli.stack.state.data_folder import DataFolder
+from sandlot_shared.runtime import keys
 from sandlot_snapshotter import drafts
-from sandlot_worker.records import Records
+from sandlot_worker.sandboxes.records import RecordStore
 from tests.snapshotter.conftest import Snapshotter
 from tests.stored.reading import (
     KEY,
@@ -27,29 +27,33 @@ async def test_layers_are_fetched_to_the_recorded_bytes(stored, tmp_path, monkey
     # A copy has the same bytes, and needs no volume with reflinks.
     monkeypatch.setattr(drafts, "reflink", shutil.copyfile)
     snapshotter = Snapshotter(str(stored / "snapshots"), tmp_path / "empty")
-    snapshotter.shelf.root.mkdir(parents=True)
-    snapshotter.shelf.drafts.mkdir()
+    snapshotter.layer_cache.root.mkdir(parents=True)
+    snapshotter.layer_cache.drafts.mkdir()
     (cell,) = rows_of(stored, "cell")
+    clear = ("child", "parent") if recorded(stored, "versions")["manifest"] == 1 else ()
     for layer_id in ("child", "parent"):
-        await snapshotter.fetch(layer_id, database_id=cell["database_id"])
+        await snapshotter.fetch(layer_id, database_id=cell["database_id"], may_be_clear=clear)
     expected = recorded(stored, "layers")
-    assert losses(expected, {each: layer_facts(snapshotter.shelf, each) for each in expected}) == []
+    assert (
+        losses(expected, {each: layer_facts(snapshotter.layer_cache, each) for each in expected})
+        == []
+    )
 
 
 def test_the_data_folders_marker_loads_whole(stored):
     assert losses(written(stored / "sandlot-data.json"), plain(DataFolder(stored).marker())) == []
 
 
-def test_a_shelved_layers_description_loads_whole(stored):
-    shelf = worker_layout(stored).shelf
+def test_a_cached_layers_description_loads_whole(stored):
+    layer_cache = worker_layout(stored).layer_cache
     expected = written(stored / "worker/volume/shelf/child/layer.json")
-    assert losses(expected, plain(shelf.describe("child"))) == []
+    assert losses(expected, plain(layer_cache.describe("child"))) == []
 
 
 def test_the_workers_records_load_whole(stored):
     (expected,) = map(written, stored.glob("worker/records/*.json"))
     os.close(worker_layout(stored).lock())
-    records = Records(str(stored))
+    records = RecordStore(str(stored))
     assert records.database_id() == rows_of(stored, "cell")[0]["database_id"]
     held = list(records.held())
     assert losses([expected], plain(held)) == []

@@ -1,10 +1,16 @@
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from tarfile import LNKTYPE, REGTYPE, SYMTYPE
 
 import pytest
 
 from sandlot import InvalidRequestError, OperationFailedError, Sandbox
-from tests.stacks import eventually
+from sandlot_shared.domain.placement import Place
+from sandlot_shared.store.log.append import append
+from sandlot_shared.store.projections.templates import TEMPLATES
+from sandlot_shared.store.state import workers
+from tests.stacks import eventually, footprint
 from tests.templates.conftest import PASSWORD, push
 from tests.templates.images import save_image, tar_of
 
@@ -56,9 +62,10 @@ def test_a_dockerfile_as_people_save_it_builds_and_is_cached_by_step(cli, client
     assert output(client, "cat a.txt", "typed") == "two"
 
 
-def test_a_failed_build_says_why_and_changes_nothing(client):
+def test_a_failed_build_says_why_and_changes_nothing(client, stack):
     client.templates.build("kept", dockerfile="FROM base")
     before, log = client.templates.get("kept"), []
+    newest_sandbox = client.sandboxes(include_deleted=True, limit=1)
     dockerfile = "FROM base\nRUN echo trying; getent hosts forbidden.test"
     with pytest.raises(
         OperationFailedError, match=r"(?s)line 2: RUN.*denied forbidden.test"
@@ -69,14 +76,55 @@ def test_a_failed_build_says_why_and_changes_nothing(client):
     with pytest.raises(InvalidRequestError, match="line 3: the instruction ONBUILD"):
         client.templates.build("kept", dockerfile="FROM base\n\nonbuild RUN true")
 
-    @eventually
-    def builder_is_gone():
-        assert (
-            Sandbox.get(error.value.operation.sandbox_id, client=client).info().state == "deleted"
-        )
-
-    builder_is_gone()
+    assert error.value.operation.target_id == before.id
+    assert client.sandboxes(include_deleted=True, limit=1) == newest_sandbox
+    assert [each.slots_used for each in stack.with_store(workers.list_workers)] == [0]
     assert client.sandboxes() == client.snapshots() == []
+
+
+@pytest.mark.parametrize("next_is_placed_first", [False, True])
+def test_a_canceled_build_leaves_no_vm(api, stack, next_is_placed_first):
+    """Once the next build is placed, the record no longer names the canceled one's VM."""
+    body = {"dockerfile": "FROM base\nRUN echo begun-$((1 + 1)); sleep 600"}
+    build = api.post("/v1/templates/endless/builds", json=body).json()
+
+    @eventually
+    def has_begun():
+        assert "begun-2" in api.get("/v1/events", params={"operation_id": build["id"]}).text
+
+    @eventually
+    def one_vm_is_gone():
+        assert len(footprint(stack.data_dir).vmms) < vms
+
+    async def place_next(store):
+        (worker,) = await workers.list_workers(store)
+        await append(store, TEMPLATES, build["target_id"], Place(behind["id"], worker.id))
+
+    has_begun()
+    vms = len(footprint(stack.data_dir).vmms)
+    behind = api.post("/v1/templates/endless/builds", json={"dockerfile": "FROM base"}).json()
+    os.kill(scheduler := stack.pid("scheduler"), signal.SIGSTOP)
+    try:
+        assert api.post(f"/v1/operations/{build['id']}/cancel").json()["state"] == "canceled"
+        if next_is_placed_first:
+            stack.with_store(place_next)
+    finally:
+        os.kill(scheduler, signal.SIGCONT)
+    assert api.get(f"/v1/operations/{behind['id']}?wait=200").json()["state"] == "succeeded"
+    one_vm_is_gone()
+
+
+def test_a_delete_by_id_spares_a_version_whose_tag_is_that_id(client):
+    older, newer = (client.templates.build("alike", dockerfile="FROM base") for _ in range(2))
+    client.templates.tag(newer, older.partition(":")[2])
+    client.templates.delete(older)
+    assert [f"alike:{each.id}" for each in client.templates.get("alike").versions] == [newer]
+
+
+@pytest.mark.parametrize("path", ["/v1/events", "/v1/operations"])
+def test_a_name_in_place_of_a_targets_id_is_refused(api, path):
+    answer = api.get(path, params={"target_id": "web"})
+    assert (answer.status_code, answer.json()["detail"][:10]) == (400, "target_id:")
 
 
 def test_six_builds_of_one_name_all_end_usable(client):

@@ -5,18 +5,18 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from sandlot_shared.files import reflink
-from sandlot_shared.layers import MEMORY_FILE
-from sandlot_shared.sizes import Size
-from sandlot_worker.guest_image import ensure_guest_image
-from sandlot_worker.host.cgroups import parent_cgroup
-from sandlot_worker.host.files import load_sealed
-from sandlot_worker.machines.choice import choose_vmm
-from sandlot_worker.machines.images import import_image
-from sandlot_worker.machines.layout import Layout
-from sandlot_worker.machines.lineage import Ancestry, Inheritance
-from sandlot_worker.machines.starter import Starter, starting
-from sandlot_worker.vmm.interface import SavedState
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.layers import MEMORY_FILE
+from sandlot_shared.runtime.files import reflink
+from sandlot_worker.microvm.guest_image import ensure_guest_image
+from sandlot_worker.microvm.host.cgroups import parent_cgroup
+from sandlot_worker.microvm.host.files import load_sealed
+from sandlot_worker.microvm.layers.lineage import Ancestry, Inheritance
+from sandlot_worker.microvm.layout import Layout
+from sandlot_worker.microvm.setup import import_image
+from sandlot_worker.microvm.starter import Starter, starting
+from sandlot_worker.microvm.vmm.interface import SavedState
+from sandlot_worker.microvm.vmm.selection import choose_vmm
 from tests.vm_fixtures import output_of
 
 
@@ -27,7 +27,7 @@ def starter_with(host, host_settings):
     same = replace(host_settings, vmm=host.vmm_name, accelerator=host.accelerator)
 
     async def make(**settings):
-        choice = await choose_vmm(replace(same, **settings), trial=None)
+        choice = await choose_vmm(replace(same, **settings), probe=None)
         return Starter(layout, choice.vmm, image, parent_cgroup())
 
     return make
@@ -49,7 +49,7 @@ async def saved(starter):
         await output_of(machine.agent, "echo remembered > /dev/shm/note")
         await machine.vm.pause()
         await machine.vm.save(folder, None)
-        reflink(machine.parts.files.disk, folder / "disk")
+        reflink(machine.resources.files.disk, folder / "disk")
     await machine.destroy()
     return folder
 
@@ -65,13 +65,11 @@ def saved_state(saved):
 async def restore(starter, saved_state):
     machines = []
 
-    async def restore_one(state=saved_state, starter=starter):
+    async def restore_one(state=saved_state, starter=starter, disk=saved_state.folder / "disk"):
         machine = starter.new(Size(), "base_snapshot")
         machines.append(machine)
         async with starting(machine, 60):
-            await starter.restore(
-                machine, state, saved_state.folder / "disk", Inheritance(Ancestry(), [])
-            )
+            await starter.restore(machine, state, disk, Inheritance(Ancestry(), []))
         return machine
 
     yield restore_one

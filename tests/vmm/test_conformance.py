@@ -8,15 +8,15 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from sandlot_shared.errors import Cause, Failed
-from sandlot_shared.files import reflink
-from sandlot_shared.layers import DEVICE_STATE_FILE, MEMORY_FILE
-from sandlot_shared.sizes import Size
+from sandlot_shared.domain.errors import Cause, Failed
+from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.layers import DEVICE_STATE_FILE, MEMORY_FILE
+from sandlot_shared.runtime.files import reflink
 from sandlot_worker.agent import AgentDisconnected
-from sandlot_worker.host.files import load_sealed
-from sandlot_worker.machines.starter import Starter, starting
-from sandlot_worker.vmm.interface import SavedState, VmmError
-from tests.machines.layer_support import BLOCK, differing_blocks
+from sandlot_worker.microvm.host.files import load_sealed
+from sandlot_worker.microvm.starter import Starter, starting
+from sandlot_worker.microvm.vmm.interface import SavedState, VmmError
+from tests.microvm.layer_support import BLOCK, differing_blocks
 from tests.vm_fixtures import output_of, run_in
 
 
@@ -73,7 +73,7 @@ async def test_each_save_names_all_that_differs_from_its_basis_and_little_more(r
     machine = await restore()
 
     async def save(name, basis):
-        folder = saved.with_name(f"{machine.parts.files.id}-{name}")
+        folder = saved.with_name(f"{machine.resources.files.id}-{name}")
         folder.mkdir()
         reflink(basis, folder / MEMORY_FILE)
         await machine.set_paused(True)
@@ -109,7 +109,7 @@ async def test_a_save_that_was_given_up_costs_the_next_one_nothing(restore, save
     await output_of(machine.agent, "head -c 8M /dev/urandom > /dev/shm/written")
     digest = await output_of(machine.agent, "md5sum /dev/shm/written")
     for name, patience_s in (("given-up", 0.001), ("whole", None)):
-        folder = saved.with_name(f"{machine.parts.files.id}-{name}")
+        folder = saved.with_name(f"{machine.resources.files.id}-{name}")
         folder.mkdir()
         reflink(saved / MEMORY_FILE, folder / MEMORY_FILE)
         await machine.set_paused(True)
@@ -124,7 +124,7 @@ async def test_a_save_that_was_given_up_costs_the_next_one_nothing(restore, save
 async def test_calls_to_a_dead_vmm_fail(restore):
     machine = await restore()
     vm = machine.vm
-    machine.parts.process.kill()
+    machine.resources.process.kill()
     with pytest.raises(VmmError):
         await vm.wait_for_guest_stop()
     with pytest.raises(VmmError):

@@ -15,10 +15,10 @@ import pytest
 
 from sandlot_guest import protocol
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
-from sandlot_shared import calls
-from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import calls
 from sandlot_worker.agent import AgentClient
-from sandlot_worker.host.namespaces import inside
+from sandlot_worker.microvm.host.namespaces import inside
 from tests.vm_fixtures import output_of, run_in
 
 MIB = 1024**2
@@ -90,7 +90,7 @@ async def start_as_root(machine, **what):
 
 
 def host_tasks(machine):
-    members = machine.parts.record.cgroup.members()
+    members = machine.resources.record.cgroup.members()
     return sum(len(list(Path(f"/proc/{pid}/task").iterdir())) for pid in members)
 
 
@@ -137,7 +137,7 @@ async def test_a_canary_port_and_a_neighbour_are_out_of_reach(culprit, neighbour
     serve = "import socket,time; s = socket.create_server(('', 8123)); print(); time.sleep(600)"
     await start_as_root(neighbour, argv=["python3", "-uc", serve])
     assert await reaches(neighbour, GUEST_ADDRESS, 8123)
-    with inside("net", culprit.parts.cell.network.namespace_fd):
+    with inside("net", culprit.resources.network.namespace_fd):
         beside_the_tap = socket.create_server((HOST_ADDRESS, 0))
     with beside_the_tap, socket.create_server(("127.0.0.1", 0)) as on_loopback:
         ports = [8123, *(each.getsockname()[1] for each in (beside_the_tap, on_loopback))]
@@ -148,7 +148,7 @@ async def test_a_canary_port_and_a_neighbour_are_out_of_reach(culprit, neighbour
     # No address leads anywhere else: each guest's namespace holds its tap alone.
     pids = (culprit.pid, neighbour.pid, os.getpid())
     assert len({os.readlink(f"/proc/{pid}/ns/net") for pid in pids}) == 3
-    with inside("net", culprit.parts.cell.network.namespace_fd):
+    with inside("net", culprit.resources.network.namespace_fd):
         assert {name for _, name in socket.if_nameindex()} - {"lo"} == {"tap0"}
 
 
@@ -175,12 +175,12 @@ async def test_a_full_disk_is_the_guests_own(culprit, neighbour):
     assert full.exit_code != 0 and "No space left" in full.output
     past_the_end = f"dd if=/dev/zero of=/dev/vda bs=1M seek={culprit.size.disk_mib} count=1"
     assert (await as_root(culprit, past_the_end)).exit_code != 0
-    assert culprit.parts.files.disk.stat().st_size == culprit.size.disk_mib * MIB
+    assert culprit.resources.files.disk.stat().st_size == culprit.size.disk_mib * MIB
     await output_of(neighbour.agent, "head -c 8M /dev/zero > more && sync")
 
 
 async def test_a_flood_on_the_console_is_kept_nowhere(culprit, host_settings):
-    own_files = culprit.parts.files.folder
+    own_files = culprit.resources.files.folder
     disk_before, memory_before = allocated_bytes(own_files), host_memory_mib(culprit)
     await output_of(culprit.agent, "yes flood | head -c 80K > /dev/console", user="root")
     tail = await culprit.vm.console_tail()
@@ -191,7 +191,7 @@ async def test_a_flood_on_the_console_is_kept_nowhere(culprit, host_settings):
 
 async def test_a_replaced_agent_costs_the_worker_bounded_time_and_memory(culprit):
     await start_as_root(culprit, argv=["python3", "-c", IMPOSTOR])
-    client, complaints = AgentClient(culprit.parts.new_socket, answer_timeout_s=5), set()
+    client, complaints = AgentClient(culprit.resources.new_socket, answer_timeout_s=5), set()
     tracemalloc.start()
     try:
         # The real agent answers until the impostor has stopped it.
@@ -200,7 +200,7 @@ async def test_a_replaced_agent_costs_the_worker_bounded_time_and_memory(culprit
                 try:
                     await asyncio.wait_for(client.prepare(None), 30)
                     await asyncio.sleep(0.5)
-                except Refusal as refusal:
+                except RequestError as refusal:
                     assert refusal.code == Code.GUEST_ERROR
                     complaints.add(refusal.message)
         assert tracemalloc.get_traced_memory()[1] < 8 * MIB

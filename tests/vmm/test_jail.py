@@ -7,6 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from sandlot_shared.runtime.processes import stat_fields
+from tests.vm_fixtures import eventually
+
 
 def read_each(folder, read):
     """By path. A VMM's threads and descriptors come and go."""
@@ -72,7 +75,7 @@ async def test_a_clone_cannot_write_the_memory_that_it_shares(restore):
 
 async def test_a_vmm_runs_under_limits(restore):
     machine = await restore()
-    cgroup = machine.parts.record.cgroup
+    cgroup = machine.resources.record.cgroup
     assert cgroup.members() == {machine.pid}
     for folder in cgroup.folders:
         assert str(machine.pid) in (folder / "cgroup.procs").read_text().split()
@@ -83,3 +86,32 @@ async def test_a_vmm_runs_under_limits(restore):
     assert 512 < int(Path(cgroup.memory, memory).read_text()) / 2**20 < 1536
     assert Path(cgroup.cpu, cpu).read_text().split()[0] == "150000"
     assert int(Path(cgroup.pids, "pids.max").read_text()) < 256
+
+
+async def test_the_kernels_timer_thread_for_a_vm_runs_under_a_limit(restore):
+    machine = await restore()
+    cgroup = machine.resources.record.cgroup
+    shared = Path(cgroup.cpu).with_name("sandlot-kvm-pit")
+
+    def started(pid):
+        return int(stat_fields(int(pid))[19])
+
+    def is_ours(path):
+        is_timer = path.name.isdigit() and (path / "comm").read_text().startswith("kvm-pit/")
+        return is_timer and started(path.name) >= started(machine.pid)
+
+    def limited():
+        with suppress(FileNotFoundError):
+            return set((shared / "cgroup.procs").read_text().split())
+        return set()
+
+    threads = {path.name for path, found in read_each("/proc", is_ours).items() if found}
+    # QEMU's microvm board emulates the timer in its own process.
+    if (machine.platform.vmm, machine.platform.architecture) == ("firecracker", "x86_64"):
+        assert threads
+        # Those of other tests' VMs may have gone by then.
+        await eventually(lambda: threads & set(os.listdir("/proc")) <= limited())
+        quota = shared / ("cpu.cfs_quota_us" if cgroup.version == 1 else "cpu.max")
+        assert quota.read_text().split()[0] == "50000"
+    else:
+        assert not threads

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from sandlot_shared import calls
+from sandlot_shared.protocol import calls
 from tests.vm_fixtures import output_of
 
 MIB = 1024**2

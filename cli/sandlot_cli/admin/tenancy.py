@@ -1,18 +1,25 @@
-"""The commands that concern tenants, their quotas and their API keys."""
+"""The commands that concern tenants, their quotas and their ceilings."""
 
 import re
+from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
-from cyclopts import App
+from cyclopts import App, Parameter
+from msgspec.structs import replace
 
 from sandlot_cli import output
-from sandlot_cli.admin.access import DataDir, Json, with_store
+from sandlot_cli.admin.access import DataDir, Json
+from sandlot_cli.admin.client import AdminClient, segment, with_api
+from sandlot_cli.commands.options import flag, repeated
 from sandlot_cli.errors import CliError
-from sandlot_shared.placement import Quota
-from sandlot_shared.store import Store, quotas, tenants
+from sandlot_shared.protocol import wire
 
 tenant = App(name="tenant", help="Tenants, which see nothing of each other.")
-key = App(name="key", help="API keys.")
+
+
+def tenant_path(name: str) -> str:
+    return f"/tenants/{segment(name)}"
 
 
 @tenant.command(name="create")
@@ -20,7 +27,9 @@ def create_tenant(name: str, /, *, data_dir: DataDir = None, json: Json = False)
     """Add a tenant, unless it exists, and print its id."""
     if not re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,62}", name):
         raise CliError("a tenant's name is 1 to 63 letters, digits, dots, dashes or underscores")
-    tenant_id = with_store(data_dir, lambda store: tenants.ensure_tenant(store, name))
+    tenant_id = with_api(
+        data_dir, lambda api: api.call("PUT", tenant_path(name), wire.TenantInfo)
+    ).id
     if json:
         output.print_json({"id": tenant_id, "name": name})
     else:
@@ -30,7 +39,8 @@ def create_tenant(name: str, /, *, data_dir: DataDir = None, json: Json = False)
 @tenant.command(name="ls")
 def list_tenants(*, data_dir: DataDir = None, json: Json = False) -> None:
     """List the tenants."""
-    found = with_store(data_dir, tenants.list_tenants)
+    found = with_api(data_dir, lambda api: api.all("/tenants", wire.TenantInfo))
+    found.sort(key=lambda each: each.name)
     rows = [(each.id, each.name, output.age(each.created_at)) for each in found]
     output.show(found, json, ("ID", "NAME", "CREATED"), rows)
 
@@ -42,6 +52,7 @@ def set_quota(
     *,
     sandboxes: str | None = None,
     memory_mib: str | None = None,
+    disk_mib: str | None = None,
     requests_per_s: str | None = None,
     data_dir: DataDir = None,
     json: Json = False,
@@ -54,19 +65,21 @@ def set_quota(
         How many may be running or paused at once.
     memory_mib
         Their memory together.
+    disk_mib
+        The sizes of their disks together, with those that failed sandboxes have left.
     requests_per_s
         At each api, with bursts of twice as many.
     """
-    given = {"sandboxes": sandboxes, "memory_mib": memory_mib, "requests_per_s": requests_per_s}
+    given = {
+        "sandboxes": sandboxes,
+        "memory_mib": memory_mib,
+        "disk_mib": disk_mib,
+        "requests_per_s": requests_per_s,
+    }
     changes = {field: _limit(field, text) for field, text in given.items() if text is not None}
-
-    async def change(store: Store) -> Quota:
-        tenant_id = await tenants.find_tenant(store, name)
-        quota = (await quotas.account(store, tenant_id)).quota
-        await quotas.put(store, tenant_id, quota := msgspec.structs.replace(quota, **changes))
-        return quota
-
-    limits = msgspec.structs.asdict(with_store(data_dir, change))
+    path = f"{tenant_path(name)}/quota"
+    quota = with_api(data_dir, lambda api: api.call("PATCH", path, wire.QuotaInfo, changes))
+    limits = msgspec.structs.asdict(quota)
     rows = [(field, "off" if value is None else str(value)) for field, value in limits.items()]
     output.show(limits, json, ("LIMIT", "VALUE"), rows)
 
@@ -81,32 +94,57 @@ def _limit(field: str, text: str) -> float | None:
     return float(text) if is_rate else int(text)
 
 
-@key.command(name="create")
-def create_key(tenant: str, /, *, data_dir: DataDir = None, json: Json = False) -> None:
-    """Print a new key for the tenant of this name. It cannot be shown again."""
+@tenant.command(name="ceiling")
+def set_ceiling(
+    name: str,
+    /,
+    *,
+    network: Annotated[wire.NetworkMode | None, Parameter(help="The widest mode.")] = None,
+    allow: Annotated[
+        tuple[str, ...], repeated("An entry or @LIST that allowlists must stay within.", "ENTRY")
+    ] = (),
+    public_ports: Annotated[
+        str | None, Parameter(help="Those that may be public: any, none, or as in 3000,8000.")
+    ] = None,
+    off: Annotated[bool, flag("Lift the ceiling.")] = False,
+    data_dir: DataDir = None,
+    json: Json = False,
+) -> None:
+    """Show or change the most network access and public ports that a tenant may have.
 
-    async def issue(store: Store) -> tenants.IssuedKey:
-        return await tenants.issue_key(store, await tenants.find_tenant(store, tenant))
+    Sandboxes that are beyond it are narrowed to it, and raising it again does not widen them.
+    """
+    changes: dict[str, object] = {}
+    if network or allow:
+        changes |= {"mode": network or "allowlist", "allow": allow or None}
+    if public_ports is not None:
+        changes["public_ports"] = _ports(public_ports)
+    if off and changes:
+        raise CliError("--off goes with no other change")
+    path = f"{tenant_path(name)}/ceiling"
 
-    issued = with_store(data_dir, issue)
-    if json:
-        output.print_json(issued)
-    else:
-        print(issued.key)
+    async def change(api: AdminClient) -> wire.Ceiling:
+        old = wire.Ceiling() if off else await api.call("GET", path, wire.Ceiling)
+        if not (off or changes):
+            return old
+        return await api.call("PUT", path, wire.Ceiling, replace(old, **changes))
 
-
-@key.command(name="ls")
-def list_keys(*, data_dir: DataDir = None, json: Json = False) -> None:
-    """List the keys by their ids."""
-    found = with_store(data_dir, tenants.list_keys)
+    ceiling = with_api(data_dir, change)
     rows = [
-        (each.id, each.tenant, output.age(each.created_at), "revoked" if each.revoked_at else "")
-        for each in found
+        ("network", ceiling.mode),
+        ("allow", _listed(() if ceiling.mode == "none" else ceiling.allow)),
+        ("public_ports", _listed(ceiling.public_ports)),
     ]
-    output.show(found, json, ("ID", "TENANT", "CREATED", "STATE"), rows)
+    output.show(ceiling, json, ("CEILING", "VALUE"), rows)
 
 
-@key.command(name="revoke")
-def revoke_key(key_id: str, /, *, data_dir: DataDir = None) -> None:
-    """Refuse this key from the next request on."""
-    with_store(data_dir, lambda store: tenants.revoke_key(store, key_id))
+def _ports(text: str) -> list[int] | None:
+    if text in ("any", "none"):
+        return None if text == "any" else []
+    if not re.fullmatch(r"[1-9][0-9]{0,4}(,[1-9][0-9]{0,4})*", text):
+        raise CliError(f"--public-ports {text}: write any, none, or ports as in 3000,8000")
+    return [int(each) for each in text.split(",")]
+
+
+def _listed(values: Sequence[object] | None) -> str:
+    return "any" if values is None else " ".join(map(str, values)) or "none"

@@ -1,4 +1,4 @@
-"""Applies a command to several sandboxes or snapshots, going on past those that refuse."""
+"""Applies a command to several sandboxes or snapshots, and continues when one of them fails."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -39,7 +39,7 @@ def for_each_reference(
 
 
 def remove_named(kind: str, names: Sequence[str], delete: Callable[[str], object]) -> int:
-    """Prints those that are gone, and returns the exit status."""
+    """Deletes each, prints the names of those that were deleted, and returns the exit status."""
     if not names:
         raise CliError(f"name at least one {kind}")
     removed = [each for each, _ in for_each_reference(names, delete)]
@@ -48,8 +48,8 @@ def remove_named(kind: str, names: Sequence[str], delete: Callable[[str], object
 
 
 def print_operations(successes: Iterable[tuple[str, Operation]], wait: bool, json: bool) -> int:
-    """Returns how many there were."""
-    # Printing comes last, so that a reader who leaves early does not stop the work halfway.
+    """Prints the operations, and returns their number."""
+    # Finish all the work before printing, so that a closed pipe cannot stop it halfway.
     done = list(successes)
     if json:
         print_json([operation for _, operation in done])

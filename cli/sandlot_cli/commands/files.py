@@ -6,12 +6,14 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import FileInfo, Files, Sandbox
-from sandlot_cli.commands.copying import split_place
+from sandlot_cli.commands.copy import split_location
 from sandlot_cli.commands.options import Json, User, flag
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import age, plain, print_json, print_table, size
 
-Place = Annotated[str, Parameter(help="SANDBOX:PATH. A relative path starts at the user's home.")]
+Location = Annotated[
+    str, Parameter(help="SANDBOX:PATH. A relative path starts at the user's home.")
+]
 Recursive = Annotated[bool, flag("All that is below it too.", short="-r")]
 
 app = App(name="files", help="Look at and rearrange a sandbox's files.")
@@ -19,7 +21,7 @@ app = App(name="files", help="Look at and rearrange a sandbox's files.")
 
 @app.command
 def ls(
-    place: Place,
+    place: Location,
     /,
     *,
     depth: Annotated[int, Parameter(help="How many levels.")] = 1,
@@ -32,7 +34,7 @@ def ls(
 
 
 @app.command
-def stat(place: Place, /, *, user: User = None, json: Json = False) -> None:
+def stat(place: Location, /, *, user: User = None, json: Json = False) -> None:
     """Show one file, folder or symlink."""
     files, path = _open(place)
     found = files.stat(path, user=user)
@@ -40,7 +42,7 @@ def stat(place: Place, /, *, user: User = None, json: Json = False) -> None:
 
 
 @app.command
-def mkdir(place: Place, /, *, user: User = None) -> None:
+def mkdir(place: Location, /, *, user: User = None) -> None:
     """Make a folder, with its parents."""
     files, path = _open(place)
     files.mkdir(path, user=user)
@@ -48,15 +50,15 @@ def mkdir(place: Place, /, *, user: User = None) -> None:
 
 @app.command
 def mv(
-    place: Place, to: Annotated[str, Parameter(help="The new path.")], /, *, user: User = None
+    place: Location, to: Annotated[str, Parameter(help="The new path.")], /, *, user: User = None
 ) -> None:
     """Rename a file or a folder."""
     files, path = _open(place)
-    files.move(path, to.removeprefix(f"{split_place(place)[0]}:"), user=user)
+    files.move(path, to.removeprefix(f"{split_location(place)[0]}:"), user=user)
 
 
 @app.command
-def rm(place: Place, /, *, recursive: Recursive = False, user: User = None) -> None:
+def rm(place: Location, /, *, recursive: Recursive = False, user: User = None) -> None:
     """Remove a file, or with -r a folder."""
     files, path = _open(place)
     files.remove(path, recursive=recursive, user=user)
@@ -64,7 +66,7 @@ def rm(place: Place, /, *, recursive: Recursive = False, user: User = None) -> N
 
 @app.command
 def chmod(
-    mode: Annotated[str, Parameter(help="In octal.")], place: Place, /, *, user: User = None
+    mode: Annotated[str, Parameter(help="In octal.")], place: Location, /, *, user: User = None
 ) -> None:
     """Set the permission bits."""
     if not re.fullmatch(r"[0-7]{1,4}", mode):
@@ -75,7 +77,7 @@ def chmod(
 
 @app.command
 def watch(
-    place: Place, /, *, recursive: Recursive = False, user: User = None, json: Json = False
+    place: Location, /, *, recursive: Recursive = False, user: User = None, json: Json = False
 ) -> None:
     """Print the changes in a folder as they come."""
     files, path = _open(place)
@@ -87,7 +89,7 @@ def watch(
 
 
 def _open(place: str) -> tuple[Files, str]:
-    reference, path = split_place(place)
+    reference, path = split_location(place)
     if reference is None:
         raise CliError(f"write SANDBOX:PATH, as in {place}:/tmp")
     return Sandbox.get(reference).files, path or "."

@@ -105,7 +105,7 @@ def rm(
         print_json(operations)
     else:
         for operation in operations:
-            print(operation.sandbox_id if wait else operation.id)
+            print(operation.target_id if wait else operation.id)
     return 0
 
 

@@ -9,7 +9,7 @@ from sandlot import AsyncClient
 from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.commands.timers import NO_TIMERS, Timers
 from sandlot_cli.errors import CliError
-from sandlot_shared import wire
+from sandlot_shared.protocol import wire
 
 
 def mcp(
@@ -25,11 +25,11 @@ def mcp(
 ) -> None:
     if find_spec("mcp") is None:
         raise CliError("this needs the extra `mcp`: run `pip install '.[mcp]'` in the checkout")
-    from sandlot_cli.mcp_server import Tools, server_of
+    from sandlot_cli.mcp_server import Tools, build_server
 
     options: Any = {
         "network": policy.body(),
         "metadata": {"mcp": label},
         **timers.options(),
     }
-    server_of(Tools(AsyncClient.default(), template, options)).run()
+    build_server(Tools(AsyncClient.default(), template, options)).run()

@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from sandlot.options import Network
 from sandlot_cli.commands.timers import Timers
 from sandlot_cli.errors import CliError
 from sandlot_cli.progress_bar import progress_bar
-from sandlot_shared import wire
+from sandlot_shared.protocol import wire
 
 
 def flag(summary: str, *, short: str | None = None) -> Any:
@@ -47,6 +48,7 @@ Env = Annotated[
     tuple[str, ...],
     repeated("Set a variable; NAME alone passes yours on.", "NAME[=VALUE]", short="-e"),
 ]
+Actor = Annotated[str | None, Parameter(help="Only the events that the key of this id caused.")]
 EventTypes = Annotated[
     tuple[str, ...], repeated("Only this type, such as sandbox.paused or 'command.*'.", "TYPE")
 ]
@@ -118,6 +120,8 @@ def parse_env(settings: Sequence[str]) -> dict[str, str]:
     for setting in settings:
         name, equals, value = setting.partition("=")
         if not equals and name not in os.environ:
+            # Do not print text that does not look like a name: after `-e $TOKEN` it is a secret.
+            name = name if re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) else "NAME"
             raise CliError(f"--env {name}: no such variable is set here; write {name}=VALUE")
         env[name] = value if equals else os.environ[name]
     return env
@@ -129,7 +133,7 @@ def parse_metadata(pairs: Sequence[str]) -> dict[str, str]:
         key, equals, value = pair.partition("=")
         if not (key and equals):
             raise CliError(f"--metadata {pair}: write KEY=VALUE")
-        # Keeping the last would make `rm` match sandboxes that lack the first.
+        # If the last value won, `rm` would delete sandboxes that do not match the first.
         if metadata.setdefault(key, value) != value:
             raise CliError(f"--metadata gives {key} two values")
     return metadata

@@ -11,7 +11,7 @@ from sandlot import Denial
 from sandlot_cli.commands.options import repeated
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import warn
-from sandlot_shared.wire import Injection, NetworkMode
+from sandlot_shared.protocol.wire import Injection, NetworkMode
 
 _INJECT_FORM = "host=HOST,secret=NAME[,header=NAME][,prefix=TEXT][,basic_user=USER]"
 
@@ -34,7 +34,7 @@ class Policy:
     ] = ()
 
     def body(self, *, adding: bool = False) -> dict[str, Any] | None:
-        """None if no option was given."""
+        """The policy as the API takes it, or None if no option was given."""
         if self.deny and not (adding or self.network or self.allow or self.passthrough):
             raise CliError("--deny goes with --allow or --network public")
         fields = {
@@ -51,7 +51,7 @@ NO_POLICY = Policy()
 
 
 def explain_denials(denied: Sequence[Denial], remedy: str) -> None:
-    """`remedy` has `{}` where the options go."""
+    """Prints what was denied and how to allow it. The options replace `{}` in `remedy`."""
     for denial in denied:
         place = denial.host if denial.port is None else f"{denial.host}:{denial.port}"
         warn(f"denied {place}: {denial.rule}")

@@ -1,17 +1,20 @@
-"""port and forward."""
+"""port, link and forward."""
 
 import re
 import threading
 from typing import Annotated
 
-from cyclopts import Parameter, validators
+from cyclopts import App, Parameter, validators
 
 from sandlot import Sandbox
+from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, Reference
 from sandlot_cli.commands.timers import parse_time
 from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
-from sandlot_cli.output import print_json, warn
+from sandlot_cli.output import age, print_json, show, time_left, warn
+
+link = App(name="link", help="List or revoke the links to a sandbox's ports.")
 
 
 def port(
@@ -41,6 +44,26 @@ def port(
         print_json(address)
     else:
         print(address.url)
+
+
+@link.command(name="ls")
+def list_links(sandbox: Reference, /, *, json: Json = False) -> None:
+    """List the links that work, newest first."""
+    found = Sandbox.get(sandbox).links()
+    rows = [
+        (e.id, str(e.port), e.key_id, age(e.created_at), time_left(e.expires_at)) for e in found
+    ]
+    show(found, json, ("ID", "PORT", "KEY", "CREATED", "EXPIRES"), rows)
+
+
+@link.command(name="revoke")
+def revoke_links(
+    sandbox: Reference,
+    /,
+    *link_id: Annotated[str, Parameter(help="A link's id, as `ls` shows it.")],
+) -> int:
+    """End links, with their open connections."""
+    return remove_named("link", link_id, Sandbox.get(sandbox).revoke_link)
 
 
 def forward(

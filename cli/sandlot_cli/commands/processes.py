@@ -9,14 +9,14 @@ from cyclopts import Parameter
 from sandlot import CommandInfo, Sandbox
 from sandlot_cli.commands.batch import for_each
 from sandlot_cli.commands.options import Json, Reference, flag
-from sandlot_cli.commands.relaying import add_to_policy, relay
+from sandlot_cli.commands.stdio import add_to_policy, stream_command
 from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
 from sandlot_cli.output import age, print_json, print_table, size
 
 CommandId = Annotated[str, Parameter(help="A command's id, or a unique prefix of it.")]
 
-# Linux's numbers, which are not every client's.
+# Linux's signal numbers, which differ from those of macOS.
 _SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "KILL": 9, "USR1": 10, "USR2": 12, "TERM": 15}
 _SIGNALS |= {"CONT": 18, "STOP": 19}
 _SHOWN_CHARACTERS = 60
@@ -47,13 +47,13 @@ def attach(
     info = _find(box, command)
     on_interrupt(interrupt)
     with box.command(info.id).stream() as output:
-        # Output that is gone by now is no failure of a command that we did not start.
-        relay(
+        # Ignore the returned code: lost output is no failure of a command that we did not start.
+        stream_command(
             output,
             add_to_policy(sandbox),
             interactive=interactive or (info.pty and sys.stdin.isatty()),
             terminal=info.pty,
-            is_ours=False,
+            started_here=False,
         )
     return output.exit_code or 0
 

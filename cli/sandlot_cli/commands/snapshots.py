@@ -25,7 +25,7 @@ from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
 from sandlot_cli.output import age, print_json, print_table, size, time_left, warn
 from sandlot_cli.progress_bar import progress_bar
-from sandlot_shared.wire import MAX_FORKS
+from sandlot_shared.protocol.wire import MAX_FORKS
 
 Snapshot = Annotated[str, Parameter(help="A snapshot's id, name or unique id prefix.")]
 
@@ -168,7 +168,7 @@ def _row(info: SnapshotInfo) -> tuple[str, ...]:
         info.id,
         info.name or "-",
         info.kind,
-        info.sandbox_id,
+        info.sandbox_id or "-",
         size(info.stored_bytes),
         age(info.created_at),
         time_left(info.expires_at) if info.expires_at else "-",

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import Client, OperationFailedError, TemplateInfo
-from sandlot._local_files import read_typed_text
+from sandlot._local_files import read_text_file
 from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, flag, parse_env, repeated
 from sandlot_cli.commands.policy import NO_POLICY, Policy
@@ -67,7 +67,7 @@ def build(
                 name,
                 folder or (file.parent if file else None),
                 archive=archive,
-                dockerfile=read_typed_text(file) if file else None,
+                dockerfile=read_text_file(file) if file else None,
                 image=image,
                 sandbox_id=sandbox,
                 tags=[tag] if tag else None,
@@ -88,7 +88,7 @@ def build(
                 on_progress=on_progress,
             )
     except OperationFailedError as error:
-        # The end of the output, which the message quotes, has just been shown.
+        # The message ends with the last lines of the log, which the user has just seen.
         first, *rest = error.message.splitlines()
         hints = [line for line in rest if line.startswith("to let it through, allow ")]
         raise CliError(

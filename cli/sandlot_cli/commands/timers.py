@@ -8,7 +8,7 @@ from cyclopts import Group, Parameter
 
 from sandlot.options import TimerOptions
 from sandlot_cli.errors import CliError
-from sandlot_shared.wire import TimerAction
+from sandlot_shared.protocol.wire import TimerAction
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _OFF = "off"
@@ -26,17 +26,19 @@ class Timers:
         str | None, _option("How long it may be idle; 6h for a new one.", "TIME")
     ] = None
     on_idle: Annotated[TimerAction | None, _option("What then; suspend for a new one.")] = None
-    # Plain --timeout is the command's, in `run`.
+    # Not --timeout, which in `run` is the command's timeout.
     sandbox_timeout: Annotated[
         str | None, _option("A hard deadline. Time suspended does not count.", "TIME")
     ] = None
     on_timeout: Annotated[TimerAction | None, _option("What then; delete for a new one.")] = None
     auto_wake: Annotated[bool | None, _option("Whether a command or a copy wakes it.")] = None
-    checkpoint_every: Annotated[str | None, _option("Take rolling snapshots.", "TIME")] = None
+    checkpoint_every: Annotated[
+        str | None, _option("Take rolling snapshots; 15m after a change for a new one.", "TIME")
+    ] = None
     checkpoints_kept: Annotated[int | None, _option("How many; 3 for a new one.", "N")] = None
 
     def options(self) -> TimerOptions:
-        """Only what was given, since None would turn a timer off."""
+        """Only the options that were given, since None would turn a timer off."""
         plain = {
             "on_idle": self.on_idle,
             "on_timeout": self.on_timeout,

@@ -7,6 +7,7 @@ from cyclopts import App, Parameter
 from sandlot import Client
 from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import (
+    Actor,
     EventTypes,
     Json,
     Limit,
@@ -30,13 +31,16 @@ def set_webhook(
     *,
     type: EventTypes = (),
     sandbox: Annotated[str | None, Parameter(help="Only this sandbox's events.")] = None,
+    actor: Actor = None,
     metadata: MetadataFilter = (),
     secret: Annotated[str | None, Parameter(help="Sign with this from now on.")] = None,
     json: Json = False,
 ) -> None:
     """Make or replace a webhook, and print the secret that verifies its requests."""
     labels, webhooks = parse_metadata(metadata), Client.default().webhooks
-    made = webhooks.put(name, url, types=type, sandbox_id=sandbox, metadata=labels, secret=secret)
+    made = webhooks.put(
+        name, url, types=type, sandbox_id=sandbox, actor=actor, metadata=labels, secret=secret
+    )
     if json:
         print_json(made)
     else:

@@ -29,7 +29,7 @@ class Cluster:
         )
 
     def read_secret(self, name: str) -> dict[str, str]:
-        """Empty if there is none."""
+        """The secret's files, or {} if it does not exist."""
         data = self._call("GET", f"{self._secrets}/{name}").get("data", {})
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
@@ -39,7 +39,7 @@ class Cluster:
             self._call("POST", self._secrets, body)
 
     def review(self, token: str, audience: str) -> dict[str, Any]:
-        """The user behind a token. Empty unless it is valid, and meant for this audience."""
+        """A token's user, or {} unless it is valid and meant for this audience."""
         body = {"spec": {"token": token, "audiences": [audience]}}
         status = self._call("POST", "/apis/authentication.k8s.io/v1/tokenreviews", body)["status"]
         is_valid = status.get("authenticated") and audience in status.get("audiences", ())

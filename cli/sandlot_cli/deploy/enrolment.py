@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import httpx
 import tenacity
@@ -17,15 +17,16 @@ import tenacity
 from sandlot_cli.deploy.cluster import Cluster
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import warn
-from sandlot_shared import link_tls
+from sandlot_shared.protocol import link_tls
+from sandlot_shared.runtime.http_server import BoundedHttpServer
 
 _AUDIENCE = "sandlot-enrolment"
 _NODE = "authentication.kubernetes.io/node-name"
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 
 
 def worker_id_of(node: str) -> str:
-    """A node's name may have dots and be long. The hash keeps two of them apart."""
+    """A valid worker id for a node's name. If the name must be changed, a hash keeps it unique."""
     readable = re.sub("[^a-z0-9-]", "-", node.partition(".")[0])[:50]
     return (
         node if readable == node else f"{readable}-{hashlib.sha256(node.encode()).hexdigest()[:12]}"
@@ -55,9 +56,9 @@ def serve(
             self.end_headers()
             self.wfile.write(body)
 
-    class Server(ThreadingHTTPServer):
+    class Server(BoundedHttpServer):
         def handle_error(self, request: object, client_address: object) -> None:
-            """A probe connects and hangs up."""
+            """Logs all but socket errors, which every health probe causes by hanging up."""
             if not isinstance(error := sys.exception(), OSError):
                 warn(str(error))
 
@@ -73,7 +74,7 @@ def enrol(url: str, tls_key: bytes, token: str) -> dict[str, str]:
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(httpx.TransportError),
         wait=tenacity.wait_fixed(1),
-        stop=tenacity.stop_after_delay(_PATIENCE_S),
+        stop=tenacity.stop_after_delay(_TIMEOUT_S),
         reraise=True,
     )
     with httpx.Client(verify=link_tls.client_context(tls_key), trust_env=False, timeout=40) as http:

@@ -1,5 +1,6 @@
 """The stack's commands. Each imports server code only once it runs, and only on Linux."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ import msgspec
 from cyclopts import Parameter
 
 from sandlot_cli.errors import CliError
-from sandlot_cli.stack import discovery
 from sandlot_cli.stack.configuration import configure
-from sandlot_cli.stack.privileges import become_root, require_linux
-from sandlot_cli.stack.runtime import Roster, Runtime, Summary
+from sandlot_cli.stack.host.privileges import become_root, require_linux, tighten_umask
+from sandlot_cli.stack.state import discovery
+from sandlot_cli.stack.state.runtime import Roster, Runtime, Summary
+from sandlot_shared.runtime.settings import SettingsError
 
 Flag = Annotated[bool, Parameter(negative=())]
 
@@ -25,7 +27,11 @@ def up(
     pool: int | None = None,
     vmm: Literal["auto", "firecracker", "qemu"] | None = None,
     regions: str | None = None,
+    tls_cert: Path | None = None,
+    tls_key: Path | None = None,
+    tls_ca: Path | None = None,
     install_deps: Flag = False,
+    discard_secrets: Flag = False,
 ) -> None:
     """Start Sandlot on this machine. Asks for sudo if it needs to.
 
@@ -43,18 +49,35 @@ def up(
         By default Firecracker, where it is installed and KVM works; otherwise QEMU.
     regions
         Start a stack for each of these, as in eu,us, to try several regions on one machine.
+    tls_cert
+        Serve HTTPS with this PEM certificate and its chain. A renewed file is picked up.
+    tls_key
+        The certificate's private key.
+    tls_ca
+        The private CA that signed it, for this host's CLI and SDK to trust.
     install_deps
         Install the system packages that are missing.
+    discard_secrets
+        Go on without a lost encryption key. Erases sandboxes' variables, secrets and webhooks.
     """
     require_linux()
-    configuration = configure(discovery.data_dir_to_start(data_dir), listen, pool, vmm)
+    tls = {"CERT": tls_cert, "KEY": tls_key, "CA": tls_ca}
+    environ = os.environ | {f"SANDLOT_TLS_{k}_FILE": str(path) for k, path in tls.items() if path}
+    configuration = configure(discovery.data_dir_to_start(data_dir), listen, pool, vmm, environ)
+    configuration = msgspec.structs.replace(configuration, discards_secrets=discard_secrets)
     if regions is not None and not detach:
         raise CliError("--regions goes with --detach")
     become_root()
-    from sandlot_cli.stack.launch import Launch, refuse_joined_folder
-    from sandlot_cli.stack.regions import up_in_regions
+    from sandlot_cli.stack import api_certificate
+    from sandlot_cli.stack.up.launch import Launch, refuse_joined_folder
+    from sandlot_cli.stack.up.regions import up_in_regions
 
     refuse_joined_folder(configuration)
+    if files := configuration.external.tls:
+        try:
+            api_certificate.check(files)
+        except SettingsError as error:
+            raise CliError(str(error)) from None
     if regions is None:
         Launch(configuration).up(detach, install_deps)
     else:
@@ -83,8 +106,8 @@ def join(
         Install the system packages that are missing.
     """
     become_root()
-    from sandlot_cli.stack.invitation import read_invitation
-    from sandlot_cli.stack.joining import Join
+    from sandlot_cli.deploy.invitation import read_invitation
+    from sandlot_cli.stack.up.join import Join
 
     content = sys.stdin.buffer.read() if str(invitation) == "-" else invitation.read_bytes()
     Join(read_invitation(content), discovery.data_dir_to_start(data_dir), listen).up(
@@ -94,6 +117,9 @@ def join(
 
 def leave(*, data_dir: Path | None = None, timeout: float = 3600, undo: Flag = False) -> None:
     """Move this machine's sandboxes to other workers, or else suspend them, and take no new ones.
+
+    It suspends all at once, for a machine that is about to stop. To move a few at a time, first
+    run `sandlot admin drain`.
 
     Parameters
     ----------
@@ -105,13 +131,13 @@ def leave(*, data_dir: Path | None = None, timeout: float = 3600, undo: Flag = F
         Take sandboxes again, as the worker also does when it starts.
     """
     become_root()
-    from sandlot_cli.stack import leaving
+    from sandlot_cli.stack.down.leave import cancel_leave, drain_host
 
     host = configure(discovery.data_dir_in_use(data_dir)).host
     if undo:
-        leaving.stay(host)
+        cancel_leave(host)
     else:
-        leaving.leave(host, timeout)
+        drain_host(host, timeout)
         print("No sandbox runs here any more.")
 
 
@@ -125,10 +151,11 @@ def down(*, data_dir: Path | None = None, purge: Flag = False, force: Flag = Fal
     purge
         Also delete the data folder, with every sandbox, key and event.
     force
-        Stop even if a sandbox cannot be suspended. It then keeps only its disk.
+        Stop even if a sandbox cannot be suspended. It then keeps only its disk. Builds are
+        cut off rather than waited for.
     """
     become_root()
-    from sandlot_cli.stack import shutdown
+    from sandlot_cli.stack.down import shutdown
 
     shutdown.down(discovery.data_dir_in_use(data_dir), purge, force)
 
@@ -174,8 +201,10 @@ def env(*, data_dir: Path | None = None, json: Flag = False) -> None:
     stack = discovery.find(data_dir)
     variables = {"SANDLOT_URL": stack.url, "SANDLOT_API_KEY": stack.api_key}
     variables |= {f"E2B_{name}_URL": stack.url for name in ("API", "SANDBOX", "VOLUME_API")}
-    # No call goes by this domain, but its default is E2B's cloud.
+    # E2B's SDK sends nothing to this domain here, but its default would be E2B's cloud.
     variables |= {"E2B_API_KEY": stack.api_key, "E2B_DOMAIN": "localhost"}
+    if stack.ca_file:
+        variables["SANDLOT_CA_FILE"] = stack.ca_file
     if json:
         _print_json(variables)
         return
@@ -184,7 +213,7 @@ def env(*, data_dir: Path | None = None, json: Flag = False) -> None:
 
 
 def doctor(*, data_dir: Path | None = None) -> None:
-    """Check this host and say how to mend what is missing.
+    """Check this host and say how to fix what is missing.
 
     Parameters
     ----------
@@ -192,15 +221,15 @@ def doctor(*, data_dir: Path | None = None) -> None:
         The data folder to check; by default, that of the stack that your commands reach.
     """
     require_linux()
-    from sandlot_cli.stack.checkup import examine
+    from sandlot_cli.stack.doctor.checks import run_checks
 
-    findings = list(examine(discovery.data_dir_in_use(data_dir)))
+    findings = list(run_checks(discovery.data_dir_in_use(data_dir)))
     for finding in findings:
         print(f"{finding.level:<9}{finding.text}")
         if finding.remedy:
             print(f"{'':<9}{finding.remedy}")
     if any(finding.level == "problem" for finding in findings):
-        raise CliError("mend the problems above, then run `sandlot up`")
+        raise CliError("fix the problems above, then run `sandlot up`")
 
 
 def install(
@@ -225,11 +254,13 @@ def install(
         A mirror of the makers' release downloads.
     """
     become_root()
-    from sandlot_cli.stack import firecracker_release
-    from sandlot_worker.vmm.firecracker_binaries import install_folder
+    from sandlot_cli.stack.host import firecracker_release
+    from sandlot_shared.runtime.files import restrict
+    from sandlot_worker.microvm.vmm.firecracker_binaries import install_folder
 
     folder = install_folder(configure(discovery.data_dir_in_use(None)).host)
     version = firecracker_release.install(folder, release, releases_url, sha256)
+    restrict(folder, 0o755)
     print(
         f"Installed {program} {version} in {folder}. The next `sandlot up` takes it if KVM works."
     )
@@ -244,7 +275,8 @@ def serve(service: Literal["api", "scheduler", "worker", "snapshotter"], /) -> N
         The service to run.
     """
     require_linux()
-    from sandlot_shared.startup import start
+    tighten_umask()
+    from sandlot_shared.runtime.startup import start
 
     start(f"sandlot_{service}")
 

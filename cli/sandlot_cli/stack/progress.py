@@ -1,4 +1,4 @@
-"""Progress as plain lines on standard error, which read alike on a terminal and in a log."""
+"""Prints progress as plain lines on standard error, which suit both a terminal and a log."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The process that keeps a stack's programs running: `python -m` this, with the data folder."""
+"""The process that keeps a stack's programs running. Its argument is the data folder."""
 
 import os
 import resource
@@ -12,10 +12,10 @@ from pathlib import Path
 import structlog
 import tenacity
 
-from sandlot_cli.stack import logs
-from sandlot_cli.stack.data_folder import DataFolder
-from sandlot_cli.stack.processes import STOP_GRACE_S, Process, Program
-from sandlot_cli.stack.runtime import Roster, Runtime
+from sandlot_cli.stack.host.processes import STOP_GRACE_S, Process, Program
+from sandlot_cli.stack.state import logs
+from sandlot_cli.stack.state.data_folder import DataFolder
+from sandlot_cli.stack.state.runtime import Roster, Runtime
 
 log = structlog.get_logger()
 
@@ -41,6 +41,9 @@ class Supervisor:
         # Held from the check of `_stopping` until the new process is on the roster.
         self._starting = threading.Lock()
         self._stopping = False
+        self._tls_files = runtime.tls_files()
+        self._tls_version: object = None
+        self._tls_problem = ""
 
     def run(self) -> None:
         for number in _STOP_SIGNALS:
@@ -51,6 +54,7 @@ class Supervisor:
             while True:
                 time.sleep(_ROTATE_EVERY_S)
                 self._rotate_logs()
+                self._follow_certificate()
         except KeyboardInterrupt:
             log.info("stopping")
         finally:
@@ -102,6 +106,20 @@ class Supervisor:
             # Raising would start a second copy of a process that is running.
             log.error("could not write the roster", error=str(error))
 
+    def _follow_certificate(self) -> None:
+        if self._tls_files is None:
+            return
+        from sandlot_cli.stack import api_certificate  # Most stacks need no cryptography here.
+
+        try:
+            if (version := api_certificate.version_of(self._tls_files)) != self._tls_version:
+                api_certificate.publish(self._runtime, self._tls_files)
+                self._tls_version, self._tls_problem = version, ""
+        except Exception as error:  # No file of the operator's may stop the stack.
+            if self._tls_problem != str(error):
+                self._tls_problem = str(error)
+                log.warning("keeping the present TLS certificate", why=str(error))
+
     def _rotate_logs(self) -> None:
         for path in self._folder.logs.glob("*.log"):
             try:
@@ -112,7 +130,7 @@ class Supervisor:
 
 def main() -> None:
     logs.write_to(sys.stderr)
-    # A login shell's 1,024 descriptors would not last a hundred sandboxes.
+    # A login shell's limit of 1,024 descriptors is too low for a hundred sandboxes.
     _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(ceiling, 65536), ceiling))
     data_dir = Path(sys.argv[1])

@@ -11,6 +11,7 @@ import msgspec
 from sandlot._http.transport import Reader
 from sandlot.errors import api_error, invalid_request
 
+OPERATIONS = "/v1/operations"
 SANDBOXES = "/v1/sandboxes"
 SNAPSHOTS = "/v1/snapshots"
 
@@ -35,7 +36,7 @@ class Call:
 
 
 def post(path: str, fields: Mapping[str, Any] | None = None) -> Call:
-    """The key is drawn once, so the server acts once however often the call is sent."""
+    """A POST with a new idempotency key, so the server acts once however often it is sent."""
     headers = {"Idempotency-Key": os.urandom(16).hex()}
     if fields is None:
         return Call("POST", path, headers=headers)
@@ -48,9 +49,22 @@ def with_json(
     try:
         body = msgspec.json.encode(without_none(fields))
     except UnicodeEncodeError as error:
-        raise invalid_request(f"{error.object[:80]!a} is not valid UTF-8") from None
+        # Name the field but not its text, which may be a secret.
+        raise invalid_request(
+            f"{_field_holding(error.object, fields)}: is not valid UTF-8"
+        ) from None
     headers = {"Content-Type": "application/json", **(headers or {})}
     return Call(method, path, headers=headers, body=body)
+
+
+def _field_holding(text: str, fields: Mapping[str, Any]) -> str:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            if keys := [key for key, each in value.items() if each == text]:
+                return f"{name}[{keys[0]!a}]"
+        elif value == text or (isinstance(value, list | tuple) and text in value):
+            return name
+    return "a text in the request"
 
 
 def without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,19 +72,21 @@ def without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_null_timers(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """None turns a sandbox's timer off, so there it must reach the server as null."""
+    """Encodes timers that are None as null, which turns them off. Other Nones are left out."""
     off = [name for name in _TIMERS if name in fields and fields[name] is None]
     return {**fields, **dict.fromkeys(off, msgspec.Raw(b"null"))}
 
 
 def path_of(collection: str, reference: str) -> str:
-    """Text such as "" or ".." would address another route, so it never gets into a path."""
+    """The resource's path. Refuses text such as "" or "..", which would address another route."""
     if not _REFERENCE.fullmatch(reference):
-        raise api_error(f"{reference!r} is neither an id nor a name", "not_found", 404)
+        name, equals, _ = reference.partition("=")
+        shown = f"{name}=..." if equals else name
+        raise api_error(f"{shown!r} is neither an id nor a name", "not_found", 404)
     return f"{collection}/{reference}"
 
 
 def check_options(given: Mapping[str, object], known: frozenset[str]) -> None:
-    """`**options` takes any name, and a mistyped filter would match everything."""
+    """Refuses unknown keyword arguments, since a mistyped filter would match everything."""
     if unknown := given.keys() - known:
         raise TypeError(f"unknown option {min(unknown)!r}; choose from {', '.join(sorted(known))}")

@@ -11,28 +11,28 @@ from httpx_sse import ServerSentEvent
 from sandlot._http.call import Call
 from sandlot._http.session import Session, decode
 from sandlot.errors import ConnectionFailedError, ProtocolError, SandlotError, api_error
-from sandlot_shared.wire import Problem
+from sandlot_shared.protocol.wire import Problem
 
 # A connection that outlived a keep-alive was healthy, even if it carried no event.
 _HEALTHY_AFTER_S = 20.0
 
 
 class EventStream:
-    """`call` opens the next connection; its owner may point it elsewhere between events."""
+    """`call` is used for each reconnection, and the owner may replace it between events."""
 
     def __init__(self, session: Session, call: Call) -> None:
         self.call = call
         self._session = session
-        self._outage = session.outage()
+        self._retry_window = session.retry_window()
         self._last_id = ""
         self._opened_at = 0.0
         self._open: tuple[httpx.Response, AsyncGenerator[ServerSentEvent, None]] | None = None
 
     async def next(self) -> ServerSentEvent:
-        event = await self._outage.retry(self._next_once)
+        event = await self._retry_window.retry(self._next_once)
         if event.id and event.id != self._last_id:
             self._last_id = event.id
-            self._outage.end()
+            self._retry_window.end()
         return event
 
     async def finish(self) -> None:
@@ -64,7 +64,7 @@ class EventStream:
             raise ConnectionFailedError(f"the stream from {self._session.url} ended early")
         except SandlotError:
             if time.monotonic() - self._opened_at > _HEALTHY_AFTER_S:
-                self._outage.end()
+                self._retry_window.end()
             await self.close()
             raise
 

@@ -15,7 +15,7 @@ _SHORTEST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 2.0
 
 
-class Outage:
+class RetryWindow:
     """Retries until failures have gone on for `limit_s()`.
 
     The clock starts at the first failure, not at the first attempt: a call may rightly have
@@ -27,7 +27,7 @@ class Outage:
     ) -> None:
         self._limit_s = limit_s
         self._sleep = sleep
-        self._began: float | None = None
+        self._first_failure_at: float | None = None
 
     async def retry(
         self, attempt: Callable[[], Awaitable[T]], can_repeat: Callable[[], bool] = lambda: True
@@ -42,10 +42,10 @@ class Outage:
                 raise failures.pop()
             return await attempt()
 
-        # Only now, since starting it takes a tenth of a quick call's time. The services'
-        # `retried` does the same, but the SDK may not import their code.
+        # Tenacity is set up only after a failure, because that costs a tenth of a quick call's
+        # time. The services have a helper for this, but the SDK may not import their code.
         retrying = AsyncRetrying(
-            retry=retry_if_exception(lambda error: _may_pass(error) and can_repeat()),
+            retry=retry_if_exception(lambda error: _is_transient(error) and can_repeat()),
             stop=self._is_too_long,
             wait=self._pause_s,
             sleep=self._sleep,
@@ -54,13 +54,13 @@ class Outage:
         return await retrying(again)
 
     def end(self) -> None:
-        self._began = None
+        self._first_failure_at = None
 
     def _elapsed_s(self) -> float:
         now = time.monotonic()
-        if self._began is None:
-            self._began = now
-        return now - self._began
+        if self._first_failure_at is None:
+            self._first_failure_at = now
+        return now - self._first_failure_at
 
     def _is_too_long(self, _: RetryCallState) -> bool:
         return self._elapsed_s() >= self._limit_s()
@@ -70,8 +70,8 @@ class Outage:
         return pause_s * random.uniform(0.5, 1)
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, ApiError):
-        # A 502 or 504 with none of our codes is a load balancer's word for a restarting API.
+        # A 502 or 504 without one of our codes comes from a load balancer while the API restarts.
         return error.status == 503 or error.code in ("rate_limited", "http_502", "http_504")
     return isinstance(error, ConnectionFailedError)

@@ -11,8 +11,8 @@ import httpx
 import msgspec
 
 from sandlot._http.call import Call, without_none
-from sandlot._http.retry import Outage
-from sandlot._http.transport import Transport, is_loopback
+from sandlot._http.retry import RetryWindow
+from sandlot._http.transport import Transport, is_loopback, tls_context
 from sandlot.connection import Connection
 from sandlot.errors import (
     ApiError,
@@ -22,16 +22,16 @@ from sandlot.errors import (
     api_error,
     invalid_request,
 )
-from sandlot_shared.wire import HOME_HEADER, Problem
+from sandlot_shared.protocol.wire import HOME_HEADER, Problem
 
 T = TypeVar("T")
 
-# Someone is waiting at a terminal: the address has never answered, or they pressed Ctrl-C.
+# The retry limit for when a person is waiting: the address has never answered, or after Ctrl-C.
 BRIEF_RETRY_S = 5.0
 _REDIRECTED = 307
 _REGION_OF_PATH = re.compile(r"/v1/\w+/[a-z]{2}[a-z2-7]{16}([a-z0-9]+)")
 _CONNECT_TIMEOUT_S = 10.0
-# Four of a stream's keep-alives.
+# As long as four of a stream's keep-alive intervals.
 _SILENCE_TIMEOUT_S = 60.0
 # More than a server gives a wake by default: a minute for capacity and 15 for the transfer.
 _WAKE_TIMEOUT_S = 1200.0
@@ -39,10 +39,11 @@ _WAKE_TIMEOUT_S = 1200.0
 
 class Session:
     def __init__(self, connection: Connection, transport: type[Transport], retry_s: float) -> None:
-        self.url = connection.url
+        self.url, self.ca_file = connection.url, connection.ca_file
         try:
             self.base = httpx.URL(connection.url)
-            self.transport = transport(self.base)
+            self.tls = tls_context(self.base.scheme, connection.ca_file)
+            self.transport = transport(self.base, self.tls)
         except (httpx.InvalidURL, ValueError, ImportError, OSError) as error:
             raise ConfigurationError(f"cannot connect to {self.url}: {error}") from error
         self.authorization = f"Bearer {connection.api_key}"
@@ -51,16 +52,16 @@ class Session:
         self._homes: dict[str, str] = {}
 
     def home_of(self, path: str) -> str:
-        """The address of the region of the id in this path, as far as answers have told."""
+        """The URL of the region that owns the id in this path, if an answer has named it."""
         found = _REGION_OF_PATH.match(path)
         return self._homes.get(found[1] if found else "", self.url).rstrip("/")
 
-    def outage(self, *, brief: bool = False) -> Outage:
+    def retry_window(self, *, brief: bool = False) -> RetryWindow:
         def limit_s() -> float:
             patient = self._has_answered and not brief
             return self._retry_s if patient else min(self._retry_s, BRIEF_RETRY_S)
 
-        return Outage(limit_s, self.transport.sleep)
+        return RetryWindow(limit_s, self.transport.sleep)
 
     async def fetch(self, call: Call, answer: type[T], *, brief: bool = False) -> T:
         return decode(await self.send(call, brief=brief), answer)
@@ -69,14 +70,14 @@ class Session:
         async def attempt() -> bytes:
             return await self.send_once(call)
 
-        return await self.outage(brief=brief).retry(attempt)
+        return await self.retry_window(brief=brief).retry(attempt)
 
     async def send_once(self, call: Call) -> bytes:
         return await self._read(await self.open(call))
 
     async def open(self, call: Call) -> httpx.Response:
         """One attempt. The caller must release the response, which is a successful one."""
-        # A body that streams can be sent only once, so it does not wait to be redirected.
+        # A streamed body can be sent only once, so send it straight to its region if that is known.
         request, response = await self._send_to(
             self.home_of(call.path) if callable(call.body) else None, call
         )
@@ -85,11 +86,12 @@ class Session:
             if callable(call.body):
                 raise ConnectionFailedError(f"it must be sent again, to its region at {home}")
             request, response = await self._send_to(home, call)
-        # Any wake is over. httpcore looks the timeout up again as it begins to read the body.
+        # The headers are in, so any wake is over and the normal timeout applies. httpcore reads
+        # this value again when it starts on the body.
         request.extensions["timeout"]["read"] = _SILENCE_TIMEOUT_S + call.wait_s
         self._has_answered = True
         if not response.is_success:
-            raise self._refusal(response, await self._read(response))
+            raise self._api_error(response, await self._read(response))
         return response
 
     async def drain(
@@ -133,7 +135,7 @@ class Session:
 
     def _learn_home(self, response: httpx.Response) -> str | None:
         region, _, url = str(response.headers.get(HOME_HEADER, "")).partition(" ")
-        # The key goes there too, so never in clear if it did not come here in clear.
+        # The API key is sent there too, so never follow a redirect from HTTPS to HTTP.
         if not url.startswith(f"{self.base.scheme}://"):
             return None
         self._homes[region] = url
@@ -159,7 +161,7 @@ class Session:
             extensions={"timeout": timeout},
         )
 
-    def _refusal(self, response: httpx.Response, body: bytes) -> ApiError:
+    def _api_error(self, response: httpx.Response, body: bytes) -> ApiError:
         status = response.status_code
         try:
             problem = msgspec.json.decode(body, type=Problem)
@@ -178,7 +180,7 @@ def decode(body: bytes | str, answer: type[T]) -> T:
 
 @lru_cache(maxsize=64)
 def _url(base: str, target: str) -> httpx.URL:
-    """httpx is slow to parse one, and creates all go to the same."""
+    """Cached, because httpx is slow to parse a URL and every create uses the same one."""
     return httpx.URL(base.partition("#")[0].rstrip("/") + target)
 
 

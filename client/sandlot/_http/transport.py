@@ -17,13 +17,13 @@ from httpx_sse import EventSource, ServerSentEvent
 T = TypeVar("T")
 Reader = Callable[[], bytes]
 
-# A waiting command holds a connection, so a cap on them would stall the call that kills it.
-# Idle ones expire before the server's 330 s, so that no request meets a closing connection.
+# Connections are not capped: each waiting command holds one, so a cap could block the call that
+# kills it. Idle ones expire before the server's 330 s, so no request meets a closing connection.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=300)
 
 
 class Transport(Protocol):
-    def __init__(self, url: httpx.URL) -> None: ...
+    def __init__(self, url: httpx.URL, tls: ssl.SSLContext) -> None: ...
 
     async def send(self, request: httpx.Request) -> httpx.Response:
         """Returns once the headers are in. The caller must `release` the response."""
@@ -35,7 +35,7 @@ class Transport(Protocol):
     def events(self, response: httpx.Response) -> AsyncGenerator[ServerSentEvent, None]: ...
 
     def request_body(self, read: Reader) -> Any:
-        """What httpx streams from, until `read` gives nothing."""
+        """A request body that httpx streams until `read` returns no bytes."""
 
     async def sleep(self, seconds: float) -> None: ...
 
@@ -50,8 +50,8 @@ class Transport(Protocol):
 class BlockingTransport:
     """Its coroutines block and never suspend, so they run without an event loop."""
 
-    def __init__(self, url: httpx.URL) -> None:
-        self._settings = _pool_settings(url)
+    def __init__(self, url: httpx.URL, tls: ssl.SSLContext) -> None:
+        self._settings = _pool_settings(url, tls)
         self._pool = httpx.HTTPTransport(**self._settings)
         self._pid = os.getpid()
 
@@ -91,8 +91,8 @@ class BlockingTransport:
 class AsyncioTransport:
     """Keeps a pool for each event loop, since a connection works only on the loop that made it."""
 
-    def __init__(self, url: httpx.URL) -> None:
-        self._settings = _pool_settings(url)
+    def __init__(self, url: httpx.URL, tls: ssl.SSLContext) -> None:
+        self._settings = _pool_settings(url, tls)
         self._pools: dict[
             asyncio.AbstractEventLoop, tuple[httpx.AsyncHTTPTransport, AsyncGenerator[None, None]]
         ] = {}
@@ -109,7 +109,8 @@ class AsyncioTransport:
     async def _pool_lifetime(
         self, loop: asyncio.AbstractEventLoop, pool: httpx.AsyncHTTPTransport
     ) -> AsyncGenerator[None, None]:
-        # A loop closes its open generators as it ends: the one hook that asyncio has for that.
+        # A loop closes its open async generators when it ends, which is asyncio's only shutdown
+        # hook.
         try:
             yield
         finally:
@@ -141,7 +142,7 @@ class AsyncioTransport:
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            # Were the caller to leave now, the loop might end and take the clean-up with it.
+            # Wait for the clean-up. If the caller returned now, the loop might end and cancel it.
             while not task.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([task])
@@ -152,15 +153,28 @@ class AsyncioTransport:
             await entry[1].aclose()
 
 
-def _pool_settings(url: httpx.URL) -> dict[str, Any]:
-    return {"verify": _tls_context(url.scheme), "proxy": proxy_for(url), "limits": _LIMITS}
+def _pool_settings(url: httpx.URL, tls: ssl.SSLContext) -> dict[str, Any]:
+    return {"verify": tls, "proxy": proxy_for(url), "limits": _LIMITS}
+
+
+def tls_context(scheme: str, ca_file: str | None) -> ssl.SSLContext:
+    """Trusts the usual roots, and each certificate in `ca_file`, whether or not it is a root."""
+    if ca_file is None:
+        return _usual_context(scheme)
+    context = httpx.create_ssl_context()
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    try:
+        context.load_verify_locations(ca_file)
+    except OSError as error:
+        raise OSError(f"cannot use the CA file {ca_file}: {error.strerror}") from None
+    return context
 
 
 @cache
-def _tls_context(scheme: str) -> ssl.SSLContext:
+def _usual_context(scheme: str) -> ssl.SSLContext:
     if scheme == "https":
         return httpx.create_ssl_context()
-    # Given none, httpx would load every root certificate, which takes longer than a create.
+    # Without a context httpx loads every root certificate, which takes longer than a create.
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 

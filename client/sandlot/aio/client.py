@@ -4,23 +4,24 @@ import inspect
 import time
 import warnings
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
 from dataclasses import replace
 from datetime import date
 from functools import lru_cache
-from typing import ClassVar, Self, TypeVar, Unpack
+from typing import ClassVar, Self, Unpack
 
-from sandlot._http.call import SANDBOXES, SNAPSHOTS, Call, check_options, path_of, post
+from sandlot._http import paging
+from sandlot._http.call import OPERATIONS, SANDBOXES, SNAPSHOTS, Call, check_options, path_of, post
 from sandlot._http.event_stream import EventStream
 from sandlot._http.session import Session, decode
 from sandlot._http.transport import AsyncioTransport, Transport
+from sandlot.aio.keys import AsyncKeys
 from sandlot.aio.secrets import AsyncSecrets
 from sandlot.aio.templates import AsyncTemplates
 from sandlot.aio.webhooks import AsyncWebhooks
 from sandlot.connection import Connection, find_connection
 from sandlot.errors import OperationFailedError, RegionUnreachableWarning, invalid_request
-from sandlot.options import EventFilter, OnProgress, SandboxFilter
-from sandlot_shared.wire import (
+from sandlot.options import EventFilter, OnProgress, OperationFilter, SandboxFilter
+from sandlot_shared.protocol.wire import (
     CloudEvent,
     Cursor,
     Operation,
@@ -31,15 +32,12 @@ from sandlot_shared.wire import (
     Usage,
 )
 
-T = TypeVar("T")
-
 DEFAULT_RETRY_S = 30.0
 # Under the 60 s after which common proxies cut a silent request.
 LONG_POLL_S = 50.0
 # The server reports on a transfer once it has lasted a second.
 _PROGRESS_AFTER_S = 1.0
 _PROGRESS_EVERY_S = 0.5
-_LARGEST_PAGE = 1000
 
 
 class AsyncClient:
@@ -60,11 +58,12 @@ class AsyncClient:
         self._session = Session(find_connection(url, api_key), self._transport, retry_s)
         self.secrets = AsyncSecrets(self._session)
         self.templates = AsyncTemplates(self)
+        self.keys = AsyncKeys(self._session)
         self.webhooks = AsyncWebhooks(self._session)
 
     @staticmethod
     def default() -> "AsyncClient":
-        """The client of calls that name none. It is shared, so that connections are reused."""
+        """The client for calls that are given none. It is shared, so connections are reused."""
         return _shared_client(find_connection())
 
     @property
@@ -81,7 +80,8 @@ class AsyncClient:
             "metadata": _pairs(filters.get("metadata") or {}),
             "include_deleted": "true" if filters.get("include_deleted") else None,
         }
-        return await self._first(limit, Call("GET", SANDBOXES, query), Page[SandboxInfo])
+        call = Call("GET", SANDBOXES, query)
+        return await paging.first(self._session, limit, call, Page[SandboxInfo])
 
     async def delete_sandboxes(
         self, *, metadata: Mapping[str, str], wait: bool = True
@@ -91,7 +91,7 @@ class AsyncClient:
             raise invalid_request("metadata must hold at least one key")
         query = {"metadata": _pairs(metadata)}
         call = Call("DELETE", SANDBOXES, query, wait_s=LONG_POLL_S if wait else 0)
-        operations = [operation async for operation in self._items(call, Page[Operation])]
+        operations = await paging.first(self._session, None, call, Page[Operation])
         return [await self.wait(operation) for operation in operations] if wait else operations
 
     async def snapshots(
@@ -99,7 +99,7 @@ class AsyncClient:
     ) -> list[SnapshotInfo]:
         """Every match, or the first `limit`, newest first."""
         call = Call("GET", SNAPSHOTS, {"sandbox_id": sandbox_id, "name": name})
-        return await self._first(limit, call, Page[SnapshotInfo])
+        return await paging.first(self._session, limit, call, Page[SnapshotInfo])
 
     async def snapshot(self, reference: str) -> SnapshotInfo:
         """By id, by name, or by a unique prefix of an id."""
@@ -114,7 +114,7 @@ class AsyncClient:
     async def copy_snapshot(
         self, snapshot: SnapshotInfo | str, region: str, *, name: str | None = None
     ) -> SnapshotInfo:
-        """The copy is that region's, and so are the sandboxes that are made from it."""
+        """Copies a snapshot to another region. Sandboxes made from the copy run there."""
         path = f"{path_of(SNAPSHOTS, reference_of(snapshot))}/copy"
         operation = await self._operate(post(path, {"region": region, "name": name}), wait=True)
         return await self.snapshot((operation.result or {})["snapshot_id"])
@@ -123,16 +123,16 @@ class AsyncClient:
         return (await self._session.fetch(Call("GET", "/v1/regions"), Page[RegionInfo])).items
 
     async def operations(
-        self, *, kind: str | None = None, limit: int | None = None
+        self, *, limit: int | None = None, **filters: Unpack[OperationFilter]
     ) -> list[Operation]:
         """Every match, or the first `limit`, newest first."""
-        return await self._first(
-            limit, Call("GET", "/v1/operations", {"kind": kind}), Page[Operation]
-        )
+        check_options(filters, OperationFilter.__optional_keys__)
+        call = Call("GET", OPERATIONS, filters)
+        return await paging.first(self._session, limit, call, Page[Operation])
 
     async def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
-        path = path_of("/v1/operations", operation_id)
+        path = path_of(OPERATIONS, operation_id)
         deadline = time.monotonic() + wait_s
         while True:
             poll_s = round(min(max(deadline - time.monotonic(), 0), LONG_POLL_S), 3)
@@ -143,7 +143,7 @@ class AsyncClient:
     async def wait(
         self, operation: Operation | str, *, on_progress: OnProgress | None = None
     ) -> Operation:
-        """Waits for the end, and raises `OperationFailedError` unless that is a success."""
+        """Waits for the operation to end, and raises `OperationFailedError` unless it succeeded."""
         poll_s = _PROGRESS_EVERY_S if on_progress else float("inf")
         if isinstance(operation, str):
             operation = await self.operation(operation, wait_s=poll_s)
@@ -156,6 +156,13 @@ class AsyncClient:
             raise OperationFailedError(operation)
         return operation
 
+    async def cancel(self, operation: Operation | str) -> Operation:
+        """Cancels a queued operation or a running build, and returns it. It is safe to repeat.
+
+        Any other operation raises `ConflictError`. Canceling a create deletes its sandbox.
+        """
+        return await self._cancel(operation)
+
     async def event_page(
         self, *, limit: int | None = None, **filters: Unpack[EventFilter]
     ) -> Page[CloudEvent]:
@@ -167,18 +174,35 @@ class AsyncClient:
     ) -> AsyncGenerator[CloudEvent, None]:
         """The history, oldest first. With `follow` it goes on with live events and never ends."""
         call = Call("GET", "/v1/events", _event_query(filters))
-        return self._follow(call) if follow else self._items(call, Page[CloudEvent])
+        if follow:
+            return self._follow(call)
+        return paging.items(self._session, call, Page[CloudEvent])
 
     async def event_cursor(self) -> str:
         """The end of the history so far, from which to follow only what is new."""
         return (await self._session.fetch(Call("GET", "/v1/events/cursor"), Cursor)).cursor
 
     async def usage(
-        self, since: date | str | None = None, until: date | str | None = None
+        self,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        *,
+        by: str | None = None,
     ) -> Usage:
-        """By default, this month's so far. A time without a zone is in UTC."""
-        query = {"since": since and str(since), "until": until and str(until)}
-        return await self._session.fetch(Call("GET", "/v1/usage", query), Usage)
+        """What the tenant has used, by default this month. A time without a zone is in UTC.
+
+        With `by`, which is "sandbox" or "metadata.KEY", the answer also has all the `parts`.
+        """
+        query: dict[str, object] = {"since": since and str(since), "until": until and str(until)}
+        if by is not None:
+            query |= {"by": by, "limit": 1000}
+        total = await self._session.fetch(Call("GET", "/v1/usage", query), Usage)
+        while total.next_cursor:
+            call = Call("GET", "/v1/usage", query | {"cursor": total.next_cursor})
+            page = await self._session.fetch(call, Usage)
+            total.parts += page.parts
+            total.next_cursor = page.next_cursor
+        return total
 
     async def close(self) -> None:
         await self._session.transport.close()
@@ -192,35 +216,17 @@ class AsyncClient:
     async def _operate(
         self, call: Call, wait: bool, on_progress: OnProgress | None = None
     ) -> Operation:
-        operation = await self._begin(call, wait, on_progress)
+        operation = await self._submit(call, wait, on_progress)
         return await self.wait(operation, on_progress=on_progress) if wait else operation
 
-    async def _begin(self, call: Call, wait: bool, on_progress: OnProgress | None) -> Operation:
-        """The first request waits too, so that a quick operation takes no second one."""
+    async def _submit(self, call: Call, wait: bool, on_progress: OnProgress | None) -> Operation:
+        """Sends the request as a long poll, so that a quick operation needs no second request."""
         wait_s = _PROGRESS_AFTER_S if on_progress else LONG_POLL_S
         return await self._session.fetch(replace(call, wait_s=wait_s if wait else 0), Operation)
 
-    async def _first(self, limit: int | None, call: Call, page_type: type[Page[T]]) -> list[T]:
-        found: list[T] = []
-        if limit is not None:
-            call = replace(call, query={**call.query, "limit": min(limit, _LARGEST_PAGE)})
-        async with aclosing(self._items(call, page_type)) as items:
-            while limit is None or len(found) < limit:
-                if (item := await anext(items, None)) is None:
-                    break
-                found.append(item)
-        return found
-
-    async def _items(self, call: Call, page_type: type[Page[T]]) -> AsyncGenerator[T, None]:
-        while True:
-            page = await self._session.fetch(call, page_type)
-            for region in page.unreachable_regions:
-                warnings.warn(RegionUnreachableWarning(region), stacklevel=1)
-            for item in page.items:
-                yield item
-            if page.next_cursor is None:
-                return
-            call = replace(call, query={**call.query, "cursor": page.next_cursor})
+    async def _cancel(self, operation: Operation | str, *, brief: bool = False) -> Operation:
+        call = post(f"{path_of(OPERATIONS, reference_of(operation))}/cancel")
+        return await self._session.fetch(call, Operation, brief=brief)
 
     async def _follow(self, call: Call) -> AsyncGenerator[CloudEvent, None]:
         stream = EventStream(self._session, call)
@@ -243,8 +249,8 @@ def _shared_client(connection: Connection) -> AsyncClient:
     return AsyncClient(connection.url, connection.api_key)
 
 
-def reference_of(snapshot: SnapshotInfo | str) -> str:
-    return snapshot if isinstance(snapshot, str) else snapshot.id
+def reference_of(resource: SnapshotInfo | Operation | str) -> str:
+    return resource if isinstance(resource, str) else resource.id
 
 
 def _has_ended(operation: Operation) -> bool:

@@ -20,7 +20,7 @@ from sandlot.errors import (
 )
 from sandlot.options import CommandOptions
 from sandlot.results import CommandResult, Output, StreamName
-from sandlot_shared import wire
+from sandlot_shared.protocol import wire
 
 OnText = Callable[[str], object]
 
@@ -64,7 +64,7 @@ class AsyncCommand:
         return AsyncOutputStream(self._session, self._sandbox_path, call, self)
 
     async def write(self, data: str | bytes) -> None:
-        """To a command with `stdin=True` or a terminal. Waits while it does not read."""
+        """Writes to a command that has `stdin=True` or a terminal. Waits while it does not read."""
         raw = data.encode() if isinstance(data, str) else data
         for start in range(0, len(raw), _INPUT_BYTES):
             await self._send_input(raw[start : start + _INPUT_BYTES], {})
@@ -124,11 +124,12 @@ class AsyncOutputStream:
         self.outcome: str | None = None
         self.exit_code: int | None = None
         self.truncated = False
+        self.output_open = False
         self.denied: list[wire.Denial] = []
         self._session = session
         self._sandbox_path = sandbox_path
         self._command = command
-        self._in_doubt = False
+        self._may_have_started = False
         self._events = EventStream(session, call)
         self._decoders = {name: _Utf8Decoder(errors="replace") for name in _STREAMS}
 
@@ -163,15 +164,19 @@ class AsyncOutputStream:
             stderr_bytes=b"".join(kept["stderr"]),
             truncated=self.truncated,
             denied=self.denied,
+            output_open=self.output_open,
         )
         if check and not result.ok:
             raise CommandFailedError(result)
         return result
 
     async def abandon(self) -> None:
-        """Closes the stream and kills the command if it may be running. Raises nothing of ours."""
+        """Closes the stream and kills the command if it may be running.
+
+        Raises no `SandlotError`.
+        """
         await self.close()
-        if self.outcome is None and (self._command or self._in_doubt):
+        if self.outcome is None and (self._command or self._may_have_started):
             await self._session.transport.shield(self._kill_briefly())
 
     async def close(self) -> None:
@@ -202,11 +207,11 @@ class AsyncOutputStream:
     async def _start(self) -> None:
         if self._command:
             return
-        self._in_doubt = True
+        self._may_have_started = True
         try:
             event = await self._events.next()
         except ApiError:
-            self._in_doubt = False
+            self._may_have_started = False
             raise
         if event.event != "started":
             raise ProtocolError(f"a command's stream began with {event.event!r}")
@@ -219,7 +224,7 @@ class AsyncOutputStream:
     async def _kill_briefly(self) -> None:
         with suppress(SandlotError):
             if self._command is None:
-                # With the answer lost, the same idempotency key is the only way to learn the id.
+                # If the answer was lost, repeat the call with its idempotency key to learn the id.
                 started = await self._session.fetch(self._events.call, wire.Command, brief=True)
                 self._adopt(started.id)
             await self._session.send(self.command._signal_call(_SIGKILL), brief=True)
@@ -236,10 +241,12 @@ class AsyncOutputStream:
         if kind == "exit":
             end = decode(data, wire.CommandExit)
             self.outcome, self.exit_code, self.denied = end.outcome, end.exit_code, end.denied
+            self.output_open = end.output_open
+            self.truncated |= end.truncated
             return [Output(name, b"", text) for name in _STREAMS if (text := self._flush(name))]
         # `started` opens every reconnection, and a newer server may send more kinds.
         return []
 
     def _flush(self, stream: StreamName) -> str:
-        """Gives up on a character whose remaining bytes will never come."""
+        """Decodes what is left of a character whose remaining bytes will never come."""
         return self._decoders[stream].decode(b"", final=True)

@@ -18,13 +18,13 @@ from sandlot._http.session import Session, decode
 from sandlot._local_files import LocalPath, is_replaceable, replacing
 from sandlot.errors import invalid_request
 from sandlot.options import OnProgress
-from sandlot_shared.wire import FileChange, FileInfo, FileWritten, Page, TransferProgress
+from sandlot_shared.protocol.wire import FileChange, FileInfo, FileWritten, Page, TransferProgress
 
 _CHUNK_BYTES = 1024 * 1024
 
 
 class AsyncFiles:
-    """As in `os`, a byte of a name that is not UTF-8 is a lone surrogate in its string."""
+    """A sandbox's files. As in `os`, bytes of a name that are not UTF-8 become lone surrogates."""
 
     def __init__(self, session: Session, sandbox_path: str) -> None:
         self._session = session
@@ -124,7 +124,7 @@ class AsyncFiles:
         await self._session.send(call)
 
     async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
-        """Of a symlink, the link itself."""
+        """Does not follow a symlink."""
         return await self._info(self._call("GET", "files/stat", path, user))
 
     async def list(
@@ -136,14 +136,14 @@ class AsyncFiles:
             options = {"depth": depth, "limit": 10_000, "cursor": cursor}
             call = self._call("GET", "files/list", path, user, **options)
             page = await self._session.fetch(call, Page[FileInfo])
-            found += map(_exact, page.items)
+            found += map(_with_raw_path, page.items)
             if (cursor := page.next_cursor) is None:
                 return found
 
     async def mkdir(
         self, path: str, *, mode: int | None = None, user: str | None = None
     ) -> FileInfo:
-        """With its parents. A folder that is there already is no error."""
+        """Also creates missing parents. An existing folder is not an error."""
         return await self._info(self._call("POST", "files/mkdir", path, user, mode=_octal(mode)))
 
     async def move(self, path: str, to: str, *, user: str | None = None) -> FileInfo:
@@ -160,7 +160,7 @@ class AsyncFiles:
         return AsyncWatch(EventStream(self._session, call))
 
     async def _info(self, call: Call) -> FileInfo:
-        return _exact(await self._session.fetch(call, FileInfo))
+        return _with_raw_path(await self._session.fetch(call, FileInfo))
 
     async def _upload(
         self, call: Call, source: IO[bytes], on_progress: OnProgress | None
@@ -186,7 +186,7 @@ class AsyncFiles:
                 target.truncate()
             await self._session.drain(await self._session.open(call), store)
 
-        await self._session.outage().retry(attempt, lambda: can_restart or size_bytes == 0)
+        await self._session.retry_window().retry(attempt, lambda: can_restart or size_bytes == 0)
         return size_bytes
 
     def _call(self, method: str, route: str, path: str, user: str | None, **more: Any) -> Call:
@@ -215,7 +215,7 @@ class AsyncWatch:
         async with self:
             while (event := await self._events.next()).event != "ended":
                 if event.event == "started":
-                    # The connection was made anew, and what changed meanwhile is not known.
+                    # The stream has reconnected, so changes may have been missed.
                     yield FileChange("overflowed", "")
                 elif event.event == "change":
                     change = decode(event.data, FileChange)
@@ -244,8 +244,8 @@ async def send_stream(
             done_bytes = source.seek(start) - start
         return await session.send_once(replace(call, body=read_chunk))
 
-    # Sending the rest of a half-read pipe would store a wrong file and call it a success.
-    return await session.outage().retry(attempt, lambda: start is not None or untouched)
+    # A partly read pipe cannot be retried: the server would store only the rest, and succeed.
+    return await session.retry_window().retry(attempt, lambda: start is not None or untouched)
 
 
 def _raw(path: str) -> bytes:
@@ -259,7 +259,7 @@ def _from_raw(raw_path: str | None) -> str:
     return unquote_to_bytes(raw_path or "").decode(errors="surrogateescape")
 
 
-def _exact(info: FileInfo) -> FileInfo:
+def _with_raw_path(info: FileInfo) -> FileInfo:
     if info.raw_path:
         info.path = _from_raw(info.raw_path)
         info.name = info.path.rpartition("/")[2]

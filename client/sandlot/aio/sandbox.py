@@ -1,4 +1,4 @@
-"""A sandbox: its life, its commands and its files."""
+"""A sandbox: its lifecycle, its commands and its files."""
 
 import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 import msgspec
 
+from sandlot._http import paging
 from sandlot._http.call import (
     SANDBOXES,
     Call,
@@ -16,12 +17,12 @@ from sandlot._http.call import (
     with_json,
     with_null_timers,
 )
-from sandlot.aio import forking
+from sandlot.aio.awaitable_context import AwaitableContext
+from sandlot.aio.cleanup import clean_up_create, needs_cleanup
 from sandlot.aio.client import AsyncClient, reference_of
 from sandlot.aio.commands import AsyncCommand, AsyncOutputStream, OnText, start_call
-from sandlot.aio.entering import Entering
 from sandlot.aio.files import AsyncFiles
-from sandlot.aio.undoing import needs_undoing, undo_create
+from sandlot.aio.fork import run_fork
 from sandlot.errors import ConnectionFailedError, ForkFailedError, ProtocolError
 from sandlot.options import (
     CommandOptions,
@@ -34,8 +35,14 @@ from sandlot.options import (
     TimerOptions,
 )
 from sandlot.results import CommandResult
-from sandlot_shared import wire
-from sandlot_shared.wire import DEFAULT_TEMPLATE, CloudEvent, Operation, SandboxInfo, SnapshotInfo
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.wire import (
+    DEFAULT_TEMPLATE,
+    CloudEvent,
+    Operation,
+    SandboxInfo,
+    SnapshotInfo,
+)
 
 if TYPE_CHECKING:
     from sandlot.forwarding import Forwarding
@@ -63,14 +70,16 @@ class AsyncSandbox:
         on_progress: OnProgress | None = None,
         client: AsyncClient | None = None,
         **options: Unpack[CreateOptions],
-    ) -> Entering[Self]:
+    ) -> AwaitableContext[Self]:
         """Returns once the sandbox runs. If it fails or is canceled, no sandbox stays behind.
 
         With `wait=False` it returns at once, and `creation` is the operation to wait for.
         """
         check_options(options, CreateOptions.__optional_keys__)
         call = post(SANDBOXES, with_null_timers({"template": template, **options}))
-        return Entering(cls._create(client or AsyncClient.default(), call, wait, on_progress))
+        return AwaitableContext(
+            cls._create(client or AsyncClient.default(), call, wait, on_progress)
+        )
 
     @classmethod
     async def _create(
@@ -78,13 +87,13 @@ class AsyncSandbox:
     ) -> Self:
         session, operation = client._session, None
         try:
-            operation = await client._begin(call, wait, on_progress)
+            operation = await client._submit(call, wait, on_progress)
             if wait:
                 operation = await client.wait(operation, on_progress=on_progress)
-            return cls(operation.sandbox_id, client, operation)
+            return cls(operation.target_id, client, operation)
         except BaseException as error:
-            if needs_undoing(error, operation):
-                await session.transport.shield(undo_create(session, call, operation))
+            if needs_cleanup(error, operation):
+                await session.transport.shield(clean_up_create(session, call, operation))
             raise
 
     @classmethod
@@ -164,7 +173,7 @@ class AsyncSandbox:
         return await self.client.snapshot(snapshot_id)
 
     async def snapshots(self, *, limit: int | None = None) -> builtins.list[SnapshotInfo]:
-        """Those taken of this sandbox, checkpoints too, newest first."""
+        """This sandbox's snapshots, including checkpoints, newest first."""
         return await self.client.snapshots(sandbox_id=self.id, limit=limit)
 
     async def rollback(
@@ -192,7 +201,7 @@ class AsyncSandbox:
         """
         check_options(options, ForkOptions.__optional_keys__)
         call = post(f"{self._path}/fork", with_null_timers({"count": count, **options}))
-        children = await forking.fork(self.client, call, on_progress)
+        children = await run_fork(self.client, call, on_progress)
         running = [type(self)(child_id, self.client) for child_id in children.sandbox_ids]
         if children.errors:
             raise ForkFailedError(running, children.errors)
@@ -241,7 +250,7 @@ class AsyncSandbox:
         return AsyncCommand(self._session, self._path, command_id)
 
     async def commands(self) -> builtins.list[wire.CommandInfo]:
-        """Those that run, and those that have ended and are remembered, oldest first."""
+        """The running commands and the recently ended ones, oldest first."""
         call = Call("GET", f"{self._path}/commands", may_wake=True)
         return (await self._session.fetch(call, wire.Page[wire.CommandInfo])).items
 
@@ -249,13 +258,22 @@ class AsyncSandbox:
         return await self._session.fetch(Call("GET", f"{self._path}/metrics"), wire.Metrics)
 
     async def port(self, port: int) -> wire.PortInfo:
-        """Its URL, and whether it is public."""
+        """The port's URL, and whether it is public."""
         return await self._session.fetch(Call("GET", f"{self._path}/ports/{port:d}"), wire.PortInfo)
 
     async def link(self, port: int, *, ttl_s: float | None = None) -> wire.PortLink:
         """A URL through which anyone reaches a private port, for an hour by default."""
         call = post(f"{self._path}/ports/{port:d}/links", {"ttl_s": ttl_s})
         return await self._session.fetch(call, wire.PortLink)
+
+    async def links(self) -> builtins.list[wire.LinkInfo]:
+        """The links that work, newest first and without their URLs."""
+        call = Call("GET", f"{self._path}/links")
+        return await paging.first(self._session, None, call, wire.Page[wire.LinkInfo])
+
+    async def revoke_link(self, link_id: str) -> None:
+        """Refuses the link from now on, and ends its open connections."""
+        await self._session.send(Call("DELETE", path_of(f"{self._path}/links", link_id)))
 
     def forward(
         self,
@@ -265,8 +283,8 @@ class AsyncSandbox:
         address: str = "127.0.0.1",
         on_error: Callable[[str], object] | None = None,
     ) -> "Forwarding":
-        """Leads a local TCP port to the sandbox's, until the result is closed."""
-        # Imported here: WebSocket would slow the start of every program.
+        """Forwards a local TCP port to a port of the sandbox, until the result is closed."""
+        # Imported here, because the WebSocket library would slow the start of every program.
         from sandlot.forwarding import Forwarding
 
         path = f"{self._path}/ports/{port:d}/tcp"

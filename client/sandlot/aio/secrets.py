@@ -1,8 +1,9 @@
 """A tenant's secrets, which the egress gateway adds to requests. No call reads one back."""
 
+from sandlot._http import paging
 from sandlot._http.call import Call, path_of, with_json
 from sandlot._http.session import Session
-from sandlot_shared.wire import Page, SecretInfo
+from sandlot_shared.protocol.wire import Page, SecretInfo
 
 _SECRETS = "/v1/secrets"
 
@@ -17,7 +18,7 @@ class AsyncSecrets:
         return await self._session.fetch(call, SecretInfo)
 
     async def list(self) -> list[SecretInfo]:
-        return (await self._session.fetch(Call("GET", _SECRETS), Page[SecretInfo])).items
+        return await paging.first(self._session, None, Call("GET", _SECRETS), Page[SecretInfo])
 
     async def delete(self, name: str) -> None:
         await self._session.send(Call("DELETE", path_of(_SECRETS, name)))

@@ -11,13 +11,15 @@ from typing import IO, TYPE_CHECKING, Unpack
 
 from sandlot import _archives
 from sandlot._dockerignore import ignored_in
-from sandlot._http.call import SANDBOXES, Call, check_options, path_of, post, with_json
-from sandlot._local_files import LocalPath, read_typed_text
+from sandlot._http import paging
+from sandlot._http.call import OPERATIONS, Call, check_options, path_of, post, with_json
+from sandlot._local_files import LocalPath, read_text_file
+from sandlot.aio.cleanup import needs_cleanup
 from sandlot.aio.commands import OnText
 from sandlot.aio.files import send_stream
 from sandlot.errors import ConflictError, OperationFailedError, SandlotError
 from sandlot.options import BuildOptions, OnProgress
-from sandlot_shared.wire import Operation, Page, TemplateInfo
+from sandlot_shared.protocol.wire import Operation, Page, TemplateInfo
 
 if TYPE_CHECKING:
     from sandlot.aio.client import AsyncClient
@@ -45,7 +47,7 @@ class AsyncTemplates:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
-        canceled.
+        canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
         """
         check_options(options, BuildOptions.__optional_keys__)
         fields: dict[str, object] = dict(options)
@@ -54,7 +56,7 @@ class AsyncTemplates:
             if archive is not None:
                 upload, fields["upload"] = files.enter_context(open(archive, "rb")), "image"
             if context is not None:
-                text = options.get("dockerfile") or read_typed_text(
+                text = options.get("dockerfile") or read_text_file(
                     os.path.join(context, "Dockerfile")
                 )
                 fields["dockerfile"] = text
@@ -67,17 +69,12 @@ class AsyncTemplates:
                     await self._session.transport.offload(pack)
                     upload.seek(0)
             call = post(f"{path_of(_TEMPLATES, name)}/builds", fields)
-            operation = await self._session.fetch(call, Operation)
-            try:
-                result = await self._see_through(operation, upload, on_log, on_progress)
-            except BaseException as error:
-                if not (options.get("sandbox_id") or isinstance(error, OperationFailedError)):
-                    await self._session.transport.shield(self._cancel(operation))
-                raise
+            result = await self._run_build(call, upload, on_log, on_progress)
         return f"{name}:{(result.result or {})['version']}"
 
     async def list(self) -> builtins.list[TemplateInfo]:
-        return await self._client._first(None, Call("GET", _TEMPLATES), Page[TemplateInfo])
+        call = Call("GET", _TEMPLATES)
+        return await paging.first(self._client._session, None, call, Page[TemplateInfo])
 
     async def get(self, name: str) -> TemplateInfo:
         return await self._session.fetch(Call("GET", path_of(_TEMPLATES, name)), TemplateInfo)
@@ -93,45 +90,81 @@ class AsyncTemplates:
         return await self._session.fetch(call, TemplateInfo)
 
     async def delete(self, reference: str) -> None:
-        """With `name` every version, and with `name:tag` one. Their sandboxes carry on."""
+        """Deletes all versions (`name`) or one (`name:tag`). Their sandboxes keep running."""
         name, colon, tag = reference.partition(":")
-        # By id, since the tag goes to an earlier version, which a retry would delete too.
-        for version in (await self.get(name)).versions if colon else ():
-            if tag in version.tags:
+        # Delete by id. The tag falls back to an earlier version, which a retry would delete too.
+        versions = (await self.get(name)).versions if colon else []
+        is_id = any(each.id == tag for each in versions)  # As in the api, an id wins over a tag.
+        for version in versions:
+            if tag in version.tags and not is_id:
                 reference = f"{name}:{version.id}"
         await self._session.send(Call("DELETE", _path(reference)))
 
-    async def _see_through(
+    async def _run_build(
         self,
-        operation: Operation,
+        call: Call,
         upload: IO[bytes] | None,
         on_log: OnText | None,
         on_progress: OnProgress | None,
     ) -> Operation:
-        if upload:
-            call = Call("PUT", f"/v1/operations/{operation.id}/upload", may_wake=True)
-            # Then the build has ended, and its operation says why.
-            with suppress(ConflictError):
-                await send_stream(self._session, call, upload, on_progress)
-        if on_log:
-            events = self._client.events(follow=True, sandbox_id=operation.sandbox_id)
-            async with aclosing(events):
-                async for event in events:
-                    if event.type in _ENDS and event.operationid == operation.id:
-                        break
-                    if event.type == "activity.dropped":
-                        event.data["text"] = "\n[output came too fast, and some is left out]\n"
-                    if "text" in event.data and inspect.isawaitable(
-                        told := on_log(event.data["text"])
-                    ):
-                        await told
-        return await self._client.wait(operation)
+        build = None
+        try:
+            build = await self._session.fetch(call, Operation)
+            if upload or on_log:
+                await self._wait_for_turn(build, on_log)
+            if upload:
+                put = Call("PUT", f"{OPERATIONS}/{build.id}/upload", may_wake=True)
+                # A conflict means that the build has already ended, and its operation says why.
+                with suppress(ConflictError):
+                    await send_stream(self._session, put, upload, on_progress)
+            if on_log:
+                await self._follow_log(build, on_log)
+            return await self._client.wait(build)
+        except OperationFailedError:
+            raise
+        except BaseException as error:
+            if needs_cleanup(error, build):
+                await self._session.transport.shield(self._cancel(call, build))
+            raise
 
-    async def _cancel(self, operation: Operation) -> None:
+    async def _wait_for_turn(self, build: Operation, on_log: OnText | None) -> None:
+        """Waits out the template's earlier builds, which can take longer than an upload may."""
+        pending = await self._client.operations(
+            target_id=build.target_id, state=("queued", "running")
+        )
+        ids = [each.id for each in pending]
+        # The list is newest first.
+        if not (earlier := ids[ids.index(build.id) + 1 :] if build.id in ids else []):
+            return
+        if on_log:
+            which = "an earlier build" if len(earlier) == 1 else f"{len(earlier)} earlier builds"
+            await _log(on_log, f"Waiting for {which} of this template: {', '.join(earlier)}\n")
+        types = ("operation.started", *_ENDS)
+        events = self._client.events(follow=True, operation_id=build.id, type=types)
+        async with aclosing(events):
+            await anext(events)
+
+    async def _follow_log(self, build: Operation, on_log: OnText) -> None:
+        async with aclosing(self._client.events(follow=True, operation_id=build.id)) as events:
+            async for event in events:
+                if event.type in _ENDS:
+                    return
+                if event.type == "activity.dropped":
+                    await _log(on_log, "\n[output came too fast, and some is left out]\n")
+                elif event.type == "build.output":
+                    await _log(on_log, event.data["text"])
+
+    async def _cancel(self, call: Call, build: Operation | None) -> None:
+        # Ignore errors here, because the caller is about to get the original one.
         with suppress(SandlotError):
-            await self._session.send(
-                Call("DELETE", f"{SANDBOXES}/{operation.sandbox_id}"), brief=True
-            )
+            # If the answer was lost, repeat the call with its idempotency key to learn the id.
+            build = build or await self._session.fetch(call, Operation, brief=True)
+            await self._client._cancel(build, brief=True)
+
+
+async def _log(on_log: OnText, text: str) -> None:
+    if inspect.isawaitable(pending := on_log(text)):
+        await pending
 
 
 def _path(reference: str) -> str:

@@ -1,1 +1,1 @@
-"""The blocking classes: each method runs its asyncio twin over a transport that blocks."""
+"""The blocking classes. Each method runs its asyncio version over a transport that blocks."""

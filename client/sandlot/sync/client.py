@@ -8,12 +8,13 @@ from typing import Self, Unpack
 from sandlot._http.transport import BlockingTransport
 from sandlot.aio.client import DEFAULT_RETRY_S, AsyncClient
 from sandlot.connection import Connection, find_connection
-from sandlot.options import EventFilter, OnProgress, SandboxFilter
-from sandlot.sync.driving import drive, drive_each
+from sandlot.options import EventFilter, OnProgress, OperationFilter, SandboxFilter
+from sandlot.sync.keys import Keys
+from sandlot.sync.run_sync import iterate_sync, run_sync
 from sandlot.sync.secrets import Secrets
 from sandlot.sync.templates import Templates
 from sandlot.sync.webhooks import Webhooks
-from sandlot_shared.wire import (
+from sandlot_shared.protocol.wire import (
     CloudEvent,
     Operation,
     Page,
@@ -24,7 +25,7 @@ from sandlot_shared.wire import (
 )
 
 
-class _BlockingTwin(AsyncClient):
+class _BlockingClient(AsyncClient):
     _transport = BlockingTransport
 
 
@@ -41,90 +42,109 @@ class Client:
         *,
         retry_s: float = DEFAULT_RETRY_S,
     ) -> None:
-        self._twin = _BlockingTwin(url, api_key, retry_s=retry_s)
-        self.secrets = Secrets(self._twin.secrets)
-        self.templates = Templates(self._twin.templates)
-        self.webhooks = Webhooks(self._twin.webhooks)
+        self._aio = _BlockingClient(url, api_key, retry_s=retry_s)
+        self.secrets = Secrets(self._aio.secrets)
+        self.templates = Templates(self._aio.templates)
+        self.keys = Keys(self._aio.keys)
+        self.webhooks = Webhooks(self._aio.webhooks)
 
     @staticmethod
     def default() -> "Client":
-        """The client of calls that name none. It is shared, so that connections are reused."""
+        """The client for calls that are given none. It is shared, so connections are reused."""
         return _shared_client(find_connection())
 
     @property
     def url(self) -> str:
-        return self._twin.url
+        return self._aio.url
 
     def sandboxes(
         self, *, limit: int | None = None, **filters: Unpack[SandboxFilter]
     ) -> list[SandboxInfo]:
         """Every match, or the first `limit`, newest first."""
-        return drive(self._twin.sandboxes(limit=limit, **filters))
+        return run_sync(self._aio.sandboxes(limit=limit, **filters))
 
     def delete_sandboxes(
         self, *, metadata: Mapping[str, str], wait: bool = True
     ) -> list[Operation]:
         """Deletes every sandbox that has all of this metadata, queued ones too."""
-        return drive(self._twin.delete_sandboxes(metadata=metadata, wait=wait))
+        return run_sync(self._aio.delete_sandboxes(metadata=metadata, wait=wait))
 
     def snapshots(
         self, *, sandbox_id: str | None = None, name: str | None = None, limit: int | None = None
     ) -> list[SnapshotInfo]:
         """Every match, or the first `limit`, newest first."""
-        return drive(self._twin.snapshots(sandbox_id=sandbox_id, name=name, limit=limit))
+        return run_sync(self._aio.snapshots(sandbox_id=sandbox_id, name=name, limit=limit))
 
     def snapshot(self, reference: str) -> SnapshotInfo:
         """By id, by name, or by a unique prefix of an id."""
-        return drive(self._twin.snapshot(reference))
+        return run_sync(self._aio.snapshot(reference))
 
     def delete_snapshot(self, snapshot: SnapshotInfo | str, *, wait: bool = True) -> Operation:
         """Sandboxes that were made from it are not affected."""
-        return drive(self._twin.delete_snapshot(snapshot, wait=wait))
+        return run_sync(self._aio.delete_snapshot(snapshot, wait=wait))
 
     def copy_snapshot(
         self, snapshot: SnapshotInfo | str, region: str, *, name: str | None = None
     ) -> SnapshotInfo:
-        """The copy is that region's, and so are the sandboxes that are made from it."""
-        return drive(self._twin.copy_snapshot(snapshot, region, name=name))
+        """Copies a snapshot to another region. Sandboxes made from the copy run there."""
+        return run_sync(self._aio.copy_snapshot(snapshot, region, name=name))
 
     def regions(self) -> list[RegionInfo]:
-        return drive(self._twin.regions())
+        return run_sync(self._aio.regions())
 
-    def operations(self, *, kind: str | None = None, limit: int | None = None) -> list[Operation]:
+    def operations(
+        self, *, limit: int | None = None, **filters: Unpack[OperationFilter]
+    ) -> list[Operation]:
         """Every match, or the first `limit`, newest first."""
-        return drive(self._twin.operations(kind=kind, limit=limit))
+        return run_sync(self._aio.operations(limit=limit, **filters))
 
     def operation(self, operation_id: str, *, wait_s: float = 0) -> Operation:
         """The operation once it has ended, in whatever way, or as it is after `wait_s`."""
-        return drive(self._twin.operation(operation_id, wait_s=wait_s))
+        return run_sync(self._aio.operation(operation_id, wait_s=wait_s))
 
     def wait(
         self, operation: Operation | str, *, on_progress: OnProgress | None = None
     ) -> Operation:
-        """Waits for the end, and raises `OperationFailedError` unless that is a success."""
-        return drive(self._twin.wait(operation, on_progress=on_progress))
+        """Waits for the operation to end, and raises `OperationFailedError` unless it succeeded."""
+        return run_sync(self._aio.wait(operation, on_progress=on_progress))
+
+    def cancel(self, operation: Operation | str) -> Operation:
+        """Cancels a queued operation or a running build, and returns it. It is safe to repeat.
+
+        Any other operation raises `ConflictError`. Canceling a create deletes its sandbox.
+        """
+        return run_sync(self._aio.cancel(operation))
 
     def event_page(
         self, *, limit: int | None = None, **filters: Unpack[EventFilter]
     ) -> Page[CloudEvent]:
-        return drive(self._twin.event_page(limit=limit, **filters))
+        return run_sync(self._aio.event_page(limit=limit, **filters))
 
     def events(
         self, *, follow: bool = False, **filters: Unpack[EventFilter]
     ) -> Generator[CloudEvent, None, None]:
         """The history, oldest first. With `follow` it goes on with live events and never ends."""
-        return drive_each(self._twin.events(follow=follow, **filters))
+        return iterate_sync(self._aio.events(follow=follow, **filters))
 
     def event_cursor(self) -> str:
         """The end of the history so far, from which to follow only what is new."""
-        return drive(self._twin.event_cursor())
+        return run_sync(self._aio.event_cursor())
 
-    def usage(self, since: date | str | None = None, until: date | str | None = None) -> Usage:
-        """By default, this month's so far. A time without a zone is in UTC."""
-        return drive(self._twin.usage(since, until))
+    def usage(
+        self,
+        since: date | str | None = None,
+        until: date | str | None = None,
+        *,
+        by: str | None = None,
+    ) -> Usage:
+        """What the tenant has used, by default this month. A time without a zone is in UTC.
+
+        With `by`, which is "sandbox" or "metadata.KEY", the answer also has all the `parts`.
+        """
+        return run_sync(self._aio.usage(since, until, by=by))
 
     def close(self) -> None:
-        drive(self._twin.close())
+        run_sync(self._aio.close())
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""A sandbox: its life, its commands and its files."""
+"""A sandbox: its lifecycle, its commands and its files."""
 
 import builtins
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -20,12 +20,13 @@ from sandlot.options import (
 from sandlot.results import CommandResult
 from sandlot.sync.client import Client
 from sandlot.sync.commands import Command, OutputStream
-from sandlot.sync.driving import drive, drive_each
 from sandlot.sync.files import Files
-from sandlot_shared.wire import (
+from sandlot.sync.run_sync import iterate_sync, run_sync
+from sandlot_shared.protocol.wire import (
     DEFAULT_TEMPLATE,
     CloudEvent,
     CommandInfo,
+    LinkInfo,
     Metrics,
     Operation,
     PortInfo,
@@ -46,8 +47,8 @@ class Sandbox:
         self.id = sandbox_id
         self.client = client
         self.creation = creation
-        self._twin = AsyncSandbox(sandbox_id, client._twin, creation)
-        self.files = Files(self._twin.files)
+        self._aio = AsyncSandbox(sandbox_id, client._aio, creation)
+        self.files = Files(self._aio.files)
 
     @classmethod
     def create(
@@ -64,9 +65,9 @@ class Sandbox:
         With `wait=False` it returns at once, and `creation` is the operation to wait for.
         """
         client = client or Client.default()
-        made = drive(
+        made = run_sync(
             AsyncSandbox.create(
-                template, wait=wait, on_progress=on_progress, client=client._twin, **options
+                template, wait=wait, on_progress=on_progress, client=client._aio, **options
             )
         )
         return cls(made.id, client, made.creation)
@@ -75,7 +76,7 @@ class Sandbox:
     def get(cls, reference: str, *, client: Client | None = None) -> Self:
         """By id, by the name of a live sandbox, or by a unique prefix of an id."""
         client = client or Client.default()
-        return cls(drive(AsyncSandbox.get(reference, client=client._twin)).id, client)
+        return cls(run_sync(AsyncSandbox.get(reference, client=client._aio)).id, client)
 
     @staticmethod
     def list(
@@ -90,11 +91,11 @@ class Sandbox:
     @property
     def source(self) -> Source | None:
         """Where the VM came from. Known only to the object that waited for the create."""
-        return self._twin.source
+        return self._aio.source
 
     def info(self, *, as_of: str | None = None) -> SandboxInfo:
         """With `as_of`, as it was after the event of this id or cursor."""
-        return drive(self._twin.info(as_of=as_of))
+        return run_sync(self._aio.info(as_of=as_of))
 
     def update(
         self,
@@ -104,24 +105,24 @@ class Sandbox:
         **timers: Unpack[TimerOptions],
     ) -> SandboxInfo:
         """Changes only what is named. `metadata` replaces all, and `timeout_s` counts from now."""
-        return drive(self._twin.update(metadata=metadata, public_ports=public_ports, **timers))
+        return run_sync(self._aio.update(metadata=metadata, public_ports=public_ports, **timers))
 
     def set_network(self, policy: Network, *, wait: bool = True) -> Operation:
         """Replaces the whole policy, and closes the connections that the new one denies."""
-        return drive(self._twin.set_network(policy, wait=wait))
+        return run_sync(self._aio.set_network(policy, wait=wait))
 
     def pause(self, *, wait: bool = True) -> Operation:
-        return drive(self._twin.pause(wait=wait))
+        return run_sync(self._aio.pause(wait=wait))
 
     def suspend(self, *, wait: bool = True, on_progress: OnProgress | None = None) -> Operation:
         """Stores memory and disk, and frees the VM."""
-        return drive(self._twin.suspend(wait=wait, on_progress=on_progress))
+        return run_sync(self._aio.suspend(wait=wait, on_progress=on_progress))
 
     def wake(
         self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
     ) -> Operation:
         """With `memory=False` it boots from its disk alone, which also revives a failed sandbox."""
-        return drive(self._twin.wake(memory=memory, wait=wait, on_progress=on_progress))
+        return run_sync(self._aio.wake(memory=memory, wait=wait, on_progress=on_progress))
 
     def snapshot(
         self,
@@ -131,11 +132,11 @@ class Sandbox:
         on_progress: OnProgress | None = None,
     ) -> SnapshotInfo:
         """Stores memory and disk, and leaves the sandbox in the state it is in."""
-        return drive(self._twin.snapshot(name, ttl_s=ttl_s, on_progress=on_progress))
+        return run_sync(self._aio.snapshot(name, ttl_s=ttl_s, on_progress=on_progress))
 
     def snapshots(self, *, limit: int | None = None) -> builtins.list[SnapshotInfo]:
-        """Those taken of this sandbox, checkpoints too, newest first."""
-        return drive(self._twin.snapshots(limit=limit))
+        """This sandbox's snapshots, including checkpoints, newest first."""
+        return run_sync(self._aio.snapshots(limit=limit))
 
     def rollback(
         self,
@@ -146,8 +147,8 @@ class Sandbox:
         on_progress: OnProgress | None = None,
     ) -> Operation:
         """Discards its present state, and leaves it running as it was in the snapshot."""
-        return drive(
-            self._twin.rollback(snapshot, memory=memory, wait=wait, on_progress=on_progress)
+        return run_sync(
+            self._aio.rollback(snapshot, memory=memory, wait=wait, on_progress=on_progress)
         )
 
     def fork(
@@ -162,14 +163,14 @@ class Sandbox:
         If some fail, `ForkFailedError` has the rest. An interrupted fork deletes its children.
         """
         try:
-            children = drive(self._twin.fork(count, on_progress=on_progress, **options))
+            children = run_sync(self._aio.fork(count, on_progress=on_progress, **options))
         except ForkFailedError as error:
             error.sandboxes = [type(self)(each, self.client) for each in error.sandbox_ids]
             raise
         return [type(self)(child.id, self.client) for child in children]
 
     def delete(self, *, wait: bool = True) -> Operation:
-        return drive(self._twin.delete(wait=wait))
+        return run_sync(self._aio.delete(wait=wait))
 
     def run(
         self,
@@ -184,42 +185,48 @@ class Sandbox:
 
         If the wait is interrupted or a callback raises, the command is killed.
         """
-        return drive(
-            self._twin.run(
-                command, on_stdout=on_stdout, on_stderr=on_stderr, check=check, **options
-            )
+        return run_sync(
+            self._aio.run(command, on_stdout=on_stdout, on_stderr=on_stderr, check=check, **options)
         )
 
     def stream(
         self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
     ) -> OutputStream:
         """Like `run`, but gives the output piece by piece and keeps none of it."""
-        return OutputStream(self._twin.stream(command, **options))
+        return OutputStream(self._aio.stream(command, **options))
 
     def start(
         self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
     ) -> Command:
         """Starts a command in the background. With `pty` and no command, the login shell."""
-        return Command(drive(self._twin.start(command, **options)))
+        return Command(run_sync(self._aio.start(command, **options)))
 
     def command(self, command_id: str) -> Command:
         """A command that was started earlier, perhaps by another program."""
-        return Command(self._twin.command(command_id))
+        return Command(self._aio.command(command_id))
 
     def commands(self) -> builtins.list[CommandInfo]:
-        """Those that run, and those that have ended and are remembered, oldest first."""
-        return drive(self._twin.commands())
+        """The running commands and the recently ended ones, oldest first."""
+        return run_sync(self._aio.commands())
 
     def metrics(self) -> Metrics:
-        return drive(self._twin.metrics())
+        return run_sync(self._aio.metrics())
 
     def port(self, port: int) -> PortInfo:
-        """Its URL, and whether it is public."""
-        return drive(self._twin.port(port))
+        """The port's URL, and whether it is public."""
+        return run_sync(self._aio.port(port))
 
     def link(self, port: int, *, ttl_s: float | None = None) -> PortLink:
         """A URL through which anyone reaches a private port, for an hour by default."""
-        return drive(self._twin.link(port, ttl_s=ttl_s))
+        return run_sync(self._aio.link(port, ttl_s=ttl_s))
+
+    def links(self) -> builtins.list[LinkInfo]:
+        """The links that work, newest first and without their URLs."""
+        return run_sync(self._aio.links())
+
+    def revoke_link(self, link_id: str) -> None:
+        """Refuses the link from now on, and ends its open connections."""
+        run_sync(self._aio.revoke_link(link_id))
 
     def forward(
         self,
@@ -229,13 +236,13 @@ class Sandbox:
         address: str = "127.0.0.1",
         on_error: Callable[[str], object] | None = None,
     ) -> "Forwarding":
-        """Leads a local TCP port to the sandbox's, until the result is closed."""
-        return self._twin.forward(port, local_port, address=address, on_error=on_error)
+        """Forwards a local TCP port to a port of the sandbox, until the result is closed."""
+        return self._aio.forward(port, local_port, address=address, on_error=on_error)
 
     def events(
         self, *, follow: bool = False, **filters: Unpack[SandboxEventFilter]
     ) -> Generator[CloudEvent, None, None]:
-        return drive_each(self._twin.events(follow=follow, **filters))
+        return iterate_sync(self._aio.events(follow=follow, **filters))
 
     def __enter__(self) -> Self:
         return self

@@ -7,13 +7,13 @@ from sandlot._local_files import LocalPath
 from sandlot.aio.commands import OnText
 from sandlot.aio.templates import AsyncTemplates
 from sandlot.options import BuildOptions, OnProgress
-from sandlot.sync.driving import drive
-from sandlot_shared.wire import TemplateInfo
+from sandlot.sync.run_sync import run_sync
+from sandlot_shared.protocol.wire import TemplateInfo
 
 
 class Templates:
-    def __init__(self, twin: AsyncTemplates) -> None:
-        self._twin = twin
+    def __init__(self, aio: AsyncTemplates) -> None:
+        self._aio = aio
 
     def build(
         self,
@@ -28,28 +28,28 @@ class Templates:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
-        canceled.
+        canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
         """
-        return drive(
-            self._twin.build(
+        return run_sync(
+            self._aio.build(
                 name, context, archive=archive, on_log=on_log, on_progress=on_progress, **options
             )
         )
 
     def list(self) -> builtins.list[TemplateInfo]:
-        return drive(self._twin.list())
+        return run_sync(self._aio.list())
 
     def get(self, name: str) -> TemplateInfo:
-        return drive(self._twin.get(name))
+        return run_sync(self._aio.get(name))
 
     def tag(self, reference: str, tag: str) -> TemplateInfo:
         """Moves the tag to the version that `name`, `name:tag` or `name:version` means."""
-        return drive(self._twin.tag(reference, tag))
+        return run_sync(self._aio.tag(reference, tag))
 
     def set_pool(self, name: str, size: int) -> TemplateInfo:
         """How many clones of the latest version each worker keeps ready."""
-        return drive(self._twin.set_pool(name, size))
+        return run_sync(self._aio.set_pool(name, size))
 
     def delete(self, reference: str) -> None:
-        """With `name` every version, and with `name:tag` one. Their sandboxes carry on."""
-        drive(self._twin.delete(reference))
+        """Deletes all versions (`name`) or one (`name:tag`). Their sandboxes keep running."""
+        run_sync(self._aio.delete(reference))

@@ -7,8 +7,7 @@ locals {
     }
     worker = { service = "pods.eks", policies = [] }
   }
-  # The kubelet holds a node's shutdown back for this long.
-  drain_seconds = 600
+  host_path = "/var/lib/sandlot-k8s"
 }
 
 resource "aws_iam_role" "this" {
@@ -72,7 +71,12 @@ resource "aws_launch_template" "node" {
       encrypted   = true
     }
   }
-  user_data = base64encode(templatefile("${path.module}/user-data.mime", { seconds = local.drain_seconds }))
+  user_data = base64encode(templatefile("${path.module}/user-data.mime", {
+    seconds       = local.drain_seconds
+    hook          = local.hook_name
+    worker_folder = "${local.host_path}/data/worker"
+    script        = filebase64("${path.module}/drain-on-termination")
+  }))
 }
 
 resource "aws_eks_node_group" "this" {

@@ -43,6 +43,7 @@ resource "helm_release" "this" {
       SANDLOT_COLLECT_AFTER_S = (aws_db_instance.this.backup_retention_period + 1) * 86400
     }
     worker = {
+      hostPath     = local.host_path
       localDisks   = "/dev/disk/by-id/nvme-Amazon_EC2_NVMe_Instance_Storage_*"
       drainSeconds = local.drain_seconds
     }

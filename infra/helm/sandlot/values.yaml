@@ -59,9 +59,13 @@ worker:
   resources: {requests: {cpu: "1", memory: 1Gi}}
 
 nats:
-  image: nats:2.10-alpine
+  image: nats:2.15-alpine
   # 1 or 3.
   replicas: 3
+  # For clients and between the servers, with a private CA: `ca.pem` of the secret RELEASE-nats.
+  tls: true
+  # More names or addresses for the certificate, beside those inside the cluster.
+  names: []
   resources: {requests: {cpu: 100m, memory: 256Mi}}
 
 regions:
@@ -72,8 +76,9 @@ regions:
   # The store of each region from which snapshots may be copied.
   stores: {}
   # One region is the hub, and the others' NATS connect to this service of its own.
-  hub: {enabled: false, type: LoadBalancer, annotations: {}, sourceRanges: []}
-  # In the others: nats://HOST:7422, and a copy of the hub's secret RELEASE-leaf.
+  # With `tls`, put the service's host name into nats.names.
+  hub: {enabled: false, tls: false, type: LoadBalancer, annotations: {}, sourceRanges: []}
+  # In the others: nats://HOST:7422 or tls://HOST:7422, and a copy of the hub's secret RELEASE-leaf.
   hubUrl: ""
   hubSecret: ""
 

@@ -1,113 +1,99 @@
 """The api's process."""
 
 import asyncio
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import structlog
-import uvicorn
 
-from sandlot_api.app import create_app
-from sandlot_api.caller import Backend
-from sandlot_api.e2b.edge import Edge
-from sandlot_api.fleet import Fleet
-from sandlot_api.notices import Notices
-from sandlot_api.ports.front import Front
+from sandlot_api.e2b.dispatch import E2bDispatcher
+from sandlot_api.http import server, tls
+from sandlot_api.http.app import create_app
+from sandlot_api.http.caller import Backend
+from sandlot_api.http.key_watcher import KeyWatcher
+from sandlot_api.ports.proxy import PortProxy
 from sandlot_api.regions import copying, remote
-from sandlot_api.regions.directory import Directory
 from sandlot_api.regions.forwarding import Forwarder
+from sandlot_api.regions.key_sync import KeySync
 from sandlot_api.regions.peers import Peers
-from sandlot_shared import keys, webhooks, wire
+from sandlot_api.usecases.event_waiters import EventWaiters
+from sandlot_api.usecases.worker_cache import WorkerCache
 from sandlot_shared.bus.connection import Bus
+from sandlot_shared.bus.events import EventPublisher
 from sandlot_shared.bus.subjects import API
-from sandlot_shared.service import listen_on, run_service
-from sandlot_shared.settings import ApiSettings
-from sandlot_shared.store import open_store
+from sandlot_shared.protocol import webhooks
+from sandlot_shared.runtime import keys
+from sandlot_shared.runtime.activity_buffer import ActivityBuffer
+from sandlot_shared.runtime.retries import retry_forever
+from sandlot_shared.runtime.service import listen_on, run_service
+from sandlot_shared.runtime.settings import ApiSettings
+from sandlot_shared.store import OUTAGES, open_store
+from sandlot_shared.store.config import rekeying
+from sandlot_shared.store.config.operator_keys import register_first
+from sandlot_shared.store.log import activity
 
 log = structlog.get_logger()
 
-# Longer than clients keep an idle connection, so that the server is never the one to close it.
-_KEEP_ALIVE_S = 330
-# Streams never end by themselves, and their clients resume.
-_SHUTDOWN_S = 1
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """`run_service` handles them."""
-        yield
+_FLUSH_S = 2
 
 
 async def serve(settings: ApiSettings) -> None:
     key = keys.read_key(settings.encryption_key_file)
-    store = await open_store(settings.database_url, settings.region, patience_s=None)
+    files = settings.tls_cert_file, settings.tls_key_file
+    certificate = tls.Certificate(*files) if any(files) else None
     bus = Bus(settings, API)
+    store = await open_store(
+        settings.database_url, settings.region, patience_s=None, publisher=EventPublisher(bus)
+    )
+    await rekeying.require_key(store, key, settings.encryption_key_file)
+    await retry_forever("registering the operator's key", partial(register_first, store, key))
+    store.pool.fails_fast = True
+    store.queue_limit = settings.tenant_queue_limit
     await bus.connect()
-    store.after_append.append(bus.announce_append)
-    notices = Notices()
-    await notices.listen(bus)
+    event_waiters = EventWaiters()
+    await event_waiters.listen(bus)
+    transfers = ActivityBuffer(partial(activity.append_from_api, store))
     try:
         backend = Backend(
             store,
             bus,
-            notices,
-            Fleet(store),
+            event_waiters,
+            WorkerCache(store),
+            KeyWatcher(store),
             key,
             settings.ports_domain,
             Peers(settings, bus),
-            webhooks.opened_ranges(settings),
+            webhooks.allowed_private_ranges(settings),
+            settings.checkpoint_every_s,
+            transfers,
         )
-        app, directory = create_app(backend), Directory(store, backend.peers)
-        remote.serve(backend.peers, app)
+        app, key_sync = create_app(backend), KeySync(store, backend.peers)
+        remote.serve(backend.peers, server.tracked(app))
         copying.serve(backend)
         await backend.peers.listen()
-        edge = Edge(Front(Forwarder(app, backend), backend), backend)
+        dispatcher = E2bDispatcher(PortProxy(Forwarder(app, backend), backend), backend)
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(directory.run())
-            await _serve_http(
-                _as_https(edge) if settings.behind_tls else edge,
-                listen_on(settings.listen, "SANDLOT_LISTEN"),
+            tasks.create_task(key_sync.run())
+            tasks.create_task(transfers.run())
+            tasks.create_task(backend.key_watcher.run())
+            listener = listen_on(settings.listen, "SANDLOT_LISTEN")
+            log.info("listening", address=listener.getsockname())
+            await server.serve(
+                _as_https(dispatcher) if settings.behind_tls else dispatcher, listener, certificate
             )
     finally:
+        with suppress(*OUTAGES):
+            await asyncio.wait_for(transfers.flush(), _FLUSH_S)
         await bus.close()
         store.pool.terminate()
 
 
-def _as_https(app: Edge) -> Any:
+def _as_https(app: E2bDispatcher) -> Any:
     async def secured(scope: Any, receive: Any, send: Any) -> None:
         await app(scope | {"scheme": "https" if scope["type"] == "http" else "wss"}, receive, send)
 
     return secured
-
-
-async def _serve_http(app: Any, listener: socket.socket) -> None:
-    server = _Server(
-        uvicorn.Config(
-            app,
-            http="httptools",
-            ws="websockets-sansio",
-            ws_max_size=wire.MAX_WEBSOCKET_MESSAGE_BYTES,
-            ws_per_message_deflate=False,
-            # Either side may rightly stop reading for long, and a pong would wait behind that.
-            ws_ping_timeout=None,
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_SHUTDOWN_S,
-        )
-    )
-    log.info("listening", address=listener.getsockname())
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        await asyncio.shield(serving)
-    finally:
-        server.should_exit = True
-        await serving
 
 
 def main() -> None:

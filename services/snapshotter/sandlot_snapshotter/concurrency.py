@@ -1,6 +1,7 @@
 """How jobs share threads, memory and each other's work."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -9,18 +10,20 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+# Scale with the CPUs: a large host has many sandboxes to store at shutdown, and little time.
+SCALE = min(max(len(os.sched_getaffinity(0)) // 8, 1), 8)
 CHUNKS_PER_JOB = 4
-_CHUNKS_AT_ONCE = 8
+_CHUNKS_AT_ONCE = 8 * SCALE
 _SMALL_JOB_BYTES = 256 * 2**20
-_SMALL_JOBS_AT_ONCE = 4
-_LARGE_JOBS_AT_ONCE = 2
+_SMALL_JOBS_AT_ONCE = 4 * SCALE
+_LARGE_JOBS_AT_ONCE = 2 * SCALE
 
-# Few, since the allocator keeps an arena for each thread.
-_threads = ThreadPoolExecutor(6, "blocking")
+# Few threads, because malloc keeps an arena for each.
+_threads = ThreadPoolExecutor(6 * SCALE, "blocking")
 
 
 class Limits:
-    """Memory follows from these, and not from the number of jobs or their size."""
+    """Bounds the snapshotter's memory, however many jobs there are and however large."""
 
     def __init__(self) -> None:
         self.chunks = asyncio.Semaphore(_CHUNKS_AT_ONCE)
@@ -28,13 +31,16 @@ class Limits:
         self._small = asyncio.Semaphore(_SMALL_JOBS_AT_ONCE)
         self._large = asyncio.Semaphore(_LARGE_JOBS_AT_ONCE)
 
-    def lane(self, size_bytes: int) -> asyncio.Semaphore:
-        """Held while a layer's extents are in memory, and never while waiting for another layer."""
+    def job_slot(self, size_bytes: int) -> asyncio.Semaphore:
+        """Hold this while a layer's extents are in memory.
+
+        Never hold it while waiting for another layer, which could deadlock.
+        """
         return self._small if size_bytes <= _SMALL_JOB_BYTES else self._large
 
 
-async def blocking(function: Callable[..., T], *arguments: Any) -> T:
-    """Outlasts a cancellation, so that no caller closes a descriptor under a running thread."""
+async def run_in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Waits for the thread even if canceled, so no caller closes a descriptor in use."""
     future = asyncio.get_running_loop().run_in_executor(_threads, function, *arguments)
     try:
         return await asyncio.shield(future)
@@ -45,7 +51,7 @@ async def blocking(function: Callable[..., T], *arguments: Any) -> T:
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Raises its first error by itself, and not in a group."""
+    """A task group that raises its first error directly instead of an `ExceptionGroup`."""
     try:
         async with asyncio.TaskGroup() as tasks:
             yield tasks
@@ -66,12 +72,12 @@ async def for_each(items: Iterable[T], step: Callable[[T], Awaitable[None]]) -> 
 
 
 @dataclass
-class Meter:
-    """A job's progress, with that of the work that it waits for."""
+class ProgressMeter:
+    """A job's progress, including that of the work that it waits for."""
 
     done_bytes: int = 0
     total_bytes: int = 0
-    parts: list["Meter"] = field(default_factory=list)
+    parts: list["ProgressMeter"] = field(default_factory=list)
 
     def read(self) -> tuple[int, int]:
         readings = [(self.done_bytes, self.total_bytes), *(part.read() for part in self.parts)]
@@ -81,22 +87,25 @@ class Meter:
 @dataclass
 class _Flight(Generic[T]):
     task: asyncio.Task[T]
-    meter: Meter
+    meter: ProgressMeter
     waiters: int = 0
 
 
-class SharedWork(Generic[T]):
+class SingleFlight(Generic[T]):
     """Callers with the same key share one run, which lasts for as long as any of them waits."""
 
     def __init__(self) -> None:
         self._flights: dict[Hashable, _Flight[T]] = {}
 
     async def join(
-        self, key: Hashable, meter: Meter, work: Callable[[Meter], Coroutine[Any, Any, T]]
+        self,
+        key: Hashable,
+        meter: ProgressMeter,
+        work: Callable[[ProgressMeter], Coroutine[Any, Any, T]],
     ) -> T:
         flight = self._flights.get(key)
         if flight is None or flight.task.done():
-            own = Meter()
+            own = ProgressMeter()
             flight = self._flights[key] = _Flight(asyncio.create_task(work(own)), own)
         meter.parts.append(flight.meter)
         flight.waiters += 1

@@ -1,4 +1,4 @@
-"""Builds a layer beside the shelf and renames it into place. All of it blocks."""
+"""Builds a layer beside the layer cache and renames it into place. All of it blocks."""
 
 import ctypes
 import errno
@@ -10,37 +10,38 @@ from pathlib import Path
 
 import msgspec
 
-from sandlot_shared.files import publish_folder, reflink, sync_path
-from sandlot_shared.layers import DESCRIPTION_FILE, STORED_MARK, Description, Shelf
+from sandlot_shared.protocol.layers import DESCRIPTION_FILE, STORED_MARK, Description, LayerCache
+from sandlot_shared.runtime.disk_space import require_room
+from sandlot_shared.runtime.files import publish_folder, reflink, sync_path
 from sandlot_snapshotter.extents import ZEROS, Extents, Ranges
 from sandlot_snapshotter.manifest import Manifest, StoredFile
 
-_MAKER = "snapshotter-"
+_DRAFT_PREFIX = "snapshotter-"
 # Tells this process's drafts from those that a crash left.
-_OURS = f"{_MAKER}{secrets.token_hex(4)}-"
+_PROCESS_PREFIX = f"{_DRAFT_PREFIX}{secrets.token_hex(4)}-"
 _PUNCH_HOLE_KEEPING_SIZE = 3
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def clear_leftovers(shelf: Shelf) -> None:
-    for path in shelf.drafts.glob(f"{_MAKER}*"):
-        if not path.name.startswith(_OURS):
+def clear_leftovers(layer_cache: LayerCache) -> None:
+    for path in layer_cache.drafts.glob(f"{_DRAFT_PREFIX}*"):
+        if not path.name.startswith(_PROCESS_PREFIX):
             shutil.rmtree(path, ignore_errors=True)
 
 
 class Draft:
-    def __init__(self, shelf: Shelf, manifest: Manifest, public: bool) -> None:
-        self._shelf = shelf
+    def __init__(self, layer_cache: LayerCache, manifest: Manifest, public: bool) -> None:
+        self._layer_cache = layer_cache
         self._manifest = manifest
         self._public = public
-        self._folder = shelf.drafts / f"{_OURS}{secrets.token_hex(8)}"
+        self._folder = layer_cache.drafts / f"{_PROCESS_PREFIX}{secrets.token_hex(8)}"
         self._descriptors: dict[str, int] = {}
         self._changed: dict[str, Ranges] = {}
 
     def begin(self, name: str) -> dict[int, Extents]:
-        """Makes the file but for its chunks, and returns the extents that each has to fill.
+        """Creates the file without its chunks' data, and returns the extents that each chunk fills.
 
         Raises `FileNotFoundError` if the base has been evicted.
         """
@@ -49,14 +50,14 @@ class Draft:
         extents = Extents.from_bytes(file.extents)
         if file.base_length:
             self._changed[name] = Ranges(extent[:2] for extent in extents)
-        present = self._shelf.folder(self._manifest.id) / name
+        present = self._layer_cache.folder(self._manifest.id) / name
         if present.exists():
-            # A machine that was booted from this disk goes on sharing its blocks with the layer.
+            # Reuse the cached file, so that a VM booted from it keeps sharing its blocks.
             reflink(present, path)
             self._note_cut(name, file, file.length)
             return {}
         if file.base_length and self._manifest.base:
-            reflink(self._shelf.folder(self._manifest.base) / name, path)
+            reflink(self._layer_cache.folder(self._manifest.base) / name, path)
         self._descriptors[name] = fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._note_cut(name, file, os.fstat(fd).st_size)
         os.ftruncate(fd, file.base_length)
@@ -71,6 +72,8 @@ class Draft:
         return by_chunk
 
     def fill(self, name: str, extents: Extents, content: bytes) -> None:
+        # Check the disk under the volume too, since the volume may be a sparse image on it.
+        require_room(len(content), self._folder, self._layer_cache.root.parent.parent)
         for offset, length, _, start in extents:
             rest = memoryview(content)[start : start + length]
             while rest:
@@ -78,7 +81,7 @@ class Draft:
                 rest, offset = rest[written:], offset + written
 
     def publish(self, names: Iterable[str]) -> None:
-        manifest, final = self._manifest, self._shelf.folder(self._manifest.id)
+        manifest, final = self._manifest, self._layer_cache.folder(self._manifest.id)
         self._close()
         description = Description(
             id=manifest.id,
@@ -116,7 +119,7 @@ class Draft:
 
 
 def _exchange(one: Path, other: Path) -> None:
-    """In one step, so that the worker never finds the layer missing."""
+    """Swaps two folders atomically, so that the worker never finds the layer missing."""
     _check(_libc.renameat2(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE))
 
 

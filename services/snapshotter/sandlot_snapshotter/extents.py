@@ -4,20 +4,20 @@ import heapq
 from array import array
 from collections.abc import Iterable, Iterator
 
-from sandlot_shared.layers import Range
+from sandlot_shared.protocol.layers import Range
 
 PAGE = 4096
 MAX_RANGES = 65536
 """Beyond this many in a file, unchanged bytes are stored too, to keep its manifest small."""
 ZEROS = -1
-"""In place of a chunk's number."""
+"""The chunk number of an extent that holds only zeros."""
 
 Extent = tuple[int, int, int, int]
 """The offset in the file, the length, the chunk's number and the offset in the chunk."""
 
 
 class Ranges:
-    """Made of ranges sorted by offset. Joins those that lie at most `gap` apart."""
+    """Takes ranges that are sorted by offset, and merges those that are at most `gap` apart."""
 
     def __init__(self, ranges: Iterable[Range] = (), gap: int = 0) -> None:
         self._numbers = numbers = array("q")
@@ -52,7 +52,7 @@ class Ranges:
 
 
 class Extents:
-    """Sorted and apart. Joins an extent to the last one if it carries on from there."""
+    """Sorted extents that do not overlap. One that continues the last is merged into it."""
 
     def __init__(self, extents: Iterable[Extent] = ()) -> None:
         self._numbers = array("q")
@@ -89,7 +89,7 @@ class Extents:
         return extents
 
     def outside(self, ranges: Ranges, file_length: int) -> Iterator[Extent]:
-        """What is left once the ranges, and all past the file's end, are cut out."""
+        """The parts of the extents that lie outside the ranges and before the file's end."""
         cuts = iter(ranges)
         last = (file_length, 0)
         cut, cut_length = next(cuts, last)

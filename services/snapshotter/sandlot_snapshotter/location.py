@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from sandlot_shared.settings import SettingsError
+from sandlot_shared.runtime.settings import SettingsError
 
 _S3_URL = re.compile(
     r"s3://[A-Za-z0-9][A-Za-z0-9._-]*(/[\w=-][\w.=-]*)*/?(\?region=[a-z0-9-]+)?", re.ASCII
@@ -17,6 +17,6 @@ def store_location(store_url: str | None, data_dir: str) -> Path | str:
     if "://" not in store_url:
         return Path(store_url).absolute()
     if not _S3_URL.fullmatch(store_url):
-        # Not quoted: someone may have put a password in it.
+        # Do not print the URL, which may hold a password.
         raise SettingsError("SANDLOT_STORE_URL must be a folder or s3://bucket/prefix")
     return store_url

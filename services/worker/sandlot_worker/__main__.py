@@ -1,3 +1,3 @@
-from sandlot_shared.startup import start
+from sandlot_shared.runtime.startup import start
 
 start("sandlot_worker")

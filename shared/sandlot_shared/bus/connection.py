@@ -13,23 +13,29 @@ import nats.errors
 import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.js.api import Header
 
+from sandlot_shared.bus import sizes
 from sandlot_shared.bus.pulling import Puller
 from sandlot_shared.bus.subjects import Subjects
-from sandlot_shared.messages import Appended
-from sandlot_shared.settings import ServiceSettings, SettingsError
+from sandlot_shared.runtime.service import abort_service
+from sandlot_shared.runtime.settings import ServiceSettings, SettingsError
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 
 REPLY_TIMEOUT_S = 5.0
-# An acknowledgement makes the server write, and the operation's next steps would wait for that.
-_ANSWER_AFTER_S = 0.05
-_LARGEST_HINT_BYTES = 64 * 1024
+_RECONNECT_WAIT_S = 0.2
+_WATCH_EVERY_S = 1.0
+# How many checks may find the client disconnected and not trying to reconnect. This is a count and
+# not a time, so that a process that was frozen does not give up as soon as it thaws.
+_MAX_IDLE_CHECKS = 30
 
 
 class Bus:
+    """Sending raises `MessageTooLarge`, rather than have the server close the connection."""
+
     def __init__(self, settings: ServiceSettings, client_name: str) -> None:
         self.subjects = Subjects(settings.region)
         self.client = Client()
@@ -38,9 +44,14 @@ class Bus:
         """Called whenever messages may have been missed."""
         self._settings = settings
         self._client_name = client_name
+        self._watchdog: asyncio.Task[None] | None = None
+        self._idle_checks = 0
 
     async def connect(self) -> None:
-        """Waits for as long as the server takes to appear."""
+        """Waits for as long as the server takes to appear.
+
+        If the connection is later lost for good, the service exits.
+        """
         await self.client.connect(
             self._settings.nats_url.split(","),
             name=self._client_name,
@@ -48,35 +59,52 @@ class Bus:
             tls=tls_context(self._settings),
             inbox_prefix=self.subjects.inbox(self._client_name),
             max_reconnect_attempts=-1,
-            reconnect_time_wait=0.2,  # type: ignore[arg-type, unused-ignore]
+            reconnect_time_wait=_RECONNECT_WAIT_S,  # type: ignore[arg-type, unused-ignore]
             ping_interval=5,
             error_cb=self._on_error,
             reconnected_cb=self._on_reconnect,
         )
+        if (allowed := self.client.max_payload) < sizes.SERVER_PAYLOAD_BYTES:
+            await self.close()
+            raise SettingsError(
+                f"the NATS server's max_payload is {allowed} bytes; "
+                f"raise it to at least its default, {sizes.SERVER_PAYLOAD_BYTES}"
+            )
+        self._watchdog = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
         with suppress(OSError, RuntimeError):  # Its last flush fails if the server went first.
             await self.client.close()
 
     async def store(self, subject: str, message: Any, message_id: str | None = None) -> bool:
         """Returns once JetStream has the message; false if it had one of this id already."""
         headers = {"Nats-Msg-Id": message_id} if message_id else None
-        ack = await self.jetstream.publish(subject, msgspec.json.encode(message), headers=headers)
-        return not ack.duplicate
+        payload = sizes.checked(msgspec.json.encode(message))
+        return not (await self.jetstream.publish(subject, payload, headers=headers)).duplicate
+
+    async def store_in_parts(self, subject: str, message: Any) -> None:
+        """Store a message of any size. It must have one reader, and be resent if it is lost."""
+        for part in sizes.split(msgspec.json.encode(message)):
+            await self.jetstream.publish(subject, part)
+
+    async def ask(self, subject: str, question: bytes, timeout_s: float) -> bytes:
+        """Send a request and return the reply of `respond`, which may come in several parts."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                # While it reconnects, the client buffers a subscription and cannot cancel it.
+                while self.client.is_reconnecting:
+                    await asyncio.sleep(_RECONNECT_WAIT_S)
+                return await self._ask(subject, sizes.checked(question))
+        except TimeoutError:
+            raise nats.errors.TimeoutError from None
 
     async def post(self, subject: str, message: Any) -> None:
-        """Into a stream, with no receipt: for what is sent again if it was lost."""
-        await self._publish_now(subject, msgspec.json.encode(message))
-
-    async def hint(self, subject: str, message: Any) -> None:
-        """For what only saves time, and so may be lost."""
-        with suppress(nats.errors.Error):
-            await self._publish_now(subject, msgspec.json.encode(message))
-
-    async def announce_append(self, appended: Appended) -> None:
-        payload = msgspec.json.encode(appended)
-        fits = len(payload) <= _LARGEST_HINT_BYTES
-        await self.hint(self.subjects.appended, msgspec.Raw(payload) if fits else Appended())
+        """Publish to a stream without a receipt. The sender must resend a message that is lost."""
+        await self.client.publish(subject, sizes.checked(msgspec.json.encode(message)))
+        # The client writes in a task of its own, which would otherwise wait for the caller's work.
+        await asyncio.sleep(0)
 
     async def consume(
         self,
@@ -87,16 +115,15 @@ class Bus:
     ) -> None:
         """Hand each message of a provisioned consumer, with its subject, to `handle`, for ever.
 
-        Handlers run side by side. A message comes again until one has returned for it.
+        Handlers run concurrently. A message is redelivered until a handler returns without error.
         """
-        decoder = msgspec.json.Decoder(kind)
+        decoder, assembler = msgspec.json.Decoder(kind), sizes.Assembler()
 
         async def deliver(message: Msg) -> None:
             try:
-                answer = await _handled(message, decoder, handle)
+                answer = await _dispatch(message, assembler, decoder, handle)
             finally:
                 puller.done()
-            await asyncio.sleep(_ANSWER_AFTER_S)
             try:
                 await answer()
             except nats.errors.Error as error:
@@ -106,15 +133,39 @@ class Bus:
             puller = Puller(
                 self.client, stream, consumer, lambda each: handlers.create_task(deliver(each))
             )
-            self.on_gap.append(puller.pull_anew)
+            self.on_gap.append(puller.restart_pull)
             await puller.run()
 
-    async def _publish_now(self, subject: str, payload: bytes) -> None:
-        await self.client.publish(subject, payload)
-        # The client writes in a task of its own, which would otherwise wait for the caller's work.
-        await asyncio.sleep(0)
+    async def _ask(self, subject: str, question: bytes) -> bytes:
+        assembler = sizes.Assembler()
+        inbox = await self.client.subscribe(self.client.new_inbox())
+        try:
+            await self.client.publish(subject, question, reply=inbox.subject)
+            while True:
+                part = await inbox.next_msg(timeout=None)
+                if Header.STATUS in (part.headers or {}):
+                    raise nats.errors.NoRespondersError
+                if (answer := assembler.add(part.data)) is not None:
+                    return answer
+        finally:
+            with suppress(nats.errors.Error):
+                await inbox.unsubscribe()
+
+    async def _watch(self) -> None:
+        """Stop the service once the client has given up.
+
+        The client closes on most errors from the server, and some of its own errors end its
+        attempts to reconnect. It does not reliably call back in either case.
+        """
+        while not self.client.is_closed and self._idle_checks < _MAX_IDLE_CHECKS:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            is_up = self.client.is_connected
+            self._idle_checks = 0 if is_up else self._idle_checks + 1
+        why = self.client.last_error or "the client has stopped trying to reconnect"
+        abort_service(f"the connection to NATS is lost for good: {why}")
 
     async def _on_error(self, error: Exception) -> None:
+        self._idle_checks = 0  # Each failed try to reconnect comes here.
         log.warning("NATS error", error=repr(error))
         if isinstance(error, nats.errors.SlowConsumerError):
             self._announce_gap()
@@ -128,8 +179,15 @@ class Bus:
             callback()
 
 
+async def respond(question: Msg, answer: bytes) -> None:
+    """Reply to `Bus.ask`."""
+    question.headers = None  # The client would echo them, making a full part too large.
+    for part in sizes.split(answer):
+        await question.respond(part)
+
+
 def tls_context(settings: ServiceSettings) -> ssl.SSLContext | None:
-    """Without one, a `tls://` address is checked against the system's roots."""
+    """None without a CA file. A `tls://` address is then checked against the system's roots."""
     if settings.nats_ca_file is None:
         return None
     try:
@@ -138,13 +196,18 @@ def tls_context(settings: ServiceSettings) -> ssl.SSLContext | None:
         raise SettingsError(f"SANDLOT_NATS_CA_FILE={settings.nats_ca_file}: {error}") from None
 
 
-async def _handled(
-    message: Msg, decoder: msgspec.json.Decoder[T], handle: Callable[[str, T], Awaitable[None]]
+async def _dispatch(
+    message: Msg,
+    assembler: sizes.Assembler,
+    decoder: msgspec.json.Decoder[T],
+    handle: Callable[[str, T], Awaitable[None]],
 ) -> Callable[[], Awaitable[None]]:
-    """Returns the answer for JetStream."""
+    """Handle a message, and return how to acknowledge it: ack, nak or term."""
+    if (payload := assembler.add(message.data)) is None:
+        return message.ack
     try:
-        body = decoder.decode(message.data)
-    except msgspec.DecodeError as error:
+        body = decoder.decode(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         log.error("dropped an unreadable message", subject=message.subject, error=str(error))
         return message.term
     try:

@@ -1,6 +1,6 @@
 """Takes messages from a JetStream consumer, with one pull that stays open for several.
 
-The client library's `fetch` pulls anew for each message, or holds one back to fill a batch.
+The client library's `fetch` pulls again for each message, or holds one back to fill a batch.
 """
 
 import asyncio
@@ -16,11 +16,11 @@ from nats.js.api import Header, StatusCode
 
 log = structlog.get_logger()
 
-_PULL_LASTS_S = 2.0
-# Also how many messages a frozen process can keep from the others until they are sent again.
+_PULL_EXPIRES_S = 2.0
+# This also bounds how many messages a frozen process withholds from others until their redelivery.
 _PER_PULL = 8
-_MOST_IN_HAND = 32
-_PULL = msgspec.json.encode({"batch": _PER_PULL, "expires": int(_PULL_LASTS_S * 10**9)})
+_MAX_IN_FLIGHT = 32
+_PULL = msgspec.json.encode({"batch": _PER_PULL, "expires": int(_PULL_EXPIRES_S * 10**9)})
 
 
 class Puller:
@@ -33,25 +33,25 @@ class Puller:
         self._stream = stream
         self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
         self._take = take
-        self._awaited = 0
-        self._in_hand = 0
-        self._used_up = asyncio.Event()
+        self._remaining = 0
+        self._in_flight = 0
+        self._exhausted = asyncio.Event()
         self._has_room = asyncio.Event()
 
     def done(self) -> None:
-        self._in_hand -= 1
+        self._in_flight -= 1
         self._has_room.set()
 
-    def pull_anew(self) -> None:
+    def restart_pull(self) -> None:
         """A restarted server has forgotten the open pull."""
-        self._used_up.set()
+        self._exhausted.set()
 
     async def run(self) -> None:
         inbox = self._client.new_inbox()
         subscription = await self._client.subscribe(inbox, cb=self._on_message)
         try:
             while True:
-                while self._in_hand + _PER_PULL > _MOST_IN_HAND:
+                while self._in_flight + _PER_PULL > _MAX_IN_FLIGHT:
                     self._has_room.clear()
                     await self._has_room.wait()
                 await self._pull(inbox)
@@ -60,15 +60,15 @@ class Puller:
                 await subscription.unsubscribe()
 
     async def _pull(self, inbox: str) -> None:
-        """Returns once it is used up or has expired."""
-        self._awaited = _PER_PULL
-        self._used_up.clear()
-        # Pulls that waited in the client's buffer would all open at once.
+        """Open one pull, and return once it is exhausted or has expired."""
+        self._remaining = _PER_PULL
+        self._exhausted.clear()
+        # While it is disconnected, the client would buffer the pulls and later open all at once.
         if self._client.is_connected:
             await self._client.publish(self._subject, _PULL, reply=inbox)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_PULL_LASTS_S):
-                await self._used_up.wait()
+            async with asyncio.timeout(_PULL_EXPIRES_S):
+                await self._exhausted.wait()
 
     async def _on_message(self, message: Msg) -> None:
         if not message.reply:
@@ -76,8 +76,8 @@ class Puller:
             if status != StatusCode.REQUEST_TIMEOUT:
                 log.warning("a pull was refused", stream=self._stream, status=message.headers)
             return
-        self._in_hand += 1
+        self._in_flight += 1
         self._take(message)
-        self._awaited -= 1
-        if self._awaited == 0:
-            self._used_up.set()
+        self._remaining -= 1
+        if self._remaining == 0:
+            self._exhausted.set()

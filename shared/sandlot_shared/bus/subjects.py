@@ -17,10 +17,6 @@ class Subjects:
     def orders(self, worker_id: str = "*") -> str:
         return f"sandlot.{self.region}.orders.{worker_id}"
 
-    def expected(self, worker_id: str) -> str:
-        """Hints of orders to come. No stream keeps them."""
-        return f"sandlot.{self.region}.expected.{worker_id}"
-
     def reports(self, worker_id: str = "*") -> str:
         return f"sandlot.{self.region}.reports.{worker_id}"
 
@@ -42,13 +38,8 @@ class Subjects:
         return f"sandlot.{self.region}.heartbeats.{worker_id}"
 
     @property
-    def appended(self) -> str:
-        """Tells the relay that there are new events."""
-        return f"sandlot.{self.region}.appended"
-
-    @property
     def ping(self) -> str:
-        """A scheduler answers here once it is at work."""
+        """A scheduler answers here once it has started."""
         return f"sandlot.{self.region}.ping"
 
     @property
@@ -60,11 +51,12 @@ class Subjects:
         return f"sandlot.{self.region}.peers.answers.{asker}"
 
     def tenant_events(self, token: str, rest: str = ">") -> str:
-        """In the tenants' account. The rest is the sandbox's id, and the type."""
+        """In the tenants' account. `rest` is the event's subject and then its type."""
         return f"sandlot.{self.region}.tenants.{token}.{rest}"
 
-    def tenant_stream(self, tenant_id: str) -> str:
-        return f"sandlot-{self.region}-tenant-{tenant_id}"
+    def tenant_stream(self, reader: str) -> str:
+        """`reader` is the tenant's id, and a new name after each revocation."""
+        return f"sandlot-{self.region}-tenant-{reader}"
 
     def inbox(self, client: str) -> str:
         return f"_INBOX_{self.region}_{client}"
@@ -95,12 +87,14 @@ class Subjects:
 
 
 SCHEDULER = "scheduler"
+# The event stream's consumers and the type that each takes. NATS 2.9 allows one filter for each.
+EVENT_CONSUMERS = {SCHEDULER: "operation.requested", f"{SCHEDULER}-cancels": "operation.canceled"}
 API = "api"
-_OF_PEERS = "sandlot.*.peers.>"
+_PEER_SUBJECTS = "sandlot.*.peers.>"
 
 
 def worker_name(worker_id: str) -> str:
-    """Of its consumer and of its inbox."""
+    """The name of a worker's consumer and of its inbox."""
     return f"worker-{worker_id}"
 
 
@@ -109,7 +103,7 @@ def snapshotter_name(worker_id: str) -> str:
 
 
 def sender(subject: str) -> str:
-    """The worker behind a report or a heartbeat. Its credentials let it use no other's subject."""
+    """The worker behind a report or a heartbeat. NATS lets it publish only under its own id."""
     return subject.rpartition(".")[2]
 
 
@@ -122,7 +116,7 @@ class Permissions:
 def api_permissions(region: str) -> Permissions:
     subjects = Subjects(region)
     return Permissions(
-        publish=[subjects.appended, subjects.ping, _OF_PEERS],
+        publish=[subjects.event(), subjects.ping, _PEER_SUBJECTS],
         subscribe=[
             *(subjects.stored_event(), f"{subjects.inbox(API)}.>"),
             *(subjects.peer_questions, subjects.peer_answers()),
@@ -131,22 +125,22 @@ def api_permissions(region: str) -> Permissions:
 
 
 def leaf_permissions() -> Permissions:
-    """Of the link from one region's NATS to another's."""
-    return Permissions(publish=[_OF_PEERS], subscribe=[_OF_PEERS])
+    """For the leaf-node link from one region's NATS to another's."""
+    return Permissions(publish=[_PEER_SUBJECTS], subscribe=[_PEER_SUBJECTS])
 
 
 def scheduler_permissions(region: str) -> Permissions:
-    # It answers into the inbox of any worker, and those cannot be matched by a wildcard.
+    # A scheduler replies to every worker's inbox, and no narrower wildcard matches those.
     return Permissions(
         publish=[">"],
         subscribe=[f"sandlot.{region}.>", f"{Subjects(region).inbox(SCHEDULER)}.>"],
     )
 
 
-def tenant_permissions(region: str, tenant_id: str) -> Permissions:
-    """It may read its own stream, through consumers of its own making."""
+def tenant_permissions(region: str, reader: str) -> Permissions:
+    """A tenant may read its own stream, through consumers that it creates."""
     subjects = Subjects(region)
-    stream = subjects.tenant_stream(tenant_id)
+    stream = subjects.tenant_stream(reader)
     verbs = ("CREATE", "DURABLE.CREATE", "INFO", "DELETE", "MSG.NEXT")
     return Permissions(
         publish=[
@@ -154,7 +148,7 @@ def tenant_permissions(region: str, tenant_id: str) -> Permissions:
             *(f"$JS.API.CONSUMER.{verb}.{stream}" for verb in ("CREATE", "LIST", "NAMES")),
             *(f"$JS.API.STREAM.INFO.{stream}", f"$JS.ACK.{stream}.>", f"$JS.FC.{stream}.>"),
         ],
-        subscribe=[f"{subjects.inbox(tenant_id)}.>"],
+        subscribe=[f"{subjects.inbox(reader)}.>"],
     )
 
 
@@ -162,18 +156,21 @@ def worker_permissions(region: str, worker_id: str) -> Permissions:
     subjects = Subjects(region)
     kinds = (subjects.reports, subjects.heartbeats, subjects.activity, subjects.secrets)
     own = [subject(worker_id) for subject in kinds]
-    follower = _follower(subjects, worker_name(worker_id), subjects.order_stream, own)
-    return Permissions(follower.publish, [*follower.subscribe, subjects.expected(worker_id)])
+    return _consumer_permissions(subjects, worker_name(worker_id), subjects.order_stream, own)
 
 
 def snapshotter_permissions(region: str, worker_id: str) -> Permissions:
     subjects = Subjects(region)
     own = [subjects.transfer_reports(worker_id)]
-    return _follower(subjects, snapshotter_name(worker_id), subjects.transfer_stream, own)
+    return _consumer_permissions(
+        subjects, snapshotter_name(worker_id), subjects.transfer_stream, own
+    )
 
 
-def _follower(subjects: Subjects, name: str, stream: str, own: list[str]) -> Permissions:
-    """It may pull from its own consumer, and can create none."""
+def _consumer_permissions(
+    subjects: Subjects, name: str, stream: str, own: list[str]
+) -> Permissions:
+    """The holder may publish to `own` and pull from its consumer, but can create no consumer."""
     return Permissions(
         publish=[*own, f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{name}", f"$JS.ACK.{stream}.{name}.>"],
         subscribe=[f"{subjects.inbox(name)}.>"],

@@ -17,18 +17,29 @@ class Statement(NamedTuple):
 def as_one(statements: Sequence[Statement]) -> Statement:
     """The first runs first, so its error is the one raised. The others run in no set order.
 
-    None sees what another writes, so each needs its own table.
+    None sees what another writes, so no two may write the same row.
     """
     text = _joined(tuple((each.text, len(each.values)) for each in statements))
     return Statement(text, list(chain.from_iterable(each.values for each in statements)))
 
 
-def then_call(statements: Sequence[Statement], call: Statement) -> Statement:
-    """Like `as_one`, and selects from a volatile function, which sees what the first wrote."""
-    first, *others = statements
-    select = f"SELECT * FROM {call.text} WHERE (SELECT count(*) FROM part_0) > 0"
-    counted = Statement(f"{first.text} RETURNING 1", first.values)
-    return as_one([Statement(select, call.values), counted, *others])
+def guarded(statement: Statement, guards: Sequence[Statement]) -> Statement:
+    """Puts conditions in place of `{guards}`. Each is a subquery, so it is evaluated once."""
+    conditions, values = ["true"], list(statement.values)
+    for guard in guards:
+        conditions.append(f"(SELECT {_renumbered(guard.text, len(values))})")
+        values += guard.values
+    return Statement(statement.text.format(guards=" AND ".join(conditions)), values)
+
+
+def if_changed(change: Statement, insert: Statement) -> Statement:
+    """Returns the rows of `change`, and runs `insert` after it if there are any.
+
+    `insert` is an INSERT from a SELECT that has no WHERE.
+    """
+    then = f"{_renumbered(insert.text, len(change.values))} WHERE EXISTS (SELECT FROM changed)"
+    text = f"WITH changed AS ({change.text}), inserted AS ({then}) SELECT * FROM changed"
+    return Statement(text, [*change.values, *insert.values])
 
 
 @cache
@@ -39,8 +50,12 @@ def _joined(statements: tuple[tuple[str, int], ...]) -> str:
         taken += count
     main, *others = texts
     parts = ", ".join(f"part_{number} AS ({text})" for number, text in enumerate(others))
-    return f"WITH {parts} {main}" if others else main
+    if not others:
+        return main
+    # PostgreSQL takes statements that write only in the outermost WITH.
+    return f"WITH {parts}, {main[5:]}" if main.startswith("WITH ") else f"WITH {parts} {main}"
 
 
+@cache
 def _renumbered(text: str, by: int) -> str:
     return _PARAMETER.sub(lambda found: f"${int(found[1]) + by}", text)

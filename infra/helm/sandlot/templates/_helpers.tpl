@@ -75,9 +75,35 @@ securityContext:
 {{- join "," $urls }}
 {{- end }}
 
+{{/* The names in NATS's certificate. They cover three servers, so scaling up changes nothing. */}}
+{{- define "natsHosts" -}}
+{{- $service := printf "%s-nats" .Release.Name }}{{ $namespace := .Release.Namespace }}{{ $hosts := list }}
+{{- range $suffix := list "" (printf ".%s" $namespace) (printf ".%s.svc" $namespace) (printf ".%s.svc.cluster.local" $namespace) }}
+{{- $hosts = append $hosts (print $service $suffix) }}
+{{- range until 3 }}{{ $hosts = append $hosts (printf "%s-%d.%s%s" $service . $service $suffix) }}{{ end }}
+{{- end }}
+{{- concat $hosts .Values.nats.names | join "," }}
+{{- end }}
+
+{{/* These two give a client of NATS the CA alone, without the servers' key. */}}
+{{- define "natsCaMount" -}}
+{{- if .Values.nats.tls }}
+- {name: nats-ca, mountPath: /etc/sandlot/nats}
+{{- end }}
+{{- end }}
+
+{{- define "natsCaVolume" -}}
+{{- if .Values.nats.tls }}
+- {name: nats-ca, secret: {secretName: {{ .Release.Name }}-nats, items: [{key: ca.pem, path: ca.pem}]}}
+{{- end }}
+{{- end }}
+
 {{- define "env" -}}
 - {name: SANDLOT_REGION, value: {{ .Values.region | quote }}}
 - {name: SANDLOT_NATS_URL, value: {{ include "natsUrls" (list . 4222) | quote }}}
+{{- if .Values.nats.tls }}
+- {name: SANDLOT_NATS_CA_FILE, value: /etc/sandlot/nats/ca.pem}
+{{- end }}
 {{- include "variables" .Values.settings }}
 {{- end }}
 

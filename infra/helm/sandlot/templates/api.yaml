@@ -39,6 +39,7 @@ spec:
           volumeMounts:
             - {name: keys, mountPath: /etc/sandlot/control}
             - {name: scratch, mountPath: /tmp}
+            {{- include "natsCaMount" . | indent 12 }}
             {{- if .Values.regions.urls }}
             - {name: peers, mountPath: /etc/sandlot/peers}
             {{- end }}
@@ -48,6 +49,7 @@ spec:
             secretName: {{ .Release.Name }}-keys
             items: [{key: encryption.key, path: encryption.key}, {key: api.creds, path: api.creds}]
         - {name: scratch, emptyDir: {}}
+        {{- include "natsCaVolume" . | indent 8 }}
         {{- if .Values.regions.urls }}
         - name: peers
           secret:

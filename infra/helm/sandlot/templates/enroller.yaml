@@ -22,7 +22,7 @@ spec:
             - --tls-key=/etc/sandlot/enrolment/tls.key
             - --account=/run/account
             - --user=system:serviceaccount:{{ .Release.Namespace }}:{{ .Release.Name }}-worker
-          env: {{- include "env" . | nindent 12 }}
+          env: {{- include "controlEnv" . | nindent 12 }}
           ports: [{name: enrolment, containerPort: 7902}]
           readinessProbe: {tcpSocket: {port: enrolment}, periodSeconds: 5}
           resources: {requests: {cpu: 10m, memory: 96Mi}}

@@ -1,25 +1,48 @@
 {{- $me := list . "nats" }}
 {{- $regions := .Values.regions }}
+{{- if and $regions.hub.tls (not (and .Values.nats.tls .Values.nats.names)) }}
+{{- fail "regions.hub.tls needs nats.tls, and the hub's host name in nats.names" }}
+{{- end }}
 {{- define "natsConfiguration" -}}
+{{- $identity := `cert_file: "/etc/nats/tls/tls.pem", key_file: "/etc/nats/tls/tls.pem", timeout: 10` -}}
 include "keys/trust.conf"
 server_name: $POD_NAME
 port: 4222
 http_port: 8222
 ping_interval: "5s"
+{{- if .Values.nats.tls }}
+tls { {{ $identity }} }
+{{- end }}
 jetstream {store_dir: "/data", domain: "{{ .Values.region }}"}
 {{- if gt (int .Values.nats.replicas) 1 }}
 cluster {
   name: "{{ .Values.region }}"
   port: 6222
   no_advertise: true
+  {{- if .Values.nats.tls }}
+  tls { {{ $identity }}, ca_file: "/etc/nats/tls/ca.pem" }
+  {{- end }}
   routes: {{ include "natsUrls" (list . 6222) | splitList "," | toJson }}
 }
 {{- end }}
 {{- if .Values.regions.hub.enabled }}
-leafnodes {port: 7422, no_advertise: true}
+leafnodes {
+  port: 7422
+  no_advertise: true
+  {{- if .Values.regions.hub.tls }}
+  tls { {{ $identity }} }
+  {{- end }}
+}
 {{- else if .Values.regions.hubUrl }}
 leafnodes {
-  remotes: [{url: "{{ .Values.regions.hubUrl }}", account: $ACCOUNT, credentials: "/etc/nats/hub/leaf.creds"}]
+  remotes: [{
+    url: "{{ .Values.regions.hubUrl }}"
+    account: $ACCOUNT
+    credentials: "/etc/nats/hub/leaf.creds"
+    {{- if hasPrefix "tls://" .Values.regions.hubUrl }}
+    tls {ca_file: "/etc/nats/hub/ca.pem", timeout: 10}
+    {{- end }}
+  }]
 }
 {{- end }}
 {{- end }}
@@ -42,7 +65,7 @@ spec:
   template:
     metadata:
       labels: {{- include "labels" $me | nindent 8 }}
-      annotations: {configuration: {{ include "natsConfiguration" . | sha256sum | quote }}}
+      annotations: {configuration: {{ print (include "natsConfiguration" .) .Values.nats.names | sha256sum | quote }}}
     spec:
       {{- include "plainPod" $me | nindent 6 }}
       containers:
@@ -66,10 +89,19 @@ spec:
             sources:
               - configMap: {name: {{ .Release.Name }}-nats}
               - secret: {name: {{ .Release.Name }}-nats, items: [{key: trust.conf, path: keys/trust.conf}]}
+              {{- if .Values.nats.tls }}
+              - secret:
+                  name: {{ .Release.Name }}-nats
+                  items: [{key: tls.pem, path: tls/tls.pem}, {key: ca.pem, path: tls/ca.pem}]
+              {{- end }}
               {{- if $regions.hubUrl }}
               - secret:
                   name: {{ required "regions.hubUrl needs regions.hubSecret" $regions.hubSecret }}
-                  items: [{key: leaf.creds, path: hub/leaf.creds}]
+                  items:
+                    - {key: leaf.creds, path: hub/leaf.creds}
+                    {{- if hasPrefix "tls://" $regions.hubUrl }}
+                    - {key: ca.pem, path: hub/ca.pem}
+                    {{- end }}
               {{- end }}
         # PostgreSQL is the record, and the scheduler makes lost streams again.
         - {name: data, emptyDir: {}}

@@ -46,6 +46,9 @@ spec:
         - name: prepare
           image: {{ .Values.image }}
           command: [sandlot, admin, kube, prepare, {{ .Release.Name }}, --account, /run/account]
+          {{- if .Values.nats.tls }}
+          args: [--nats-hosts, {{ include "natsHosts" . | quote }}]
+          {{- end }}
           env: {{- include "controlEnv" . | nindent 12 }}
           {{- include "confined" . | nindent 10 }}
           volumeMounts: [{name: account, mountPath: /run/account}]

@@ -20,7 +20,7 @@ spec:
             {{- include "controlEnv" . | nindent 12 }}
             - {name: SANDLOT_NATS_CREDENTIALS_FILE, value: /etc/sandlot/control/scheduler.creds}
             - {name: SANDLOT_NATS_TENANTS_CREDENTIALS_FILE, value: /etc/sandlot/control/tenants.creds}
-            # For `sandlot admin` in this pod.
+            # For revocations, and for `sandlot admin` in this pod.
             - {name: SANDLOT_NATS_ACCOUNT_SEED_FILE, value: /etc/sandlot/control/account.seed}
             - {name: SANDLOT_STREAM_REPLICAS, value: {{ quote .Values.nats.replicas }}}
             - {name: SANDLOT_POOL_SIZE, value: {{ .Values.pools.base | default 0 | quote }}}
@@ -34,8 +34,10 @@ spec:
           volumeMounts:
             - {name: keys, mountPath: /etc/sandlot/control}
             - {name: scratch, mountPath: /tmp}
+            {{- include "natsCaMount" . | indent 12 }}
       volumes:
         - {name: keys, secret: {secretName: {{ .Release.Name }}-keys}}
         - {name: scratch, emptyDir: {}}
+        {{- include "natsCaVolume" . | indent 8 }}
 ---
 {{ include "budget" $me }}

@@ -65,9 +65,9 @@ spec:
             {{- include "env" $ | nindent 12 }}
             - {name: SANDLOT_DATA_DIR, value: /var/lib/sandlot}
             - {name: SANDLOT_NATS_CREDENTIALS_FILE, value: /etc/sandlot/worker/{{ $service }}.creds}
+            - {name: SANDLOT_WORKER_KEY_FILE, value: /etc/sandlot/worker/worker.key}
           {{- if eq $service "worker" }}
             - {name: SANDLOT_CACHE_DIR, value: /var/cache/sandlot}
-            - {name: SANDLOT_WORKER_KEY_FILE, value: /etc/sandlot/worker/worker.key}
             - {name: SANDLOT_WORKER_LISTEN, value: "0.0.0.0:7901"}
             - {name: SANDLOT_WORKER_ADVERTISE_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           ports: [{name: link, containerPort: 7901}]
@@ -94,9 +94,11 @@ spec:
             - {name: keys, mountPath: /etc/sandlot/worker}
             - {name: data, mountPath: /var/lib/sandlot, mountPropagation: HostToContainer}
           {{- end }}
+            {{- include "natsCaMount" $ | indent 12 }}
         {{- end }}
       volumes:
         - {name: keys, emptyDir: {medium: Memory}}
+        {{- include "natsCaVolume" . | indent 8 }}
         - {name: enrolment, secret: {secretName: {{ .Release.Name }}-enrolment}}
         - name: token
           projected:

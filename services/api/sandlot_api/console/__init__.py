@@ -1,11 +1,11 @@
-"""Serves the web console: the files beside this one, as they are."""
+"""Serves the web console: the static files in this package."""
 
 from functools import cache
 from importlib import resources
 
 from litestar import Response, get
 
-from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.domain.errors import Code, RequestError
 
 _MEDIA_TYPES = {
     "html": "text/html",
@@ -13,7 +13,7 @@ _MEDIA_TYPES = {
     "js": "text/javascript",
     "svg": "image/svg+xml",
 }
-# The page holds an API key, and shows text that guests wrote.
+# Strict, because the page holds an API key and shows text that guests wrote.
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -29,7 +29,7 @@ _HEADERS = {
 @get(["/", "/console/{name:str}"])
 async def console_file(name: str = "index.html") -> Response[bytes]:
     if name not in _files():
-        raise Refusal(Code.NOT_FOUND, "the console has no such file")
+        raise RequestError(Code.NOT_FOUND, "the console has no such file")
     return Response(_files()[name], media_type=_MEDIA_TYPES[_suffix(name)], headers=_HEADERS)
 
 

@@ -20,6 +20,19 @@ export async function call(path, options = {}) {
   return (await send(path, options)).json();
 }
 
+// Reads pages until it has `most` items. A page can be short, because its bytes are limited too.
+export async function list(path, most, options) {
+  const items = [];
+  let cursor = "";
+  do {
+    const limit = Math.min(most - items.length, 1000);
+    const page = await call(`${path}&limit=${limit}${cursor && `&cursor=${encodeURIComponent(cursor)}`}`, options);
+    items.push(...page.items);
+    cursor = page.next_cursor;
+  } while (cursor && items.length < most);
+  return { items, next_cursor: cursor };
+}
+
 export async function operate(method, path, body) {
   let operation = await call(`${path}?wait=50`, { method, body: body && JSON.stringify(body) });
   while (!operation.finished_at) operation = await call(`operations/${operation.id}?wait=50`);
@@ -52,13 +65,13 @@ export async function follow(query, { signal, onEvents, onLink = () => {} }) {
   }
 }
 
-// Runs `work` now and after each nudge, one run at a time, and at least every `everyMs`.
+// Runs `work` now, at least every `everyMs`, and whenever the returned function is called. Runs never overlap.
 export function repeated(work, everyMs, signal, onError) {
   let nudged;
   (async () => {
     while (!signal.aborted) {
       const next = new Promise((resolve) => (nudged = resolve));
-      // What fails without an answer is tried again soon, and the header says that the link is down.
+      // Network and server errors are retried silently, because the header already shows that the API is down.
       await work().catch((error) => (error.status < 429 ? onError(error) : sleep(1000).then(nudged)));
       await Promise.all([sleep(300), Promise.race([next, sleep(everyMs)])]);
     }

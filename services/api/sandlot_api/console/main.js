@@ -6,7 +6,7 @@ import { showOverview } from "./overview.js";
 let overview = new AbortController();
 let detail = new AbortController();
 
-// A browser opens six connections to one host, so a tab in the background lets go of its streams.
+// A browser opens only six connections to one host, so a tab in the background closes its streams.
 const isWatched = () => hasKey() && !document.hidden;
 
 function show() {

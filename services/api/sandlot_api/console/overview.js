@@ -1,6 +1,6 @@
 // The list of sandboxes, the latency of creates, and the workers.
 
-import { call, follow, repeated } from "./api.js";
+import { call, follow, list, repeated } from "./api.js";
 import { byId, complain, describe, element, table, tinted } from "./dom.js";
 import { duration, latencyPlot } from "./plots.js";
 
@@ -12,10 +12,9 @@ export async function showOverview(signal) {
   // The cursor comes first, so that no change falls between the list and the stream.
   const { cursor } = await call("events/cursor", { signal });
   const load = async () => {
-    const query = `limit=${MOST_LISTED}&include_deleted=${byId("deleted").checked}`;
-    page = await call(`sandboxes?${query}`, { signal });
+    page = await list(`sandboxes?include_deleted=${byId("deleted").checked}`, MOST_LISTED, { signal });
     draw();
-    drawLatency((await call("operations?kind=create&limit=200", { signal })).items);
+    drawLatency((await list("operations?kind=create", 200, { signal })).items);
   };
   const reload = repeated(load, 30_000, signal, complain);
   repeated(() => drawWorkers(signal), 3000, signal, () => {});
@@ -29,10 +28,10 @@ export async function showOverview(signal) {
 function drawSandboxes({ items, next_cursor }) {
   const wanted = byId("filter").value.toLowerCase();
   const matches = (box) =>
-    describe([box.id, box.name, box.state, box.template, box.metadata]).toLowerCase().includes(wanted);
+    describe([box.id, box.name, box.state, box.cause, box.template, box.metadata]).toLowerCase().includes(wanted);
   const rows = items.filter(matches).map((box) => [
     element("a", { href: `#${box.id}`, "aria-current": location.hash === `#${box.id}` }, box.name ?? box.id),
-    tinted(box.state),
+    element("span", { title: box.message ?? false }, tinted(box.state), box.cause ? ` (${box.cause})` : ""),
     box.template,
     `${box.cpus} CPU, ${box.memory_mib} MiB`,
     describe(box.metadata),

@@ -2,7 +2,7 @@ import { shape } from "./dom.js";
 
 const [LEFT, EDGE] = [58, 8];
 
-// `ticks` are [share of the height, label]. `draw` gets a function from two shares to a point.
+// Each tick is [fraction of the height, label]. `draw` gets a function that maps two fractions to a point.
 function frame(label, width, height, ticks, draw) {
   const at = (x, y) => [LEFT + x * (width - LEFT - EDGE), EDGE + (1 - y) * (height - 2 * EDGE)];
   const grid = ticks.flatMap(([share, text]) => {
@@ -16,7 +16,7 @@ function frame(label, width, height, ticks, draw) {
   return shape("svg", attributes, ...grid, ...draw(at));
 }
 
-// On a scale of powers of ten, since a boot takes a hundred times as long as a warm create.
+// The scale is logarithmic, because a boot takes a hundred times as long as a warm create.
 export function latencyPlot(creates) {
   const powers = creates.map(({ ms }) => Math.log10(Math.max(ms, 1)));
   const low = Math.floor(Math.min(...powers));

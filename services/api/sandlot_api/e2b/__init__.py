@@ -1,1 +1,1 @@
-"""E2B's dialect, translated at the edge into the native operations and calls."""
+"""E2B's API, translated into native operations and calls."""

@@ -1,4 +1,4 @@
-"""Puts E2B's routes together."""
+"""Builds the Litestar app for E2B's routes."""
 
 from typing import Any
 
@@ -6,12 +6,9 @@ from litestar import Litestar, Response, Router
 from litestar.datastructures import State
 from litestar.exceptions import MethodNotAllowedException, NotFoundException
 
-from sandlot_api import inputs
-from sandlot_api.app import traced
-from sandlot_api.caller import Backend, HttpRequest, admit_key
 from sandlot_api.e2b import (
     builds,
-    creating,
+    create,
     errors,
     filesystem,
     processes,
@@ -22,8 +19,11 @@ from sandlot_api.e2b import (
     tokens,
     transfers,
 )
+from sandlot_api.http import inputs
+from sandlot_api.http.app import traced
+from sandlot_api.http.caller import Backend, HttpRequest, admit_key
 
-# The first parts of all their paths.
+# The first segment of every E2B path.
 ROOTS = frozenset(
     (
         *("sandboxes", "snapshots", "secrets", "templates", "v2", "v3", "volumes", "volumecontent"),
@@ -40,7 +40,7 @@ def create_app(backend: Backend) -> Litestar:
     control = Router(
         "/",
         route_handlers=[
-            *creating.ROUTES,
+            *create.ROUTES,
             *sandboxes.ROUTES,
             *snapshots.ROUTES,
             *secrets.ROUTES,
@@ -75,7 +75,7 @@ async def _admit_by_key(request: HttpRequest) -> None:
         raise errors.E2bError(401, "send an API key as X-API-Key")
     await admit_key(request, key)
     _check_no_nul(request)
-    # A filter that was ignored would match everything.
+    # Refuse unknown parameters, because an ignored filter would match everything.
     if unknown := request.query_params.keys() - _QUERY_NAMES:
         raise errors.unsupported(f"the query parameter {min(unknown)}")
 
@@ -92,7 +92,7 @@ def _check_no_nul(request: HttpRequest) -> None:
 
 
 def _no_such_route(request: HttpRequest, _: Exception) -> Response[Any]:
-    """Never 404, which a client would take for a thing that does not exist."""
+    """Answers 501 and not 404, which a client would take to mean that a resource does not exist."""
     path = request.scope["path"]
     what = "volumes" if path.startswith("/volume") else f"{request.method} {path}"
     return errors.respond(errors.unsupported(what))

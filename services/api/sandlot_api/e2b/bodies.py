@@ -6,9 +6,9 @@ import msgspec
 from litestar import Response
 from litestar.params import Parameter, QueryParameter
 
-from sandlot_api import inputs
-from sandlot_api.caller import HttpRequest
 from sandlot_api.e2b.errors import unsupported
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import HttpRequest
 
 Limit = Annotated[int, Parameter(ge=1, le=100)]
 NextToken = Annotated[str | None, QueryParameter(name="nextToken")]
@@ -37,7 +37,10 @@ def page(items: list[Json], next_token: str | None) -> Response[list[Json]]:
 
 
 def _refuse_unknown(sent: Any, read: object, place: str) -> None:
-    """An unknown field that is empty or false asks for nothing, and a newer SDK may send it."""
+    """Refuses fields that we do not support.
+
+    Empty or false ones are allowed: they ask for nothing, and a newer SDK may send them.
+    """
     if isinstance(read, msgspec.Struct):
         known = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
         for key, value in sent.items():

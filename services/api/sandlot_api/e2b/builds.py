@@ -1,4 +1,4 @@
-"""E2B's build takes several requests. What comes before the last is staged."""
+"""Template builds. E2B's take several requests, so the earlier ones are staged until the last."""
 
 import re
 import time
@@ -12,19 +12,24 @@ from litestar.params import QueryParameter
 from msgspec import field
 from msgspec.structs import replace
 
-from sandlot_api import inputs, operations, recipes, templating
-from sandlot_api.caller import Caller, HttpRequest, backend_of, caller_of
 from sandlot_api.e2b import bodies, contexts, interpreter, names, steps, tokens
 from sandlot_api.e2b.bodies import Body, Json, Limit
 from sandlot_api.e2b.errors import E2bError, unsupported
-from sandlot_shared import wire
-from sandlot_shared.errors import Refusal
-from sandlot_shared.events import BuildOutput, Snapshot
-from sandlot_shared.ids import Kind, is_id, new_id
-from sandlot_shared.lifecycle import Sandbox
-from sandlot_shared.recipes import Recipe
-from sandlot_shared.store import history, sandboxes, secrets, snapshots, staging, templates
-from sandlot_shared.subscriptions import Filter
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import Caller, HttpRequest, admit_caller, backend_of, caller_of
+from sandlot_api.http.scopes import USE
+from sandlot_api.usecases import operations, recipes, template_requests
+from sandlot_shared.domain.errors import RequestError
+from sandlot_shared.domain.events import BuildOutput, Snapshot
+from sandlot_shared.domain.recipes import Recipe
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.subscriptions import Filter
+from sandlot_shared.runtime.ids import Kind, is_id, new_id
+from sandlot_shared.store.config import secrets
+from sandlot_shared.store.log import history
+from sandlot_shared.store.projections import operations as operation_store
+from sandlot_shared.store.projections import snapshots, templates
+from sandlot_shared.store.state import staging
 
 _THEIR_BASE = ("e2bdev/base", "e2bdev/base:latest")
 _UPLOAD_LINK_S = 3600
@@ -55,13 +60,13 @@ class Start(Body):
     ready_cmd: str | None = None
 
 
-@post("/v3/templates", status_code=202)
+@post("/v3/templates", opt=USE, status_code=202)
 async def begin(request: HttpRequest) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Begin)
     name, _, tag = names.reference(body.name, caller.store.region).partition(":")
-    templating.check_name(name)
+    template_requests.check_name(name)
     tags = [*([tag] if tag else []), *map(names.other_tag, body.tags or [])]
-    asked = inputs.native(
+    asked = inputs.validated(
         wire.BuildTemplate,
         tags=list(dict.fromkeys(tags)) or None,
         cpus=body.cpu_count,
@@ -80,31 +85,34 @@ async def begin(request: HttpRequest) -> Json:
     }
 
 
-@get("/templates/{template:str}/files/{files_hash:str}", status_code=201)
+@get("/templates/{template:str}/files/{files_hash:str}", opt=USE, status_code=201)
 async def get_upload_link(request: HttpRequest, template: str, files_hash: str) -> Json:
     caller = caller_of(request)
     if not re.fullmatch(r"\w{1,128}", files_hash, re.ASCII):
         raise inputs.invalid("the hash", "must be letters and digits")
-    subject = f"{caller.tenant_id}.{files_hash}.{int(time.time()) + _UPLOAD_LINK_S}"
-    token = tokens.issue(caller.backend, "upload", subject)
+    assert caller.key_id
+    subject = f"{files_hash}.{int(time.time()) + _UPLOAD_LINK_S}"
+    token = tokens.issue(caller.backend, "upload", tokens.Grant(subject, caller.key_id))
     is_present = await staging.find(caller.store, caller.tenant_id, files_hash) is not None
     origin = f"{request.scope['scheme']}://{request.headers.get('host', '')}"
     return {"present": is_present, "url": f"{origin}/templates/uploads/{token}"}
 
 
-@put("/templates/uploads/{token:str}")
+@put("/templates/uploads/{token:str}", opt=USE)
 async def upload(request: HttpRequest, token: str) -> None:
-    """Its link is all the authority that it has."""
+    """Needs no API key, because the signed link authorizes the upload."""
     backend = backend_of(request)
-    subject = tokens.subject_of(backend, "upload", token) or "..0"
-    tenant_id, files_hash, expires_at_s = subject.split(".")
-    if int(expires_at_s) < time.time():
+    grant = tokens.verify(backend, "upload", token)
+    files_hash, _, expires_at_s = (grant.subject if grant else "").partition(".")
+    if not (grant and expires_at_s.isdigit() and int(expires_at_s) >= time.time()):
         raise E2bError(401, "this upload link is not valid, or has expired")
+    admit_caller(request, await tokens.admission_of(backend, grant))
+    tenant_id = caller_of(request).tenant_id
     check = partial(contexts.check_archive, backend.store)
     await staging.put(backend.store, tenant_id, files_hash, request.stream(), check)
 
 
-@post("/v2/templates/{template:str}/builds/{build_id:str}", status_code=202)
+@post("/v2/templates/{template:str}/builds/{build_id:str}", opt=USE, status_code=202)
 async def start(request: HttpRequest, template: str, build_id: str) -> None:
     caller, body = caller_of(request), await bodies.read(request, Start)
     operation_id = names.id_of_build(Kind.OPERATION, build_id, caller.store.region)
@@ -116,10 +124,10 @@ async def start(request: HttpRequest, template: str, build_id: str) -> None:
         number: await _staged(caller, files_hash, f"step {number} has had no upload")
         for number, files_hash in translation.uploads.items()
     }
-    scripts = inputs.native(
+    scripts = inputs.validated(
         wire.BuildTemplate, start=body.start_cmd or None, ready=body.ready_cmd or None
     )
-    inherited = (parent and parent[0].spec.recipe) or Recipe()
+    inherited = Recipe(start=parent.start, ready=parent.ready) if parent else Recipe()
     recipe = Recipe(
         image=image,
         upload="context" if uploads else None,
@@ -133,14 +141,17 @@ async def start(request: HttpRequest, template: str, build_id: str) -> None:
     )
     if registry := body.from_image_registry:
         recipe = await _with_login(caller, recipe, registry)
-    asked = replace(asked, args=translation.values, network=wire.NetworkPolicy("public"))
-    plan = partial(templating.plan_recipe, caller, template, asked, recipe, parent, operation_id)
+    network = (await caller.bounds()).narrow_network(wire.NetworkPolicy("public"))
+    asked = replace(asked, args=translation.values, network=network)
+    plan = partial(
+        template_requests.build_recipe, caller, template, asked, recipe, parent, operation_id
+    )
     operation = await operations.submit_once(caller, plan, None, caller.claim(operation_id, body))
     if uploads:
-        contexts.send_later(caller, operation.sandbox_id, contexts.merged(caller.store, uploads))
+        contexts.send_later(caller, operation.id, contexts.merged(caller.store, uploads))
 
 
-@get("/templates/{template:str}/builds/{build_id:str}/status")
+@get("/templates/{template:str}/builds/{build_id:str}/status", opt=USE)
 async def get_status(
     request: HttpRequest,
     template: str,
@@ -152,13 +163,13 @@ async def get_status(
     operation_id = names.id_of_build(Kind.OPERATION, build_id, caller.store.region)
     status: Json = {"templateID": template, "buildID": build_id, "logs": [], "logEntries": []}
     try:
-        operation = await sandboxes.operation(caller.store, caller.tenant_id, operation_id)
-    except Refusal:
+        operation = await operation_store.load(caller.store, caller.tenant_id, operation_id)
+    except RequestError:
         await _staged(caller, f"{template}/{operation_id}", f"there is no build {build_id}")
         return status | {"status": "waiting"}
-    output = Filter(sandbox_id=operation.sandbox_id, types=("build.output",))
+    output = Filter(operation_id=operation.id, types=("build.output",))
     scan = await history.scan(caller.store, caller.tenant_id, output, limit=limit, skipped=offset)
-    for recorded in scan.events:
+    for recorded in map(history.decoded, scan.events):
         assert isinstance(recorded.event, BuildOutput)
         status["logs"].append(text := recorded.event.text.rstrip("\n"))
         status["logEntries"].append({"timestamp": recorded.at, "level": "info", "message": text})
@@ -170,15 +181,13 @@ async def get_status(
     return status | {"status": "ready" if operation.finished_at else "building"}
 
 
-async def _origin(
-    caller: Caller, body: Start
-) -> tuple[str | None, tuple[Sandbox, Snapshot] | None]:
-    """An image or a template's version, and neither for `base`."""
+async def _origin(caller: Caller, body: Start) -> tuple[str | None, Snapshot | None]:
+    """The image or the template version that the build starts from. Both are None for `base`."""
     if body.from_template:
         reference = names.reference(body.from_template, caller.store.region)
         if reference == wire.DEFAULT_TEMPLATE:
             return None, None
-        await interpreter.ensure_if_meant(caller, reference)
+        await interpreter.ensure_template(caller, reference)
         resolve = snapshots.resolve if is_id(reference, Kind.SNAPSHOT) else templates.resolve
         return None, await resolve(caller.store, caller.tenant_id, reference)
     if body.from_image is None or body.from_image in _THEIR_BASE:

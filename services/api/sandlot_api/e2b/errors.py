@@ -1,12 +1,12 @@
-"""Errors as E2B's clients read them."""
+"""Errors in the form that E2B's clients expect."""
 
 from typing import Any
 
 from litestar import Response
 
-from sandlot_api.caller import HttpRequest
-from sandlot_api.problems import PASSING, problem_of
-from sandlot_shared.errors import Code, Refusal
+from sandlot_api.http.caller import HttpRequest
+from sandlot_api.http.problems import RETRYABLE, problem_of
+from sandlot_shared.domain.errors import Code, RequestError
 
 _STATUSES = {Code.UNSATISFIABLE: 400, Code.IDEMPOTENCY_MISMATCH: 409}
 
@@ -22,7 +22,7 @@ class E2bError(Exception):
 
 
 class NotRunning(E2bError):
-    """Clients match on this status and on these words."""
+    """E2B's clients match on this exact status and message."""
 
     def __init__(self) -> None:
         super().__init__(502, "The sandbox was not found")
@@ -37,12 +37,15 @@ def translated(error: Exception) -> E2bError:
         return error
     problem = problem_of(error)
     status = _STATUSES.get(Code(problem.code), problem.status)
-    return E2bError(status, problem.detail, retry_after_s=1 if problem.code in PASSING else None)
+    return E2bError(status, problem.detail, retry_after_s=1 if problem.code in RETRYABLE else None)
 
 
 def translated_inside(error: Exception) -> E2bError:
-    """Of a call into a sandbox, where 502 says that the sandbox is gone."""
-    if isinstance(error, Refusal):
+    """Translates the error of a call into a sandbox.
+
+    There, clients take 502 to mean that the sandbox is gone.
+    """
+    if isinstance(error, RequestError):
         if error.code == Code.WRONG_STATE:
             return NotRunning()
         if error.code == Code.PORT_UNREACHABLE:
@@ -57,7 +60,7 @@ def translated_inside(error: Exception) -> E2bError:
 
 
 def respond(error: E2bError) -> Response[Any]:
-    # Without being told, a client would repeat a create on 429 and on most of 5xx.
+    # Without this header, a client would repeat a create on 429 and on most 5xx statuses.
     headers = {"Should-Retry": "false"}
     if error.retry_after_s:
         headers = {"Retry-After": str(error.retry_after_s)}

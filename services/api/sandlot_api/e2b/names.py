@@ -1,11 +1,11 @@
-"""E2B's names for templates, tags and builds, and ours."""
+"""Translates between E2B's names for templates, tags and builds and ours."""
 
 import base64
 from uuid import UUID
 
 from sandlot_api.e2b.errors import E2bError
-from sandlot_shared import wire
-from sandlot_shared.ids import Kind
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import Kind
 
 DEFAULT_TAG = "default"
 _SWAPPED = {DEFAULT_TAG: wire.DEFAULT_TAG, wire.DEFAULT_TAG: DEFAULT_TAG}
@@ -13,12 +13,18 @@ _UNIQUE = slice(2, 18)
 
 
 def other_tag(tag: str) -> str:
-    """Theirs for ours, or ours for theirs: the two defaults trade places, and so stay distinct."""
+    """Translates a tag in either direction.
+
+    The two default tags swap places, so they stay distinct.
+    """
     return _SWAPPED.get(tag, tag)
 
 
 def reference(theirs: str, region: str) -> str:
-    """Of `team/name:tag`, where a build's id may stand for the tag. A tenant has one team."""
+    """Translates E2B's `team/name:tag`, where the tag may be a build's id.
+
+    The team is ignored, because a tenant has only one.
+    """
     name, _, tag = theirs.strip("/").rpartition("/")[2].partition(":")
     if len(tag) == 36 and tag.count("-") == 4:
         tag = id_of_build(Kind.SNAPSHOT, tag, region)
@@ -27,7 +33,11 @@ def reference(theirs: str, region: str) -> str:
 
 
 def build_id(our_id: str) -> str:
-    """A build's operation and its version share their random part, which a UUID can hold."""
+    """E2B's UUID for a build.
+
+    A build's operation and its template version share the random part of their ids, which fits in a
+    UUID.
+    """
     return str(UUID(bytes=bytes(6) + base64.b32decode(our_id[_UNIQUE].upper())))
 
 

@@ -1,19 +1,21 @@
-"""E2B's network rules as a policy of ours, and back."""
+"""Translates between E2B's network rules and our network policy."""
 
 import re
+from typing import Annotated
 
-from msgspec import field
+from msgspec import Meta, field, to_builtins
 
-from sandlot_api import inputs, policies
-from sandlot_api.caller import Caller
 from sandlot_api.e2b.bodies import Body, Json
 from sandlot_api.e2b.errors import unsupported
-from sandlot_shared import wire
-from sandlot_shared.egress.entries import parse_entry
-from sandlot_shared.egress.normal_form import normal_form
-from sandlot_shared.egress.rules import Rules
-from sandlot_shared.events import Spec
-from sandlot_shared.store import secrets
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import Caller
+from sandlot_api.usecases import policies
+from sandlot_shared.domain.egress.entries import parse_entry
+from sandlot_shared.domain.egress.rules import HostLists, Rules
+from sandlot_shared.domain.egress.validation import normalize_policy
+from sandlot_shared.domain.events import Spec
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.config import secrets
 
 _EVERYTHING = "0.0.0.0/0"
 _PLACEHOLDER = re.compile(r"\$\{e2b\.secrets\.([^{}]+)\}")
@@ -30,7 +32,7 @@ class Rule(Body):
 class Egress(Body):
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
-    rules: dict[str, list[Rule]] | None = None
+    rules: Annotated[dict[str, list[Rule]], Meta(max_length=wire.MAX_ENTRIES)] | None = None
 
 
 class EgressUpdate(Egress):
@@ -53,13 +55,18 @@ async def policy_of(
         fields = {"mode": "allowlist" if allow else "none", "allow": allow}
     else:
         fields = {"mode": "public", "allow": allow, "deny": deny, "allow_wins": bool(allow)}
-    policy = normal_form(inputs.native(wire.NetworkPolicy, **fields), {}, "network.")
+    policy = normalize_policy(inputs.validated(wire.NetworkPolicy, **fields), {}, "network.")
     if policy.mode == "public" and any(isinstance(parse_entry(e).hosts, str) for e in policy.allow):
-        # Whoever writes that means an allowlist, and would get an open network.
+        # The caller meant an allowlist, but would get an open network.
         raise inputs.invalid("network.allowOut", f"a domain needs {_EVERYTHING} in denyOut")
+    lists: HostLists = {}
+    if policy.mode == "public":
+        # The open internet is E2B's default, so it is narrowed to the ceiling and not refused.
+        bounds = await caller.bounds()
+        policy, lists = bounds.narrow_network(policy), bounds.lists
     if not egress.rules:
         return policy
-    rules, inject = Rules(policy, {}), []
+    rules, inject = Rules(policy, lists), list[wire.Injection]()
     for host, host_rules in egress.rules.items():
         if "*" in host:
             raise unsupported(f"a wildcard as the host of a network rule ({host})")
@@ -68,10 +75,13 @@ async def policy_of(
             for rule in host_rules
             for name, value in (rule.transform.headers if rule.transform else {}).items()
         }
-        # A rule grants no access, so one for a host that is denied has nothing to do.
+        # A rule grants no access, so a rule for a denied host has no effect.
         if not rules.denial(host.lower(), None):
+            # Check the limit before any of the values is stored.
+            if len(inject) + len(headers) > wire.MAX_INJECTIONS:
+                raise inputs.invalid("network.rules", f"set over {wire.MAX_INJECTIONS} headers")
             inject += [await _injection(caller, host, *header) for header in headers.items()]
-    return inputs.native(wire.NetworkPolicy, **fields, inject=inject)
+    return inputs.validated(wire.NetworkPolicy, **to_builtins(policy), inject=inject)
 
 
 def describe(spec: Spec) -> Json:
@@ -92,7 +102,7 @@ async def _injection(caller: Caller, host: str, header: str, value: str) -> wire
         raise unsupported(f"a placeholder other than one secret at a header's end ({header})")
     if named:
         return wire.Injection(host, named[0].lower(), header, prefix=prefix)
-    # A value that is written out is most often a secret too, and must stay out of the log.
+    # A literal header value is usually a secret too, so it must stay out of the event log.
     value, key = policies.header_value(f"rules.{host}", value), caller.backend.encryption_key
     name = await secrets.put_transient(caller.store, key, caller.tenant_id, value)
     return wire.Injection(host, name, header)

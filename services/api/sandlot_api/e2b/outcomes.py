@@ -1,4 +1,4 @@
-"""E2B's calls answer once they are done, so each waits for its operation."""
+"""Waits for operations, because E2B's calls answer only when their work is done."""
 
 import asyncio
 import secrets
@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 
-from sandlot_api import inside, operations, plans
-from sandlot_api.caller import Caller
+from sandlot_api import sandbox_client
 from sandlot_api.e2b.errors import E2bError
-from sandlot_api.operations import Intent
-from sandlot_shared import calls, wire
-from sandlot_shared.errors import Cause, Refusal
-from sandlot_shared.events import Options
-from sandlot_shared.store import snapshots
+from sandlot_api.http.caller import Caller
+from sandlot_api.usecases import operations, sandbox_requests
+from sandlot_api.usecases.operations import Intent
+from sandlot_shared.domain.errors import Cause, RequestError
+from sandlot_shared.domain.events import Options
+from sandlot_shared.protocol import calls, wire
+from sandlot_shared.store.projections import snapshots
 
 _STATUSES: dict[str, int] = {
     Cause.NO_CAPACITY: 429,
@@ -23,8 +24,8 @@ _STATUSES: dict[str, int] = {
     Cause.STORE_UNREACHABLE: 503,
 }
 _PLAIN = Options()
-# Within the minute for which a client waits.
-_READY_PATIENCE_S = 45
+# Shorter than the minute for which E2B's clients wait.
+_READY_TIMEOUT_S = 45
 _READY_EVERY_S = 0.5
 
 
@@ -40,26 +41,26 @@ def succeeded(operation: wire.Operation) -> wire.Operation:
     return operation
 
 
-async def carry_out(caller: Caller, plan: Callable[[], Awaitable[Intent]]) -> wire.Operation:
+async def run(caller: Caller, plan: Callable[[], Awaitable[Intent]]) -> wire.Operation:
     return succeeded(await operations.submit(caller, await plan(), wire.MAX_WAIT_S))
 
 
 async def until_ready(caller: Caller, started: wire.Operation) -> None:
-    """After a boot the template's start command runs again, and only E2B's callers wait for it."""
+    """Waits for the template's ready command after a boot, which runs its start command again."""
     if (started.result or {}).get("source") != "boot":
         return
-    version = (await caller.sandbox(started.sandbox_id)).spec.template_version
-    with suppress(Refusal, TimeoutError):
-        holder, _ = await snapshots.resolve(caller.store, caller.tenant_id, version or "none")
-        ready = holder.spec.recipe and holder.spec.recipe.ready
-        async with asyncio.timeout(_READY_PATIENCE_S):
-            while ready and not await _succeeds(caller, started.sandbox_id, ready):
+    version = (await caller.sandbox(started.target_id)).spec.template_version
+    with suppress(RequestError, TimeoutError):
+        snapshot = await snapshots.resolve(caller.store, caller.tenant_id, version or "none")
+        ready = snapshot.ready
+        async with asyncio.timeout(_READY_TIMEOUT_S):
+            while ready and not await _succeeds(caller, started.target_id, ready):
                 await asyncio.sleep(_READY_EVERY_S)
 
 
 async def _succeeds(caller: Caller, sandbox_id: str, script: str) -> bool:
     start = calls.StartCommand(f"ready-{secrets.token_hex(8)}", "", shell=script, attach=True)
-    async with aclosing(await inside.call(caller, sandbox_id, start)) as answers:
+    async with aclosing(await sandbox_client.call(caller, sandbox_id, start)) as answers:
         while not isinstance(answer := await anext(answers), calls.Exit):
             pass
     return answer.exit_code == 0
@@ -68,4 +69,4 @@ async def _succeeds(caller: Caller, sandbox_id: str, script: str) -> bool:
 async def request(
     caller: Caller, sandbox_id: str, kind: wire.OperationKind, options: Options = _PLAIN
 ) -> wire.Operation:
-    return await carry_out(caller, partial(plans.request, caller, sandbox_id, kind, options))
+    return await run(caller, partial(sandbox_requests.request, caller, sandbox_id, kind, options))

@@ -1,23 +1,27 @@
-"""E2B's process service, on our commands."""
+"""E2B's process service, implemented with our commands."""
 
 import codecs
 import secrets
 import signal
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from litestar import Response, post
+from msgspec import Meta
+from msgspec.structs import replace
 
-from sandlot_api import inputs, inside
-from sandlot_api.caller import HttpRequest
+from sandlot_api import sandbox_client
 from sandlot_api.e2b import rpc, views
 from sandlot_api.e2b.bodies import Body, Json
 from sandlot_api.e2b.errors import E2bError, NotRunning
 from sandlot_api.e2b.rpc import Call, Messages, Method
-from sandlot_shared import calls, wire
-from sandlot_shared.ids import Kind, new_id
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import HttpRequest
+from sandlot_api.http.scopes import USE
+from sandlot_shared.protocol import calls, wire
+from sandlot_shared.runtime.ids import Kind, new_id
 
 _SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
 _KEEP_ALIVE: Json = {"event": {"keepalive": {}}}
@@ -40,18 +44,18 @@ class Pty(Body):
 
     @property
     def terminal(self) -> wire.TerminalSize:
-        return inputs.native(wire.TerminalSize, columns=self.size.cols, rows=self.size.rows)
+        return inputs.validated(wire.TerminalSize, columns=self.size.cols, rows=self.size.rows)
 
 
 class Start(Body):
     process: Config
     pty: Pty | None = None
-    tag: str | None = None
+    tag: Annotated[str, Meta(max_length=255)] | None = None
     stdin: bool = True
 
 
 class Selector(Body):
-    pid: int = 0
+    pid: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     tag: str | None = None
 
 
@@ -87,7 +91,10 @@ class StreamedInput(Body):
 
 
 class Note(msgspec.Struct, omit_defaults=True):
-    """What a list shows of a process, and the guest does not know by itself."""
+    """What E2B's process list shows but the guest does not track.
+
+    It travels as the command's `note`.
+    """
 
     tag: str | None = None
     cwd: str | None = None
@@ -96,14 +103,18 @@ class Note(msgspec.Struct, omit_defaults=True):
 
 async def _start(call: Call, message: Start) -> Messages:
     config, command_id = message.process, new_id(Kind.COMMAND, call.caller.store.region)
-    inputs.check_command(wire.RunCommand(argv=[config.cmd, *config.args], env=config.envs))
-    note = msgspec.json.encode(Note(message.tag, config.cwd, config.envs))
-    if len(note) > calls.MAX_NOTE_BYTES:
-        note = msgspec.json.encode(Note(message.tag, config.cwd))
+    argv = [config.cmd, *config.args]
+    if len(msgspec.json.encode(config)) > wire.MAX_BODY_BYTES:
+        raise E2bError(413, f"a command takes at most {wire.MAX_BODY_BYTES} bytes, as JSON")
+    native = inputs.validated(wire.RunCommand, argv=argv, cwd=config.cwd, user=call.user)
+    inputs.check_command(replace(native, env=config.envs))
+    for kept in ((config.cwd, config.envs), (config.cwd,), ()):
+        if len(note := msgspec.json.encode(Note(message.tag, *kept))) <= calls.MAX_NOTE_BYTES:
+            break
     start = calls.StartCommand(
         id=command_id,
         fingerprint="",
-        argv=[config.cmd, *config.args],
+        argv=argv,
         cwd=config.cwd,
         from_home=True,
         user=call.user,
@@ -115,32 +126,35 @@ async def _start(call: Call, message: Start) -> Messages:
         note=note.decode(),
         attach=True,
     )
-    answers = await inside.call(call.caller, call.sandbox.id, start)
+    answers = await sandbox_client.call(call.caller, call.sandbox.id, start)
     async with aclosing(answers):
-        (facts,) = await _list(call, command_id)
-        if not facts.pid:
+        if not (found := await _list(call, command_id)):
+            # The VM that accepted the command has been replaced.
+            raise NotRunning
+        process = found[0]
+        if not process.pid:
             why = await anext(answers)
             raise E2bError(400, getattr(why, "data", b"").decode(errors="replace").strip())
-        async for event in _events(facts, answers):
+        async for event in _events(process, answers):
             yield event
 
 
 async def _connect(call: Call, message: Selected) -> Messages:
-    """Output from before is not sent again."""
-    facts = await _find(call, message.process, even_if_ended=True)
-    attach = calls.AttachCommand(facts.id, facts.stdout_bytes, facts.stderr_bytes)
-    async with aclosing(await inside.call(call.caller, call.sandbox.id, attach)) as answers:
-        async for event in _events(facts, answers):
+    """Attaches to a process. Earlier output is not sent again."""
+    process = await _find(call, message.process, even_if_ended=True)
+    attach = calls.AttachCommand(process.id, process.stdout_bytes, process.stderr_bytes)
+    async with aclosing(await sandbox_client.call(call.caller, call.sandbox.id, attach)) as answers:
+        async for event in _events(process, answers):
             yield event
 
 
 async def _list_processes(call: Call, _: Body) -> Json:
     processes = []
-    for facts in await _list(call):
-        if not facts.end:
-            note, (cmd, *args) = _note(facts), facts.argv or [""]
+    for process in await _list(call):
+        if not process.end:
+            note, (cmd, *args) = _note(process), process.argv or [""]
             config = {"cmd": cmd, "args": args, "envs": note.envs, "cwd": note.cwd}
-            processes.append({"pid": facts.pid, "tag": note.tag, "config": config})
+            processes.append({"pid": process.pid, "tag": note.tag, "config": config})
     return {"processes": processes}
 
 
@@ -150,53 +164,55 @@ async def _send_input(call: Call, message: SendInput) -> Json:
 
 
 async def _stream_input(call: Call, messages: AsyncIterator[StreamedInput]) -> Json:
-    facts = None
+    process = None
     async for message in messages:
         if message.start:
-            facts = await _find(call, message.start.process)
+            process = await _find(call, message.start.process)
         elif message.data:
-            if facts is None:
+            if process is None:
                 raise inputs.invalid("a message", "has data before start")
-            await _write(call, facts, message.data.input)
+            await _write(call, process, message.data.input)
     return {}
 
 
 async def _close_stdin(call: Call, message: Selected) -> Json:
-    if (facts := await _find(call, message.process)).pty:
+    if (process := await _find(call, message.process)).pty:
         raise E2bError(400, "a terminal's input cannot be closed; send it byte 4")
-    close = calls.SendInput(facts.id, secrets.token_hex(8), b"", is_last=True)
-    await inside.do(call.caller, call.sandbox.id, close)
+    close = calls.SendInput(process.id, secrets.token_hex(8), b"", is_last=True)
+    await sandbox_client.send(call.caller, call.sandbox.id, close)
     return {}
 
 
 async def _send_signal(call: Call, message: SendSignal) -> Json:
-    facts = await _find(call, message.process)
-    send = calls.SignalCommand(facts.id, int(_SIGNALS[message.signal]))
-    await inside.do(call.caller, call.sandbox.id, send)
+    process = await _find(call, message.process)
+    send = calls.SignalCommand(process.id, int(_SIGNALS[message.signal]))
+    await sandbox_client.send(call.caller, call.sandbox.id, send)
     return {}
 
 
 async def _update(call: Call, message: Update) -> Json:
     resize = calls.Resize((await _find(call, message.process)).id, message.pty.terminal)
-    await inside.do(call.caller, call.sandbox.id, resize)
+    await sandbox_client.send(call.caller, call.sandbox.id, resize)
     return {}
 
 
-async def _write(call: Call, facts: calls.CommandFacts, given: Input) -> None:
-    if given.stdin if facts.pty else given.pty:
-        raise E2bError(400, f"this process takes its input as {'pty' if facts.pty else 'stdin'}")
+async def _write(call: Call, process: calls.CommandStatus, given: Input) -> None:
+    if given.stdin if process.pty else given.pty:
+        raise E2bError(400, f"this process takes its input as {'pty' if process.pty else 'stdin'}")
     data = given.stdin or given.pty
     for at in range(0, len(data), wire.MAX_BODY_BYTES):
-        send = calls.SendInput(facts.id, secrets.token_hex(8), data[at : at + wire.MAX_BODY_BYTES])
-        await inside.do(call.caller, call.sandbox.id, send)
+        send = calls.SendInput(
+            process.id, secrets.token_hex(8), data[at : at + wire.MAX_BODY_BYTES]
+        )
+        await sandbox_client.send(call.caller, call.sandbox.id, send)
 
 
-async def _list(call: Call, only: str | int = "") -> list[calls.CommandFacts]:
+async def _list(call: Call, only: str | int = "") -> list[calls.CommandStatus]:
     listing = calls.ListCommands(only)
-    return await inside.collect(call.caller, call.sandbox.id, listing, calls.CommandFacts)
+    return await sandbox_client.collect(call.caller, call.sandbox.id, listing, calls.CommandStatus)
 
 
-async def _find(call: Call, selector: Selector, even_if_ended: bool = False) -> calls.CommandFacts:
+async def _find(call: Call, selector: Selector, even_if_ended: bool = False) -> calls.CommandStatus:
     if selector.tag is not None:
         found = [each for each in await _list(call) if _note(each).tag == selector.tag]
     else:
@@ -206,19 +222,22 @@ async def _find(call: Call, selector: Selector, even_if_ended: bool = False) -> 
     return found[-1]
 
 
-def _note(facts: calls.CommandFacts) -> Note:
+def _note(process: calls.CommandStatus) -> Note:
     with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(facts.note, type=Note)
+        return msgspec.json.decode(process.note, type=Note)
     return Note()
 
 
-async def _events(facts: calls.CommandFacts, answers: inside.Answers) -> Messages:
-    """One client decodes each message by itself, so none ends within a character."""
+async def _events(process: calls.CommandStatus, answers: sandbox_client.Answers) -> Messages:
+    """Yields a process's events.
+
+    No message ends inside a UTF-8 character, because one client decodes each message separately.
+    """
 
     def data(stream: str, content: bytes) -> Json:
-        return {"event": {"data": {"pty" if facts.pty else stream: content}}}
+        return {"event": {"data": {"pty" if process.pty else stream: content}}}
 
-    yield {"event": {"start": {"pid": facts.pid}}}
+    yield {"event": {"start": {"pid": process.pid}}}
     held = {"stdout": b"", "stderr": b""}
     while not isinstance(answer := await anext(answers), calls.Exit):
         if isinstance(answer, calls.Output):
@@ -228,6 +247,8 @@ async def _events(facts: calls.CommandFacts, answers: inside.Answers) -> Message
         elif isinstance(answer, calls.Gap):
             lost = f"{answer.size_bytes} bytes of {answer.stream} were not read in time"
             yield data("stderr", f"\n[sandlot: {lost}]\n".encode())
+    if answer.truncated:
+        yield data("stderr", b"\n[sandlot: the sandbox no longer has this output]\n")
     for stream, rest in held.items():
         if rest:
             yield data(stream, rest)
@@ -235,7 +256,7 @@ async def _events(facts: calls.CommandFacts, answers: inside.Answers) -> Message
 
 
 def _split(data: bytes) -> tuple[bytes, bytes]:
-    """Before a last character that is not complete."""
+    """Splits off an incomplete UTF-8 character at the end of the data."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
     decoder.decode(data[-3:])
     at = len(data) - len(decoder.getstate()[0])
@@ -269,7 +290,7 @@ _METHODS = {
 }
 
 
-@post("/process.Process/{method:str}", status_code=200)
+@post("/process.Process/{method:str}", opt=USE, status_code=200)
 async def call_process(request: HttpRequest, method: str) -> Response[Any]:
     return await rpc.serve(request, _METHODS, method)
 

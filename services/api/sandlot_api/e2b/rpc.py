@@ -1,4 +1,4 @@
-"""The Connect protocol in its JSON form, which is all that E2B's clients speak."""
+"""The Connect RPC protocol in its JSON form, the only one that E2B's clients use."""
 
 import asyncio
 import base64
@@ -11,21 +11,21 @@ import msgspec
 from litestar import Response
 from litestar.response import Stream
 
-from sandlot_api import inputs
-from sandlot_api.caller import Caller, HttpRequest, caller_of
 from sandlot_api.e2b import bodies, errors, tokens
 from sandlot_api.e2b.bodies import Body, Json
 from sandlot_api.e2b.errors import E2bError, NotRunning
-from sandlot_shared import wire
-from sandlot_shared.background import Background
-from sandlot_shared.lifecycle import Sandbox
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_shared.domain.sandbox import Sandbox
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.background import Background
 
 Messages = AsyncGenerator[Json, None]
 
 _STREAM_TYPE = "application/connect+json"
 _HEAD = struct.Struct("!BI")
 _MESSAGE, _END = 0, 2
-# Input comes in one message, as base64.
+# Large, because a process's input comes in one message, as base64.
 _MAX_MESSAGE_BYTES = 32 * wire.MAX_BODY_BYTES
 _KEEP_ALIVE_S = 50
 _CODES = {
@@ -56,7 +56,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Method:
-    """`handle` takes the call and its message, or with `streams_in` an iterator of them."""
+    """An RPC method.
+
+    `handle` takes the call and its message, or with `streams_in` an iterator of messages.
+    """
 
     kind: type[Body]
     handle: Callable[[Call, Any], Awaitable[Json] | Messages]
@@ -85,13 +88,14 @@ async def serve(request: HttpRequest, methods: Mapping[str, Method], name: str) 
             if isinstance(answer := method.handle(call, message), AsyncGenerator):
                 raise inputs.invalid("Content-Type", f"must be {_STREAM_TYPE}")
             return Response(await answer)
-        incoming = (bodies.decode(each, method.kind) async for each in _frames(request))
+        incoming = (bodies.decode(each, method.kind) async for each in _frames(request, method))
         argument = incoming if method.streams_in else await anext(incoming, None)
         if not method.streams_in and (argument is None or await anext(incoming, None) is not None):
             raise inputs.invalid("the body", "must hold one message")
         if not isinstance(messages := method.handle(call, argument), AsyncGenerator):
             messages = _only(messages)
-        # Before the status goes out, since a sandbox that is gone must answer 502.
+        # Get the first message before sending the status, because a sandbox that is gone must
+        # answer 502.
         first = await anext(messages)
     except Exception as error:
         if isinstance(failure := errors.translated_inside(error), NotRunning):
@@ -111,7 +115,8 @@ async def _framed(
 ) -> AsyncGenerator[bytes, None]:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + (call.timeout_s or float("inf"))
-    # One client's socket times out with the deadline, unless something has come meanwhile.
+    # One client's socket times out at the deadline unless data has arrived, so send keepalives well
+    # before it.
     idle_s = min(_KEEP_ALIVE_S, (call.timeout_s or float("inf")) / 2.5)
     upcoming = asyncio.ensure_future(anext(rest, None))
     try:
@@ -134,10 +139,14 @@ async def _framed(
         upcoming.cancel()
 
 
-async def _frames(request: HttpRequest) -> AsyncIterator[bytes]:
-    unread = bytearray()
-    async for chunk in request.stream():
+async def _frames(request: HttpRequest, method: Method) -> AsyncIterator[bytes]:
+    unread, opened = bytearray(), caller_of(request).request
+    # An input stream has no minimum rate, because it is silent for as long as nobody types.
+    async for chunk in (
+        request.stream() if method.streams_in else inputs.with_min_rate(request.stream())
+    ):
         unread += chunk
+        opened.buffer(len(chunk))
         while len(unread) >= _HEAD.size:
             flags, size = _HEAD.unpack_from(unread)
             if flags != _MESSAGE or size > _MAX_MESSAGE_BYTES:
@@ -146,6 +155,8 @@ async def _frames(request: HttpRequest) -> AsyncIterator[bytes]:
                 break
             yield bytes(unread[_HEAD.size : end])
             del unread[:end]
+            if method.streams_in:
+                opened.buffer(-end)
     if unread:
         raise inputs.invalid("the body", "ends within a message")
 

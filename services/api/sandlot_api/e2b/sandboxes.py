@@ -1,4 +1,4 @@
-"""The routes of sandboxes that exist."""
+"""The routes for existing sandboxes."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal
@@ -8,20 +8,25 @@ from litestar import Response, delete, get, post, put
 from litestar.params import QueryParameter
 from msgspec import Meta, field
 
-from sandlot_api import cursors, inputs, inside, policies, specs
-from sandlot_api.caller import Caller, HttpRequest, caller_of
+from sandlot_api import sandbox_client
 from sandlot_api.e2b import bodies, names, network, outcomes, views
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
 from sandlot_api.e2b.errors import E2bError, unsupported
-from sandlot_shared import calls, wire
-from sandlot_shared.events import Options
-from sandlot_shared.lifecycle import Sandbox
-from sandlot_shared.store import sandboxes, streams
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_api.http.scopes import READ, USE
+from sandlot_api.usecases import policies, specs
+from sandlot_shared.domain.events import NetworkOptions, WakeOptions
+from sandlot_shared.domain.sandbox import Sandbox
+from sandlot_shared.protocol import calls, wire
+from sandlot_shared.store.log.append import append
+from sandlot_shared.store.projections import sandboxes
+from sandlot_shared.store.projections.sandboxes import SANDBOXES
 
 DEFAULT_TIMEOUT_S = 300
 Timeout = Annotated[float, Meta(ge=0, le=wire.MAX_SECONDS)]
 
-# A range of metrics that ended this recently still gets the present sample.
+# A query whose range ended this recently still gets the current sample.
 _SAMPLE_PERIOD_S = 5
 
 
@@ -42,11 +47,11 @@ class Pause(Body):
 
 
 def deadline_s(timeout: float) -> float:
-    """Zero means at once."""
+    """E2B's timeout of zero means at once, but ours must be positive."""
     return max(timeout, 0.001)
 
 
-@post(["/sandboxes/{sandbox_id:str}/connect", "/v2/sandboxes/{sandbox_id:str}/connect"])
+@post(["/sandboxes/{sandbox_id:str}/connect", "/v2/sandboxes/{sandbox_id:str}/connect"], opt=USE)
 async def connect(request: HttpRequest, sandbox_id: str) -> Response[Json]:
     caller, body = caller_of(request), await bodies.read(request, Connect)
     sandbox = await views.find(caller, sandbox_id)
@@ -60,18 +65,18 @@ async def connect(request: HttpRequest, sandbox_id: str) -> Response[Json]:
     ):
         await _set_timeout(caller, sandbox, body.timeout)
     if wakes:
-        woken = await outcomes.request(caller, sandbox.id, "wake", Options(memory=body.memory))
+        woken = await outcomes.request(caller, sandbox.id, "wake", WakeOptions(memory=body.memory))
         await outcomes.until_ready(caller, woken)
-    described = views.connection(request, sandbox.id, views.template_id(sandbox))
+    described = await views.connection(request, sandbox.id, views.template_id(sandbox))
     return Response(described, status_code=201 if wakes else 200)
 
 
-@get("/sandboxes/{sandbox_id:str}")
+@get("/sandboxes/{sandbox_id:str}", opt=READ)
 async def get_info(request: HttpRequest, sandbox_id: str) -> Json:
-    return views.detail(request, await views.find(caller_of(request), sandbox_id))
+    return await views.detail(request, await views.find(caller_of(request), sandbox_id))
 
 
-@get("/v2/sandboxes")
+@get("/v2/sandboxes", opt=READ)
 async def list_sandboxes(
     request: HttpRequest,
     metadata: str = "",
@@ -89,7 +94,7 @@ async def list_sandboxes(
     found = await sandboxes.search(
         caller.store,
         caller.tenant_id,
-        limit=limit + 1,
+        limit=limit,
         before=cursors.list_place(region, next_token),
         states=[ours for ours, theirs in views.STATES.items() if theirs in wanted],
         metadata=_metadata_filter(metadata),
@@ -97,25 +102,24 @@ async def list_sandboxes(
         created_since=started_after,
         oldest_first=order == "asc",
     )
-    page = cursors.page_of(region, found, limit)
-    shown = [views.listed(each) for each in page.items if views.is_there(each)]
-    return bodies.page(shown, page.next_cursor)
+    page = cursors.page_of(region, found, limit, lambda e: views.is_there(e) and views.listed(e))
+    return bodies.page(list(filter(None, page.items)), page.next_cursor)
 
 
-@delete("/sandboxes/{sandbox_id:str}")
+@delete("/sandboxes/{sandbox_id:str}", opt=USE)
 async def kill(request: HttpRequest, sandbox_id: str) -> None:
     caller = caller_of(request)
     sandbox = await views.find(caller, sandbox_id, even_if_failed=True)
     await outcomes.request(caller, sandbox.id, "delete")
 
 
-@post("/sandboxes/{sandbox_id:str}/timeout", status_code=204)
+@post("/sandboxes/{sandbox_id:str}/timeout", opt=USE, status_code=204)
 async def set_timeout(request: HttpRequest, sandbox_id: str) -> None:
     caller, body = caller_of(request), await bodies.read(request, SetTimeout)
     await _set_timeout(caller, await views.find(caller, sandbox_id), body.timeout)
 
 
-@post("/sandboxes/{sandbox_id:str}/pause", status_code=204)
+@post("/sandboxes/{sandbox_id:str}/pause", opt=USE, status_code=204)
 async def pause(request: HttpRequest, sandbox_id: str) -> None:
     caller, body = caller_of(request), await bodies.read(request, Pause)
     if not body.memory:
@@ -124,30 +128,32 @@ async def pause(request: HttpRequest, sandbox_id: str) -> None:
     if sandbox.state == "suspended" and not sandbox.operations:
         raise E2bError(409, f"sandbox {sandbox.id} is already paused")
     if body.require_healthy_guest and sandbox.state == "running":
-        await inside.one(caller, sandbox.id, calls.Measure(), calls.Usage)
+        await sandbox_client.collect_one(caller, sandbox.id, calls.GetMetrics(), calls.Usage)
     await outcomes.request(caller, sandbox.id, "suspend")
 
 
-@put("/sandboxes/{sandbox_id:str}/network", status_code=204)
+@put("/sandboxes/{sandbox_id:str}/network", opt=USE, status_code=204)
 async def update_network(request: HttpRequest, sandbox_id: str) -> None:
     caller, body = caller_of(request), await bodies.read(request, network.EgressUpdate)
     sandbox = await views.find(caller, sandbox_id)
     policy = await network.policy_of(caller, body, body.allow_internet_access)
-    options = Options(network=await policies.checked(caller, policy))
+    options = NetworkOptions(network=await policies.checked(caller, policy))
     await outcomes.request(caller, sandbox.id, "network", options)
 
 
-@get("/sandboxes/{sandbox_id:str}/metrics")
+@get("/sandboxes/{sandbox_id:str}/metrics", opt=READ)
 async def get_metrics(
     request: HttpRequest, sandbox_id: str, start: int = 0, end: int | None = None
 ) -> list[Json]:
-    """The present sample alone."""
+    """Returns only the current sample. No history of metrics is kept."""
     caller, now = caller_of(request), datetime.now(UTC)
     sandbox = await views.find(caller, sandbox_id)
     is_past = end is not None and end + _SAMPLE_PERIOD_S < now.timestamp()
     if sandbox.state != "running" or is_past or start > now.timestamp():
         return []
-    usage = (await inside.one(caller, sandbox.id, calls.Measure(), calls.Usage)).metrics
+    usage = (
+        await sandbox_client.collect_one(caller, sandbox.id, calls.GetMetrics(), calls.Usage)
+    ).metrics
     sample = {
         "timestamp": now,
         "timestampUnix": int(now.timestamp()),
@@ -164,14 +170,14 @@ async def get_metrics(
 
 async def _set_timeout(caller: Caller, sandbox: Sandbox, timeout: float) -> None:
     update = specs.for_update(wire.UpdateSandbox(timeout_s=deadline_s(timeout)))
-    await streams.execute(caller.store, sandbox.id, update, loaded=sandbox)
+    await append(caller.store, SANDBOXES, sandbox.id, update, actor=caller.key_id, loaded=sandbox)
 
 
 def _metadata_filter(text: str) -> dict[str, str]:
     """Clients encode each key and value twice, before the query's own encoding."""
     pairs = (each.partition("=") for each in text.split("&") if each)
     wanted = {unquote(unquote_plus(key)): unquote(unquote_plus(value)) for key, _, value in pairs}
-    return inputs.native(wire.UpdateSandbox, metadata=wanted).metadata or {}
+    return inputs.validated(wire.UpdateSandbox, metadata=wanted).metadata or {}
 
 
 ROUTES = [

@@ -1,14 +1,16 @@
-"""Secrets. They are the tenant's own, and an id is the name with a prefix."""
+"""E2B's secrets. They are the tenant's native secrets, and an id is the name with a prefix."""
 
 from litestar import Response, delete, get, post
 
-from sandlot_api import cursors, inputs, policies
-from sandlot_api.caller import Caller, HttpRequest, caller_of
 from sandlot_api.e2b import bodies
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
 from sandlot_api.e2b.errors import E2bError
-from sandlot_shared import wire
-from sandlot_shared.store import secrets
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_api.http.scopes import MANAGE
+from sandlot_api.usecases import policies
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.config import secrets
 
 _PREFIX = "sec_"
 
@@ -22,7 +24,7 @@ class Create(Update, kw_only=True):
     name: str
 
 
-@post("/secrets")
+@post("/secrets", opt=MANAGE)
 async def create(request: HttpRequest) -> Json:
     body = await bodies.read(request, Create)
     if (name := body.name.lower()).startswith(_PREFIX):
@@ -31,44 +33,45 @@ async def create(request: HttpRequest) -> Json:
     return _view(await policies.put_secret(caller, name, _native(body), only_if_new=True))
 
 
-@post("/secrets/{secret:str}", status_code=200)
+@post("/secrets/{secret:str}", opt=MANAGE, status_code=200)
 async def update(request: HttpRequest, secret: str) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Update)
     name = (await _find(caller, secret)).name
     return _view(await policies.put_secret(caller, name, _native(body)))
 
 
-@get("/secrets")
+@get("/secrets", opt=MANAGE)
 async def list_secrets(
     request: HttpRequest, limit: Limit = 100, next_token: NextToken = None
 ) -> Response[list[Json]]:
     caller = caller_of(request)
     after = cursors.name_place(caller.store.region, next_token)
-    found = [e for e in await secrets.describe(caller.store, caller.tenant_id) if e.name > after]
-    page = cursors.page_by_name(caller.store.region, found, limit)
-    return bodies.page([_view(each) for each in page.items], page.next_cursor)
+    found = await secrets.describe(caller.store, caller.tenant_id, after, limit)
+    page = cursors.page_by_name(caller.store.region, found, limit, _view)
+    return bodies.page(page.items, page.next_cursor)
 
 
-@get("/secrets/{secret:str}")
+@get("/secrets/{secret:str}", opt=MANAGE)
 async def get_info(request: HttpRequest, secret: str) -> Json:
     return _view(await _find(caller_of(request), secret))
 
 
-@delete("/secrets/{secret:str}")
+@delete("/secrets/{secret:str}", opt=MANAGE)
 async def destroy(request: HttpRequest, secret: str) -> None:
     caller = caller_of(request)
-    await secrets.erase(caller.store, caller.tenant_id, (await _find(caller, secret)).name)
+    found = await _find(caller, secret)
+    await secrets.erase(caller.store, caller.tenant_id, found.name, caller.key_id)
 
 
 async def _find(caller: Caller, reference: str) -> wire.SecretInfo:
-    for each in await secrets.describe(caller.store, caller.tenant_id):
-        if reference == _PREFIX + each.name or reference.lower() == each.name:
-            return each
+    names = [reference.lower(), *[reference.removeprefix(_PREFIX)] * reference.startswith(_PREFIX)]
+    if found := await secrets.find(caller.store, caller.tenant_id, names):
+        return found
     raise E2bError(404, f"there is no secret {reference}")
 
 
 def _native(body: Update) -> wire.PutSecret:
-    return inputs.native(wire.PutSecret, value=body.value, metadata=body.metadata)
+    return inputs.validated(wire.PutSecret, value=body.value, metadata=body.metadata)
 
 
 def _view(info: wire.SecretInfo) -> Json:

@@ -6,13 +6,15 @@ from typing import Annotated
 from litestar import Response, get, post
 from litestar.params import QueryParameter
 
-from sandlot_api import cursors, inputs, templating
-from sandlot_api.caller import HttpRequest, caller_of
 from sandlot_api.e2b import bodies, names, outcomes, views
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
 from sandlot_api.e2b.errors import unsupported
-from sandlot_shared import wire
-from sandlot_shared.store import snapshots
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.scopes import READ, USE
+from sandlot_api.usecases import template_requests
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.projections import snapshots
 
 
 class Take(Body):
@@ -20,7 +22,7 @@ class Take(Body):
     memory: bool = True
 
 
-@post("/sandboxes/{sandbox_id:str}/snapshots")
+@post("/sandboxes/{sandbox_id:str}/snapshots", opt=USE)
 async def take(request: HttpRequest, sandbox_id: str) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Take)
     if not body.memory:
@@ -30,15 +32,15 @@ async def take(request: HttpRequest, sandbox_id: str) -> Json:
         result = (await outcomes.request(caller, sandbox.id, "snapshot")).result or {}
         return {"snapshotID": result["snapshot_id"], "names": []}
     name, _, tag = names.reference(body.name, caller.store.region).partition(":")
-    templating.check_name(name)
+    template_requests.check_name(name)
     tag = tag or wire.DEFAULT_TAG
-    build = inputs.native(wire.BuildTemplate, sandbox_id=sandbox.id, tags=[tag])
-    plan = partial(templating.plan_build, caller, name, build)
-    result = (await outcomes.carry_out(caller, plan)).result or {}
+    build = inputs.validated(wire.BuildTemplate, sandbox_id=sandbox.id, tags=[tag])
+    plan = partial(template_requests.build, caller, name, build)
+    result = (await outcomes.run(caller, plan)).result or {}
     return {"snapshotID": result["version"], "names": [f"{name}:{names.other_tag(tag)}"]}
 
 
-@get("/snapshots")
+@get("/snapshots", opt=READ)
 async def list_snapshots(
     request: HttpRequest,
     sandbox_id: Annotated[str | None, QueryParameter(name="sandboxID")] = None,

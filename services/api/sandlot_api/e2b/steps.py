@@ -1,20 +1,20 @@
-"""The steps of E2B's builder as a recipe of ours. Nothing here does I/O."""
+"""Translates the steps of E2B's template builder into a recipe's steps. Nothing here does I/O."""
 
 import json
 import re
 import shlex
 from dataclasses import dataclass, field
 
-from sandlot_api import inputs
 from sandlot_api.e2b.bodies import Body
 from sandlot_api.e2b.errors import unsupported
-from sandlot_shared.dockerfile import MAX_STEPS
-from sandlot_shared.recipes import Step
+from sandlot_api.http import inputs
+from sandlot_shared.domain.dockerfile import MAX_STEPS
+from sandlot_shared.domain.recipes import Step
 
 USER, HOME = "user", "/home/user"
 
 _LOGIN_SHELL = 'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; fi; exec /bin/sh -l -c "$0"'
-# With the shell alone, since an image need have no useradd.
+# Creates E2B's default user with only the shell, because an image may have no useradd.
 _ACCOUNT = f"""
 mkdir -p /etc/sudoers.d {HOME} && echo '{USER} ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/{USER}
 grep -qs ^{USER}: /etc/passwd && exit
@@ -37,13 +37,22 @@ class TheirStep(Body):
 
 @dataclass
 class Translation:
-    """A step's line is its number, and 0 for those that come before theirs."""
+    """The translated steps.
+
+    A step's `line` is the number of E2B's step, or 0 for our setup steps.
+    """
 
     steps: list[Step] = field(default_factory=list)
     values: dict[str, str] = field(default_factory=dict)
-    """Of variables. They go as the build's arguments, which stay out of the log."""
+    """The values of ENV steps.
+
+    They are passed as build arguments, which stay out of the event log.
+    """
     uploads: dict[int, str] = field(default_factory=dict)
-    """The hash of each COPY's files, which the context has in a folder of that number."""
+    """The hash of each COPY step's files, by step number.
+
+    The build context has the files in a folder named for that number.
+    """
 
 
 def translate(theirs: list[TheirStep], *, needs_account: bool) -> Translation:
@@ -92,7 +101,11 @@ def _variables(number: int, args: list[str], values: dict[str, str]) -> list[Ste
 def _copy(
     number: int, user: str, source: str, destination: str, owner: str = "", mode: str = ""
 ) -> str:
-    """The upload holds only what a pattern matched, so all below its fixed part is copied."""
+    """Translates a COPY.
+
+    The upload holds only the files that a pattern matched, so everything below the pattern's fixed
+    prefix is copied.
+    """
     parts = [str(number), *source.split("/")]
     if patterns := [at for at, part in enumerate(parts) if re.search(r"[*?\[{]", part)]:
         parts, destination = parts[: patterns[0]], destination + "/"

@@ -1,29 +1,35 @@
-"""Templates, their tags and their lists of builds. A template's id is its name."""
+"""Templates, their tags and their lists of builds. A template's E2B id is its name."""
+
+from typing import Annotated
 
 from litestar import Response, delete, get, post
+from msgspec import Meta
 
-from sandlot_api import cursors, inputs, templating
-from sandlot_api.caller import Caller, HttpRequest, caller_of
-from sandlot_api.e2b import bodies, interpreter, names, outcomes
+from sandlot_api.e2b import bodies, interpreter, names
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
 from sandlot_api.e2b.views import ENVD_VERSION
-from sandlot_shared import wire
-from sandlot_shared.events import Options
-from sandlot_shared.ids import Kind, is_id
-from sandlot_shared.store import snapshots, templates
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_api.http.scopes import READ, USE
+from sandlot_api.usecases import operations, template_requests
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import Kind, is_id
+from sandlot_shared.store.projections import snapshots, templates
+
+Tags = Annotated[list[str], Meta(max_length=wire.MAX_TAGS)]
 
 
 class Assign(Body):
     target: str
-    tags: list[str]
+    tags: Tags
 
 
 class Remove(Body):
     name: str
-    tags: list[str]
+    tags: Tags
 
 
-@get("/templates/aliases/{alias:str}")
+@get("/templates/aliases/{alias:str}", opt=READ)
 async def find_alias(request: HttpRequest, alias: str) -> Json:
     caller = caller_of(request)
     reference = names.reference(alias, caller.store.region)
@@ -31,30 +37,30 @@ async def find_alias(request: HttpRequest, alias: str) -> Json:
     if ":" in reference:
         await templates.resolve(caller.store, caller.tenant_id, reference)
     elif not is_built_in:
-        await templating.describe(caller, reference)
+        await template_requests.describe(caller, reference)
     return {"templateID": reference.partition(":")[0], "public": is_built_in}
 
 
-@post("/templates/tags")
+@post("/templates/tags", opt=USE)
 async def assign_tags(request: HttpRequest) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Assign)
     reference = names.reference(body.target, caller.store.region)
-    _, version = await templates.resolve(caller.store, caller.tenant_id, reference)
-    changes = [inputs.native(wire.ChangeTemplate, tag=names.other_tag(tag)) for tag in body.tags]
+    version = await templates.resolve(caller.store, caller.tenant_id, reference)
+    changes = [inputs.validated(wire.ChangeTemplate, tag=names.other_tag(tag)) for tag in body.tags]
     for change in changes:
-        await templating.change(caller, f"{version.template}:{version.id}", change)
+        await template_requests.change(caller, f"{version.template}:{version.id}", change)
     return {"buildID": names.build_id(version.id), "tags": body.tags}
 
 
-@delete("/templates/tags")
+@delete("/templates/tags", opt=USE)
 async def remove_tags(request: HttpRequest) -> None:
     caller, body = caller_of(request), await bodies.read(request, Remove)
     name = (await _describe(caller, body.name)).name
     for tag in body.tags:
-        await templating.untag(caller, name, names.other_tag(tag))
+        await template_requests.untag(caller, name, names.other_tag(tag))
 
 
-@get("/templates/{template:str}/tags")
+@get("/templates/{template:str}/tags", opt=READ)
 async def list_tags(request: HttpRequest, template: str) -> list[Json]:
     return [
         {"tag": names.other_tag(tag), "buildID": names.build_id(v.id), "createdAt": v.created_at}
@@ -63,23 +69,23 @@ async def list_tags(request: HttpRequest, template: str) -> list[Json]:
     ]
 
 
-@get("/v2/templates/{template:str}")
+@get("/v2/templates/{template:str}", opt=READ)
 async def get_info(request: HttpRequest, template: str) -> Json:
     return _view(await _describe(caller_of(request), template))
 
 
-@get("/v2/templates")
+@get("/v2/templates", opt=READ)
 async def list_templates(
     request: HttpRequest, limit: Limit = 100, next_token: NextToken = None
 ) -> Response[list[Json]]:
     caller = caller_of(request)
     after = cursors.name_place(caller.store.region, next_token)
     found = await templates.describe(caller.store, caller.tenant_id, after=after, limit=limit + 1)
-    page = cursors.page_by_name(caller.store.region, found, limit)
-    return bodies.page([_view(each) for each in page.items], page.next_cursor)
+    page = cursors.page_by_name(caller.store.region, found, limit, _view)
+    return bodies.page(page.items, page.next_cursor)
 
 
-@get("/templates/{template:str}/builds")
+@get("/templates/{template:str}/builds", opt=READ)
 async def list_builds(
     request: HttpRequest,
     template: str,
@@ -88,7 +94,7 @@ async def list_builds(
     limit: Limit = 100,
     next_token: NextToken = None,
 ) -> Response[list[Json]]:
-    """Those that have succeeded, since only they leave a version."""
+    """Lists only the builds that have succeeded, since only they leave a version."""
     caller = caller_of(request)
     builds = [_build(each) for each in (await _describe(caller, template)).versions]
     if statuses and "ready" not in ",".join(statuses).split(","):
@@ -100,20 +106,20 @@ async def list_builds(
     return bodies.page(builds[start : start + limit], more)
 
 
-@delete("/templates/{template:str}")
+@delete("/templates/{template:str}", opt=USE)
 async def delete_template(request: HttpRequest, template: str) -> None:
-    """Or a snapshot."""
+    """Deletes a template, or a snapshot, for which E2B has the same route."""
     caller = caller_of(request)
     if is_id(reference := names.reference(template, caller.store.region), Kind.SNAPSHOT):
-        holder, found = await snapshots.resolve(caller.store, caller.tenant_id, reference)
-        await outcomes.request(caller, holder.id, "delete_snapshot", Options(snapshot_id=found.id))
+        found = await snapshots.resolve(caller.store, caller.tenant_id, reference)
+        await operations.submit(caller, operations.delete_snapshot(caller, found.id), None)
     else:
-        await templating.delete(caller, reference)
+        await template_requests.delete(caller, reference)
 
 
 async def _describe(caller: Caller, template: str) -> wire.TemplateInfo:
     reference = names.reference(template, caller.store.region)
-    return await templating.describe(caller, reference.partition(":")[0])
+    return await template_requests.describe(caller, reference.partition(":")[0])
 
 
 def _view(info: wire.TemplateInfo) -> Json:

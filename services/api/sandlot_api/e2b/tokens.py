@@ -1,48 +1,77 @@
-"""A sandbox's tokens. Each is derived from its id, so none is stored and no fork copies one."""
+"""A sandbox's tokens.
+
+Each is derived from the ids of the sandbox and of the key that asked for it. So none is stored or
+copied by a fork, and it works only while that key does.
+"""
 
 import asyncio
 import base64
 import hashlib
 import hmac
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from sandlot_api.caller import Backend, Caller, HttpRequest, backend_of
 from sandlot_api.e2b.errors import E2bError, NotRunning
-from sandlot_shared import keys
-from sandlot_shared.errors import Refusal
-from sandlot_shared.lifecycle import Sandbox
-from sandlot_shared.store import sandboxes
+from sandlot_api.http.caller import Backend, HttpRequest, admit_caller, backend_of, caller_of
+from sandlot_shared.domain.errors import RequestError
+from sandlot_shared.domain.sandbox import Sandbox
+from sandlot_shared.runtime import keys
+from sandlot_shared.store.config import tenants
+from sandlot_shared.store.projections import sandboxes
+from sandlot_shared.store.state import token_holders
 
 Purpose = Literal["access", "traffic", "upload"]
 
-# Anyone can ask for a search, so all of them together get one thread, and a short queue.
+# Searching for a URL's signer needs no authentication, so all searches share one thread and a short
+# queue.
 _searching = asyncio.Lock()
 _queue = asyncio.Semaphore(256)
 
 
-def issue(backend: Backend, purpose: Purpose, subject: str) -> str:
-    signature = keys.derive(backend.encryption_key, f"e2b-{purpose}:{subject}")
-    return f"{subject}.{signature[:20].hex()}"
+class Grant(NamedTuple):
+    """What a token is for, and the key for which it acts."""
+
+    subject: str
+    key_id: str
 
 
-def subject_of(backend: Backend, purpose: Purpose, token: str) -> str | None:
-    subject = token.rpartition(".")[0]
-    genuine = issue(backend, purpose, subject)
-    return subject if hmac.compare_digest(token.encode(), genuine.encode()) else None
+def issue(backend: Backend, purpose: Purpose, grant: Grant) -> str:
+    claim = ".".join(grant)
+    signature = keys.derive(backend.encryption_key, f"e2b-{purpose}:{claim}")
+    return f"{claim}.{signature[:20].hex()}"
+
+
+def verify(backend: Backend, purpose: Purpose, token: str) -> Grant | None:
+    """Checks only the signature. `admission_of` checks the key."""
+    subject, _, key_id = token.rpartition(".")[0].rpartition(".")
+    genuine = issue(backend, purpose, grant := Grant(subject, key_id))
+    return grant if hmac.compare_digest(token.encode(), genuine.encode()) else None
+
+
+async def admission_of(backend: Backend, grant: Grant) -> tenants.Admission:
+    if (admission := await tenants.identify_by_id(backend.store, grant.key_id)) is None:
+        raise E2bError(401, "the API key that this was made with is revoked, or has expired")
+    return admission
 
 
 async def admit(request: HttpRequest) -> None:
-    """To the sandbox whose access token the request bears, or whose token has signed its URL."""
+    """Authenticates a request by its sandbox's access token, or by a URL signed with it."""
     backend, token = backend_of(request), request.headers.get("x-access-token", "")
+    grant: Grant | None
     if not token and request.scope["path"] == "/files" and "signature" in request.query_params:
-        sandbox_id = await _signer(request)
-    elif not (sandbox_id := subject_of(backend, "access", token) or ""):
-        if claimed := request.headers.get("e2b-sandbox-id") or token.rpartition(".")[0]:
+        grant = await _signer(request)
+    else:
+        grant = verify(backend, "access", token)
+    if grant is None:
+        if claimed := request.headers.get("e2b-sandbox-id") or token.partition(".")[0]:
             await _load(backend, claimed)
         raise E2bError(401, "send the sandbox's token as X-Access-Token")
-    sandbox = await _load(backend, sandbox_id)
-    request.state.caller, request.state.sandbox = Caller(backend, sandbox.tenant_id), sandbox
+    sandbox = await _load(backend, grant.subject)
+    admit_caller(request, await admission_of(backend, grant))
+    request.state.sandbox = sandbox
+    # Each of these requests is a single call into the guest, so it is safe to cancel even though
+    # most are POSTs.
+    caller_of(request).request.cancel_on_hangup()
 
 
 def sandbox_of(request: HttpRequest) -> Sandbox:
@@ -53,12 +82,15 @@ def sandbox_of(request: HttpRequest) -> Sandbox:
 async def _load(backend: Backend, sandbox_id: str) -> Sandbox:
     try:
         return await sandboxes.load(backend.store, sandbox_id)
-    except Refusal:
+    except RequestError:
         raise NotRunning from None
 
 
-async def _signer(request: HttpRequest) -> str:
-    """A signed URL does not name its sandbox, so each one's token is tried."""
+async def _signer(request: HttpRequest) -> Grant:
+    """Finds the token that signed the URL.
+
+    The URL does not name it, so each token that was given out is tried.
+    """
     backend, query = backend_of(request), request.query_params
     expiry = query.get("signature_expiration", "")
     if expiry and not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20):
@@ -71,15 +103,15 @@ async def _signer(request: HttpRequest) -> str:
     )
     tail, signature = f":{expiry}" if expiry else "", query["signature"].encode()
 
-    def has_signed(sandbox_id: str) -> bool:
-        (digest := head.copy()).update(f"{issue(backend, 'access', sandbox_id)}{tail}".encode())
+    def has_signed(grant: Grant) -> bool:
+        (digest := head.copy()).update(f"{issue(backend, 'access', grant)}{tail}".encode())
         genuine = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
         return hmac.compare_digest(genuine, signature)
 
     if _queue.locked():
         raise E2bError(429, "too many signed URLs are being checked", retry_after_s=1)
     async with _queue, _searching:
-        candidates = await sandboxes.callable_ids(backend.store)
+        candidates = map(Grant._make, await token_holders.possible_signers(backend.store))
         found = await asyncio.to_thread(next, filter(has_signed, candidates), None)
     if found is None:
         raise E2bError(401, "the signature is not that of any sandbox that runs")

@@ -7,22 +7,32 @@ import multipart
 from litestar import get, post
 from litestar.response import Stream
 
-from sandlot_api import inputs, inside, waking
-from sandlot_api.caller import HttpRequest, caller_of
+from sandlot_api import sandbox_client
 from sandlot_api.e2b import views
 from sandlot_api.e2b.bodies import Json
-from sandlot_api.e2b.compression import gunzipped
+from sandlot_api.e2b.compression import gunzipped, peek
 from sandlot_api.e2b.errors import NotRunning, unsupported
-from sandlot_api.e2b.filesystem import MANNER, raw
+from sandlot_api.e2b.filesystem import FILE_OPTIONS, raw
 from sandlot_api.e2b.tokens import sandbox_of
-from sandlot_api.openapi import BYTES
-from sandlot_shared import calls
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.openapi import BYTES
+from sandlot_api.http.scopes import USE
+from sandlot_api.sandbox_client import waking
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import calls
 
-# A part's head, a piece of its content, or None at its end.
+_MAX_FILES = 100_000
+_MAX_PART_HEADER_BYTES = 16 * 1024
+# A body is read only as fast as the guest accepts it. Parts that are not files have no such
+# backpressure, so their size is limited.
+_MAX_UNUSED_BYTES = 1024 * 1024
+
+# A part's headers, a piece of its content, or None at its end.
 _Parts = AsyncIterator[multipart.MultipartSegment | bytes | None]
 
 
-@get("/health", status_code=204)
+@get("/health", opt=USE, status_code=204)
 async def health(request: HttpRequest) -> None:
     if not views.is_there(sandbox := sandbox_of(request)):
         raise NotRunning
@@ -31,16 +41,16 @@ async def health(request: HttpRequest) -> None:
         await waking.until_running(caller, await caller.sandbox(sandbox.id), wake=True)
 
 
-@get("/files")
+@get("/files", opt=USE)
 async def download(request: HttpRequest, path: str, username: str | None = None) -> Stream:
-    """Never as a page: a signed URL is on the API's own origin."""
-    read = calls.ReadFile(raw(path), username, MANNER)
-    answers = await inside.call(caller_of(request), sandbox_of(request).id, read)
+    """Served as plain bytes, never as a page, because a signed URL is on the API's origin."""
+    read = calls.ReadFile(raw(path), username, FILE_OPTIONS)
+    answers = await sandbox_client.call(caller_of(request), sandbox_of(request).id, read)
     headers = {"X-Content-Type-Options": "nosniff"}
-    return Stream(inside.content(answers), media_type=BYTES, headers=headers)
+    return Stream(sandbox_client.file_chunks(answers), media_type=BYTES, headers=headers)
 
 
-@post("/files", status_code=200)
+@post("/files", opt=USE, status_code=200)
 async def upload(request: HttpRequest, path: str = "", username: str | None = None) -> list[Json]:
     if any(name.startswith("x-metadata-") for name in request.headers):
         raise unsupported("metadata on files")
@@ -48,14 +58,16 @@ async def upload(request: HttpRequest, path: str = "", username: str | None = No
     async def write(target: str, content: AsyncIterator[bytes]) -> Json:
         if not target:
             raise inputs.invalid("path", "give it in the query, or as each part's filename")
-        call = calls.WriteFile(raw(target), username, MANNER)
-        end = await inside.upload(caller_of(request), sandbox_of(request).id, call, content)
+        call = calls.WriteFile(raw(target), username, FILE_OPTIONS)
+        end = await sandbox_client.upload(caller_of(request), sandbox_of(request).id, call, content)
         written = posixpath.normpath(end.path)
         return {"name": posixpath.basename(written), "type": "file", "path": written}
 
     body: AsyncIterator[bytes] = request.stream()
     if (encoding := request.headers.get("content-encoding", "identity")) == "gzip":
-        body = gunzipped(body)
+        disk_bytes = sandbox_of(request).spec.size.disk_mib * 1024**2
+        # The file is written in place, so a gzip bomb must be refused before the guest opens it.
+        _, body = await peek(gunzipped(body, disk_bytes))
     elif encoding != "identity":
         raise unsupported(f"the Content-Encoding {encoding}")
     media_type, options = multipart.parse_options_header(request.headers.get("content-type", ""))
@@ -69,11 +81,27 @@ async def upload(request: HttpRequest, path: str = "", username: str | None = No
 
 
 async def _parts(body: AsyncIterator[bytes], boundary: str) -> _Parts:
+    files = unused_bytes = 0
+    is_file = False
     try:
-        with multipart.PushMultipartParser(boundary, max_header_size=16 * 1024) as parser:
+        with multipart.PushMultipartParser(
+            boundary, max_header_size=_MAX_PART_HEADER_BYTES
+        ) as parser:
             async for chunk in body:
+                unused_bytes += len(chunk)
                 for event in parser.parse(chunk) if chunk else ():
+                    if isinstance(event, multipart.MultipartSegment):
+                        files += (is_file := event.name == "file")
+                    elif event and is_file:
+                        unused_bytes -= len(event)
+                    if files > _MAX_FILES:
+                        raise RequestError(
+                            Code.TOO_LARGE, f"the body has more than {_MAX_FILES} files"
+                        )
                     yield bytes(event) if isinstance(event, bytearray) else event
+                if unused_bytes > _MAX_UNUSED_BYTES + files * _MAX_PART_HEADER_BYTES:
+                    why = f"the body has more than {_MAX_UNUSED_BYTES} bytes besides its files"
+                    raise RequestError(Code.TOO_LARGE, why)
     except multipart.MultipartError as error:
         raise inputs.invalid("the body", f"is not valid multipart ({error})") from None
 

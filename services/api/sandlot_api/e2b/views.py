@@ -2,35 +2,44 @@
 
 from datetime import UTC, datetime, timedelta
 
-from sandlot_api.caller import Caller, HttpRequest, backend_of, ports_domain_for
 from sandlot_api.e2b import network, tokens
 from sandlot_api.e2b.bodies import Json
 from sandlot_api.e2b.errors import E2bError
-from sandlot_shared import wire
-from sandlot_shared.ids import Kind, is_id
-from sandlot_shared.lifecycle import Sandbox
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of, ports_domain_for
+from sandlot_api.usecases import withholding
+from sandlot_shared.domain.sandbox import Sandbox
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import Kind, is_id
+from sandlot_shared.store.state import token_holders
 
-# The first that unlocks every call of the SDKs.
+# The oldest version of E2B's agent with which the SDKs enable every call.
 ENVD_VERSION = "0.6.4"
 STATES = {"running": "running", "paused": "paused", "suspended": "paused"}
 
 
 async def find(caller: Caller, sandbox_id: str, *, even_if_failed: bool = False) -> Sandbox:
-    """By its whole id alone."""
+    """Finds a sandbox by its full id. Names and id prefixes are not accepted."""
     if is_id(sandbox_id, Kind.SANDBOX):
         sandbox = await caller.sandbox(sandbox_id)
         if is_there(sandbox) or (even_if_failed and sandbox.state == "failed"):
             return sandbox
-        if sandbox.failure:
-            raise E2bError(404, f"sandbox {sandbox_id} has failed: {sandbox.failure.message}")
+        if failure := sandbox.failure:
+            why = failure.message
+            if not caller.may_see_inside:
+                why = withholding.message(failure.cause, why)
+            raise E2bError(404, f"sandbox {sandbox_id} has failed: {why}")
     raise E2bError(404, f"there is no sandbox {sandbox_id}")
 
 
 def is_there(sandbox: Sandbox) -> bool:
-    """One that is to be killed at its deadline is gone at that moment."""
+    """Whether E2B's clients should see the sandbox.
+
+    One that is deleted at its deadline disappears at that moment, even if the delete has not run
+    yet.
+    """
     deadline = sandbox.timeout_at if sandbox.spec.timers.on_timeout == "delete" else None
     overdue = deadline is not None and deadline <= datetime.now(UTC)
-    return sandbox.state in STATES and not (sandbox.ending or overdue or sandbox.spec.is_builder)
+    return sandbox.state in STATES and not (sandbox.ending or overdue)
 
 
 def template_id(sandbox: Sandbox) -> str:
@@ -45,14 +54,23 @@ def variables(sandbox: Sandbox) -> dict[str, str]:
     }
 
 
-def connection(request: HttpRequest, sandbox_id: str, template: str) -> Json:
-    backend = backend_of(request)
-    return _identity(sandbox_id, template) | {
-        "domain": ports_domain_for(request),
-        "envdAccessToken": tokens.issue(backend, "access", sandbox_id),
-        # Even for public ports, since the code interpreter sends no other to /contexts.
-        "trafficAccessToken": tokens.issue(backend, "traffic", sandbox_id),
-    }
+async def connections(request: HttpRequest, sandbox_ids: list[str], template: str) -> list[Json]:
+    """How to reach each sandbox. A key with only the scope `read` gets no tokens."""
+    caller, domain = caller_of(request), ports_domain_for(request)
+    found = [_identity(each, template) | {"domain": domain} for each in sandbox_ids]
+    if caller.may_see_inside and caller.key_id:
+        await token_holders.add(caller.store, sandbox_ids, caller.key_id)
+        for each in found:
+            grant = tokens.Grant(each["sandboxID"], caller.key_id)
+            each["envdAccessToken"] = tokens.issue(caller.backend, "access", grant)
+            # Sent even if the ports are public, because the code interpreter sends no other token
+            # to /contexts.
+            each["trafficAccessToken"] = tokens.issue(caller.backend, "traffic", grant)
+    return found
+
+
+async def connection(request: HttpRequest, sandbox_id: str, template: str) -> Json:
+    return (await connections(request, [sandbox_id], template))[0]
 
 
 def listed(sandbox: Sandbox) -> Json:
@@ -73,11 +91,11 @@ def listed(sandbox: Sandbox) -> Json:
     }
 
 
-def detail(request: HttpRequest, sandbox: Sandbox) -> Json:
+async def detail(request: HttpRequest, sandbox: Sandbox) -> Json:
     timers = sandbox.spec.timers
     on_timeout = "pause" if timers.on_timeout == "suspend" else "kill"
     return {
-        **connection(request, sandbox.id, template_id(sandbox)),
+        **await connection(request, sandbox.id, template_id(sandbox)),
         **listed(sandbox),
         "allowInternetAccess": sandbox.spec.network != wire.NO_NETWORK,
         "network": network.describe(sandbox.spec),

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from sandlot_api import inside
-from sandlot_api.caller import Caller
-from sandlot_api.ports.names import PortName
-from sandlot_shared import calls
+from sandlot_api import sandbox_client
+from sandlot_api.http.caller import Caller
+from sandlot_api.ports.hostnames import PortName
+from sandlot_shared.protocol import calls
 
 
 class Tunnel:
-    def __init__(self, outgoing: asyncio.Queue[bytes], answers: inside.Answers) -> None:
+    def __init__(self, outgoing: asyncio.Queue[bytes], answers: sandbox_client.Answers) -> None:
         self._outgoing = outgoing
         self._answers = answers
         self._ended = False
@@ -20,7 +20,7 @@ class Tunnel:
         await self._outgoing.put(data)
 
     async def receive(self) -> bytes:
-        """Empty at the end."""
+        """Returns the next bytes, or nothing once the server has closed the connection."""
         if not self._ended and isinstance(answer := await anext(self._answers), calls.Chunk):
             return answer.data
         self._ended = True
@@ -35,6 +35,6 @@ async def tunnel_to(caller: Caller, name: PortName) -> AsyncIterator[Tunnel]:
         while True:
             yield await outgoing.get()
 
-    answers = await inside.call(caller, name.sandbox_id, calls.Connect(name.port), upload())
+    answers = await sandbox_client.call(caller, name.sandbox_id, calls.Connect(name.port), upload())
     async with aclosing(answers):
         yield Tunnel(outgoing, answers)

@@ -1,4 +1,4 @@
-"""Joins a client's WebSocket to one with a sandbox's server."""
+"""Proxies a client's WebSocket to a sandbox's server."""
 
 import asyncio
 from typing import Any
@@ -8,18 +8,21 @@ from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Response
 from websockets.uri import WebSocketURI
 
-from sandlot_api.asgi import target_of
-from sandlot_api.ports.headers import Translation
+from sandlot_api.http.asgi import target_of
+from sandlot_api.ports.headers import HeaderRewriter
 from sandlot_api.ports.http import ClientGone
 from sandlot_api.ports.tunnel import Tunnel
-from sandlot_shared import wire
-from sandlot_shared.errors import Code, Refusal
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import wire
 
-# One chunk from a hostile server can hold tens of thousands of frames.
+# Yield to the event loop this often, because one chunk from a hostile server can hold tens of
+# thousands of frames.
 _BYTES_PER_TURN = 4096
 
 
-async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Translation) -> None:
+async def relay(
+    scope: Any, receive: Any, send: Any, tunnel: Tunnel, rewriter: HeaderRewriter
+) -> None:
     server = ClientProtocol(
         WebSocketURI(False, "localhost", 80, "/", ""),
         subprotocols=scope["subprotocols"] or None,
@@ -28,7 +31,7 @@ async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Tran
     request = server.connect()
     request.path = target_of(scope).decode("latin-1")
     del request.headers["Host"]
-    for name, value in names.for_server(scope["headers"]):
+    for name, value in rewriter.for_server(scope["headers"]):
         if not name.startswith(b"sec-websocket-"):
             request.headers[name.decode()] = value.decode("latin-1")
     server.send_request(request)
@@ -45,7 +48,8 @@ async def relay(scope: Any, receive: Any, send: Any, tunnel: Tunnel, names: Tran
             await flush()
         server.fail(_sendable(message.get("code")), message.get("reason") or "")
         await flush()
-        # So that the tunnel has passed it on before it closes.
+        # The tunnel's queue holds one item, so after two more sends the close frame has been passed
+        # on.
         await tunnel.send(b"")
         await tunnel.send(b"")
         raise ClientGone
@@ -103,5 +107,5 @@ def _sendable(code: int | None) -> int:
     return CloseCode.GOING_AWAY if code is None or code in unsendable else code
 
 
-def _declined(how: str) -> Refusal:
-    return Refusal(Code.PORT_UNREACHABLE, f"the server declined the WebSocket {how}")
+def _declined(how: str) -> RequestError:
+    return RequestError(Code.PORT_UNREACHABLE, f"the server declined the WebSocket {how}")

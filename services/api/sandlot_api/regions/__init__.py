@@ -1,1 +1,1 @@
-"""What one region's api does with the others'. Each is a cell with a record of its own."""
+"""How one region's api works with the others. Each region is a cell with its own database."""

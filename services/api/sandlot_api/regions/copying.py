@@ -1,29 +1,34 @@
-"""Copies a snapshot to another region, where a sandbox that never runs takes it in."""
+"""Copies a snapshot to another region, where the copy is an operation on a new snapshot."""
 
 from functools import partial
 
 import msgspec
 
-from sandlot_api import inputs, operations, problems
-from sandlot_api.caller import Backend, Caller
-from sandlot_api.operations import Intent
-from sandlot_shared import telemetry, wire
-from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.events import ForeignLayer, Options, Spec, Timers
-from sandlot_shared.ids import Kind, new_id
-from sandlot_shared.lifecycle import commands
-from sandlot_shared.store import snapshots
+from sandlot_api.http import inputs, problems
+from sandlot_api.http.caller import Backend, Caller
+from sandlot_api.usecases import operations
+from sandlot_api.usecases.operations import Intent
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.events import CopyOptions, ForeignLayer
+from sandlot_shared.domain.snapshot.commands import Copy
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime import keys, telemetry
+from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.store.config import data_keys
+from sandlot_shared.store.projections import snapshots
+from sandlot_shared.store.state import clear_layers, variables
 
 _TOPIC = "copy"
 
 
 class _Offer(msgspec.Struct):
     tenant_id: str
-    spec: Spec
-    foreign: ForeignLayer
-    name: str | None
+    options: CopyOptions
     idempotency_key: str | None
     wait_s: float | None
+    source: dict[str, str] = {}
+    """The layer's `key`, and `may_be_clear` if it is so. Neither goes into the log."""
+    key_id: str | None = None
 
 
 async def offer(
@@ -31,35 +36,43 @@ async def offer(
 ) -> wire.Operation:
     """The operation is the other region's."""
     peers = caller.backend.peers
-    holder, snapshot = await snapshots.resolve(caller.store, caller.tenant_id, reference)
+    snapshot = await snapshots.resolve(caller.store, caller.tenant_id, reference)
     if body.region not in peers.others:
         known = ", ".join(peers.others) or "none"
         raise inputs.invalid("region", f"must be another than the snapshot's; there is {known}")
-    spec = Spec(
-        template=snapshot.template or holder.spec.template,
-        size=holder.spec.size,
-        snapshot_id=snapshot.id,
-        queue_timeout_s=600,
-        timers=Timers(idle_timeout_s=None),
-        is_builder=True,
+    options = CopyOptions(
+        foreign=ForeignLayer(peers.region, snapshot.layer),
+        size=snapshot.size,
+        made_from=snapshot.template or snapshot.made_from,
+        name=body.name,
     )
-    foreign = ForeignLayer(peers.region, snapshot.layer)
-    question = _Offer(caller.tenant_id, spec, foreign, body.name, key, wait_s)
-    answer = await peers.ask(body.region, _TOPIC, msgspec.json.encode(question))
+    source = await _source(caller, snapshot.layer.id)
+    question = _Offer(caller.tenant_id, options, key, wait_s, source, caller.key_id)
+    async with caller.request.while_connected():
+        answer = await peers.ask(body.region, _TOPIC, msgspec.json.encode(question))
     operation, problem = msgspec.json.decode(
         answer, type=tuple[wire.Operation | None, wire.Problem | None]
     )
     if problem:
-        raise Refusal(Code(problem.code), problem.detail)
+        raise RequestError(Code(problem.code), problem.detail)
     assert operation is not None
     return operation
+
+
+async def _source(caller: Caller, layer_id: str) -> dict[str, str]:
+    """Regions share no data keys, so the other one gets the key of this layer alone."""
+    data_key = await data_keys.ensure(caller.store, caller.backend.encryption_key, caller.tenant_id)
+    source = {"key": keys.layer_key(data_key, layer_id).hex()}
+    if await clear_layers.among(caller.store, [layer_id]):
+        source["may_be_clear"] = "true"
+    return source
 
 
 def serve(backend: Backend) -> None:
     async def accept(question: bytes) -> bytes:
         offered = msgspec.json.decode(question, type=_Offer)
-        caller = Caller(backend, offered.tenant_id)
-        claim = caller.claim(offered.idempotency_key, "copy", offered.spec, offered.name)
+        caller = Caller(backend, offered.tenant_id, key_id=offered.key_id)
+        claim = caller.claim(offered.idempotency_key, "copy", offered.options)
         try:
             plan = partial(_plan, caller, offered)
             return msgspec.json.encode(
@@ -72,10 +85,8 @@ def serve(backend: Backend) -> None:
 
 
 async def _plan(caller: Caller, offered: _Offer) -> Intent:
-    holder_id, create_id = (new_id(k, caller.store.region) for k in (Kind.SANDBOX, Kind.OPERATION))
-    naming = operations.command(caller, "snapshot", Options(name=offered.name))
-    options, trace = Options(foreign=offered.foreign), telemetry.traceparent()
-    create = commands.Create(
-        holder_id, caller.tenant_id, offered.spec, create_id, trace, options, naming
-    )
-    return Intent(holder_id, create)
+    snapshot_id = new_id(Kind.SNAPSHOT, caller.store.region)
+    operation_id, trace = operations.new_operation_id(caller), telemetry.traceparent()
+    copy = Copy(snapshot_id, caller.tenant_id, operation_id, trace, offered.options)
+    source = variables.save(caller.backend.encryption_key, operation_id, offered.source)
+    return Intent(snapshot_id, copy, is_new=True, alongside=source)

@@ -1,4 +1,4 @@
-"""An HTTP request that another region's api answers, as if it had been sent there."""
+"""Sends an HTTP request to another region's api over the bus, and serves such requests."""
 
 from typing import Any
 

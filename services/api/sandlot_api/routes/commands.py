@@ -3,31 +3,36 @@
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from litestar import Response, get, post
 from litestar.openapi import ResponseSpec
 
-from sandlot_api import inputs, inside, sse
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, LastEventId, Wait
-from sandlot_api.openapi import takes
-from sandlot_shared import calls, wire
-from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.ids import Kind, derived_id, is_id, new_id
+from sandlot_api import sandbox_client
+from sandlot_api.http import inputs, sse
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Wait
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import USE
+from sandlot_shared.domain.id_kinds import derived_id
+from sandlot_shared.protocol import calls, wire
+from sandlot_shared.runtime.ids import Kind, is_id, new_id
 
-# Of each stream, in an answer that is not streamed.
+# The limit for each of stdout and stderr, in a response that is not streamed.
 MAX_TEXT_BYTES = 1024 * 1024
 
-T = TypeVar("T")
 
 _ENDED = {200: ResponseSpec(wire.Command, description="With `wait`: the command has ended.")}
 
 
-@post("/sandboxes/{sandbox:str}/commands", operation_class=takes(wire.RunCommand), responses=_ENDED)
+@post(
+    "/sandboxes/{sandbox:str}/commands",
+    opt=USE,
+    operation_class=takes(wire.RunCommand),
+    responses=_ENDED,
+)
 async def run_command(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Response[wire.Command]:
@@ -36,7 +41,7 @@ async def run_command(
     body = await inputs.read_body(request, wire.RunCommand)
     inputs.check_command(body)
     region, streamed = caller.store.region, sse.wanted(request)
-    # The guest starts each id once, so a key needs no record of ours.
+    # A sandbox starts each command id once, so deriving the id from the key makes a retry safe.
     command_id = (
         derived_id(Kind.COMMAND, region, caller.tenant_id, idempotency_key)
         if idempotency_key
@@ -57,26 +62,30 @@ async def run_command(
         keep_awake=body.keep_awake,
         attach=streamed or bool(wait),
     )
-    answers = await inside.call(caller, sandbox, start)
+    answers = await sandbox_client.call(caller, sandbox, start)
     if streamed:
         return sse.respond(_events(command_id, answers, 0, 0))
     if not wait:
         await answers.aclose()
         return Response(wire.Command(id=command_id), status_code=201)
-    command = await _while_connected(request, _collect(command_id, answers, wait))
+    # An abandoned wait would otherwise hold one of the guest's connections until the command ends.
+    async with aclosing(answers), caller.request.while_connected():
+        command = await _collect(command_id, answers, wait)
     return Response(command, status_code=200 if command.outcome else 201)
 
 
-@get("/sandboxes/{sandbox:str}/commands/{command_id:str}")
+@get("/sandboxes/{sandbox:str}/commands/{command_id:str}", opt=USE)
 async def get_command(
     request: HttpRequest, sandbox: str, command_id: str, wait: Wait = None
 ) -> wire.Command:
     attach = calls.AttachCommand(inputs.command_id(command_id), follow=bool(wait))
-    answers = await inside.call(caller_of(request), sandbox, attach)
-    return await _while_connected(request, _collect(command_id, answers, wait or None))
+    answers = await sandbox_client.call(caller_of(request), sandbox, attach)
+    return await _collect(command_id, answers, wait or None)
 
 
-@get("/sandboxes/{sandbox:str}/commands/{command_id:str}/events", media_type=sse.MEDIA_TYPE)
+@get(
+    "/sandboxes/{sandbox:str}/commands/{command_id:str}/events", opt=USE, media_type=sse.MEDIA_TYPE
+)
 async def stream_command(
     request: HttpRequest, sandbox: str, command_id: str, last_event_id: LastEventId = None
 ) -> Response[str]:
@@ -86,12 +95,13 @@ async def stream_command(
         raise inputs.invalid("Last-Event-ID", "is not one that this stream gave out")
     stdout_offset, stderr_offset = int(offsets[1]), int(offsets[2])
     attach = calls.AttachCommand(inputs.command_id(command_id), stdout_offset, stderr_offset)
-    answers = await inside.call(caller_of(request), sandbox, attach)
+    answers = await sandbox_client.call(caller_of(request), sandbox, attach)
     return sse.respond(_events(command_id, answers, stdout_offset, stderr_offset))
 
 
 @post(
     "/sandboxes/{sandbox:str}/commands/{command_id:str}/signal",
+    opt=USE,
     operation_class=takes(wire.SignalCommand),
     status_code=204,
 )
@@ -101,11 +111,12 @@ async def signal_command(
     """Signals the command and every process that it started."""
     body = await inputs.read_body(request, wire.SignalCommand)
     signal = calls.SignalCommand(inputs.command_id(command_id), body.signal, idempotency_key)
-    await inside.do(caller_of(request), sandbox, signal)
+    await sandbox_client.send(caller_of(request), sandbox, signal)
 
 
 @post(
     "/sandboxes/{sandbox:str}/commands/{command_id:str}/input",
+    opt=USE,
     operation_class=takes(bytes),
     status_code=204,
 )
@@ -121,43 +132,48 @@ async def send_input(
     send = calls.SendInput(
         inputs.command_id(command_id), key, await inputs.read_bytes(request), close
     )
-    await _while_connected(request, inside.do(caller_of(request), sandbox, send))
+    caller = caller_of(request)
+    async with caller.request.while_connected():
+        await sandbox_client.send(caller, sandbox, send)
 
 
 @post(
     "/sandboxes/{sandbox:str}/commands/{command_id:str}/resize",
+    opt=USE,
     operation_class=takes(wire.TerminalSize),
     status_code=204,
 )
 async def resize_terminal(request: HttpRequest, sandbox: str, command_id: str) -> None:
     size = await inputs.read_body(request, wire.TerminalSize)
-    await inside.do(caller_of(request), sandbox, calls.Resize(inputs.command_id(command_id), size))
+    await sandbox_client.send(
+        caller_of(request), sandbox, calls.Resize(inputs.command_id(command_id), size)
+    )
 
 
-@get("/sandboxes/{sandbox:str}/commands")
+@get("/sandboxes/{sandbox:str}/commands", opt=USE)
 async def list_commands(request: HttpRequest, sandbox: str) -> wire.Page[wire.CommandInfo]:
-    """Those that run, and those that have ended and are remembered, oldest first."""
-    found = await inside.collect(
-        caller_of(request), sandbox, calls.ListCommands(), calls.CommandFacts
+    """The commands that are running, and the ended ones that the guest remembers, oldest first."""
+    found = await sandbox_client.collect(
+        caller_of(request), sandbox, calls.ListCommands(), calls.CommandStatus
     )
     return wire.Page([_info(each) for each in found if is_id(each.id, Kind.COMMAND)], None)
 
 
-def _info(facts: calls.CommandFacts) -> wire.CommandInfo:
+def _info(status: calls.CommandStatus) -> wire.CommandInfo:
     return wire.CommandInfo(
-        id=facts.id,
-        pid=facts.pid,
-        user=facts.user,
-        argv=facts.argv,
-        pty=facts.pty,
-        started_at=datetime.fromtimestamp(facts.started_ns / 1e9, UTC),
-        outcome=facts.end.outcome if facts.end else None,
-        exit_code=facts.end.exit_code if facts.end else None,
+        id=status.id,
+        pid=status.pid,
+        user=status.user,
+        argv=status.argv,
+        pty=status.pty,
+        started_at=datetime.fromtimestamp(status.started_ns / 1e9, UTC),
+        outcome=status.end.outcome if status.end else None,
+        exit_code=status.end.exit_code if status.end else None,
     )
 
 
 async def _events(
-    command_id: str, answers: inside.Answers, stdout_offset: int, stderr_offset: int
+    command_id: str, answers: sandbox_client.Answers, stdout_offset: int, stderr_offset: int
 ) -> AsyncGenerator[bytes, None]:
     offsets = {"stdout": stdout_offset, "stderr": stderr_offset}
     async with aclosing(answers):
@@ -172,25 +188,15 @@ async def _events(
                 gap = wire.CommandGap(answer.stream, answer.offset, answer.size_bytes)
                 yield sse.frame("gap", gap, "{stdout}-{stderr}".format(**offsets))
             elif isinstance(answer, calls.Exit):
-                end = wire.CommandExit(answer.outcome, answer.exit_code, answer.denied)
+                flags = answer.output_open, answer.truncated
+                end = wire.CommandExit(answer.outcome, answer.exit_code, answer.denied, *flags)
                 yield sse.Last(sse.frame("exit", end))
                 return
 
 
-async def _while_connected(request: HttpRequest, collecting: Coroutine[None, None, T]) -> T:
-    """An abandoned wait would otherwise hold one of the guest's connections to its end."""
-    work, watch = asyncio.create_task(collecting), asyncio.create_task(sse.hangup(request.receive))
-    try:
-        await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-        if not work.done():
-            raise Refusal(Code.UNAVAILABLE, "the client has gone")
-        return work.result()
-    finally:
-        work.cancel()
-        watch.cancel()
-
-
-async def _collect(command_id: str, answers: inside.Answers, wait_s: float | None) -> wire.Command:
+async def _collect(
+    command_id: str, answers: sandbox_client.Answers, wait_s: float | None
+) -> wire.Command:
     command = wire.Command(id=command_id)
     tails = {"stdout": bytearray(), "stderr": bytearray()}
     with suppress(TimeoutError):
@@ -207,7 +213,8 @@ async def _collect(command_id: str, answers: inside.Answers, wait_s: float | Non
                 else:
                     if isinstance(answer, calls.Exit):
                         command.outcome, command.exit_code = answer.outcome, answer.exit_code
-                        command.denied = answer.denied
+                        command.denied, command.output_open = answer.denied, answer.output_open
+                        command.truncated |= answer.truncated
                     break
     command.stdout = tails["stdout"].decode(errors="replace")
     command.stderr = tails["stderr"].decode(errors="replace")

@@ -1,33 +1,42 @@
-"""History: as pages, as a stream, and added up."""
+"""History: as pages and as a stream."""
 
 import asyncio
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated
 
 from litestar import Response, get
 from litestar.params import Parameter
 
-from sandlot_api import cursors, feeds, inputs, sse
-from sandlot_api.caller import Caller, HttpRequest, authenticate, caller_of, key_of
-from sandlot_api.inputs import LastEventId, Limit, MetadataFilter, Regions, Wait
-from sandlot_api.regions.spanning import Span
-from sandlot_shared import wire
-from sandlot_shared.store import history, replay, sandboxes
-from sandlot_shared.subscriptions import Filter, Place, cloud_event, cursor_at
+from sandlot_api.http import cursors, inputs, sse
+from sandlot_api.http.caller import Caller, HttpRequest, authenticate, caller_of, key_of
+from sandlot_api.http.inputs import LastEventId, Limit, MetadataFilter, Regions, Wait
+from sandlot_api.http.scopes import READ
+from sandlot_api.regions.fanout import RegionFanout
+from sandlot_api.usecases import feeds, withholding
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.subscriptions import Filter, Place, cloud_event, cursor_at
+from sandlot_shared.store.log import history
+from sandlot_shared.store.projections import operations
 
 Types = Annotated[
     list[str] | None, Parameter(description="A type, or a family such as `command.*`; any matches.")
 ]
+TargetId = Annotated[
+    str | None,
+    Parameter(max_length=64, description="The id of a sandbox, a snapshot or a template."),
+]
+Actor = Annotated[str | None, Parameter(max_length=64, description="The id of a key.")]
 Moment = Annotated[str | None, Parameter(description="A date, or a time as in RFC 3339.")]
 
 
-@get("/events")
+@get("/events", opt=READ)
 async def list_events(
     request: HttpRequest,
     sandbox_id: str | None = None,
+    target_id: TargetId = None,
     operation_id: str | None = None,
+    actor: Actor = None,
     type: Types = None,
     metadata: MetadataFilter = None,
     cursor: str | None = None,
@@ -42,66 +51,69 @@ async def list_events(
     """
     caller, cursor = caller_of(request), last_event_id or cursor
     if regions:
-        if sandbox_id or operation_id or wait:
-            raise inputs.invalid("regions", "does not go with sandbox_id, operation_id or wait")
-        span = Span(request, regions, cursor)
+        if sandbox_id or target_id or operation_id or wait:
+            raise inputs.invalid(
+                "regions", "does not go with sandbox_id, target_id, operation_id or wait"
+            )
+        span = RegionFanout(request, regions, cursor)
         if sse.wanted(request):
             return sse.respond(span.follow())
         return Response(await span.events(limit))
-    stream_id = (await caller.sandbox(sandbox_id)).id if sandbox_id is not None else None
+    inputs.check_target_id(target_id)
     if operation_id is not None:
-        operation = await sandboxes.operation(caller.store, caller.tenant_id, operation_id)
-        stream_id = stream_id or operation.sandbox_id
+        await operations.load(caller.store, caller.tenant_id, operation_id)  # Or else a 404.
     wanted = Filter(
-        sandbox_id=stream_id,
+        sandbox_id=(await caller.sandbox(sandbox_id)).id if sandbox_id is not None else None,
+        target_id=target_id,
         operation_id=operation_id,
+        actor=actor,
         types=tuple(type or ()),
         metadata=inputs.parse_metadata_filter(metadata),
     ).checked()
     after = cursors.event_place(caller.store.region, cursor)
     if not sse.wanted(request):
         return Response(await _page(caller, wanted, after, limit, wait))
-    # While a refusal can still be the answer's status.
+    # Read once before the stream starts, so that a bad cursor still gets an error status.
     await feeds.read(caller.store, caller.tenant_id, wanted, after, 1)
     check_key, key = partial(authenticate, request), key_of(request)
     return sse.respond(
-        request.app.state.feeds.follow(caller.tenant_id, key, wanted, after, check_key)
+        request.app.state.feeds.follow(
+            caller.tenant_id, key, caller.may_see_inside, wanted, after, check_key
+        )
     )
 
 
 async def _page(
     caller: Caller, wanted: Filter, after: Place, limit: int, wait_s: float | None
 ) -> wire.Page[wire.CloudEvent]:
-    read = partial(feeds.read, caller.store, caller.tenant_id, wanted, limit=limit + 1)
-    with caller.backend.notices.watch(wanted.sandbox_id or caller.tenant_id) as noticed:
-        deadline, scan = asyncio.get_running_loop().time() + (wait_s or 0), await read(after)
+    backend, region = caller.backend, caller.store.region
+    read = partial(feeds.read, caller.store, caller.tenant_id, wanted)
+    deadline = asyncio.get_running_loop().time() + (wait_s or 0)
+    topic = wanted.sandbox_id or wanted.target_id or caller.tenant_id
+    with backend.event_waiters.watch(topic) as waiter:
+        scan = await read(after, limit, wire.MAX_PAGE_BYTES)
         with suppress(TimeoutError):
-            while wait_s and not scan.events:
-                async with asyncio.timeout_at(deadline):
-                    await noticed.wait()
-                noticed.clear()
-                scan = await read(scan.reached)
-    page = [cloud_event(e, caller.store.region, scan.reached.horizon) for e in scan.events[:limit]]
+            async with asyncio.timeout_at(deadline):
+                while wait_s and not scan.events:
+                    await waiter.wait()
+                    # One event wakes all of a tenant's polls. They take turns to read, or they
+                    # would use up the database's connections.
+                    async with backend.history_turns[caller.tenant_id]:
+                        waiter.clear()
+                        scan = await read(scan.reached, limit, wire.MAX_PAGE_BYTES)
+    found = (cloud_event(each, region, scan.reached.horizon) for each in scan.events)
+    page = cursors.fit_page(found if caller.may_see_inside else map(withholding.event, found))
     if wait_s and not page:
-        return wire.Page([], cursor_at(caller.store.region, scan.reached))
-    return wire.Page(page, page[-1].cursor if scan.events[limit:] else None)
+        return wire.Page([], cursor_at(region, scan.reached))
+    has_more = scan.has_more or len(page) < len(scan.events)
+    return wire.Page(page, page[-1].cursor if has_more else None)
 
 
-@get("/events/cursor")
+@get("/events/cursor", opt=READ)
 async def get_cursor(request: HttpRequest) -> wire.Cursor:
     """The end of the history so far, from which to follow only what is new."""
     store = caller_of(request).store
     return wire.Cursor(cursor_at(store.region, await history.newest(store)))
 
 
-@get("/usage")
-async def get_usage(request: HttpRequest, since: Moment = None, until: Moment = None) -> wire.Usage:
-    """The tenant's, in this region. By default from the start of the month, in UTC, until now."""
-    caller = caller_of(request)
-    period = replay.period(since, until, datetime.now(UTC))
-    # Each holds one of the database's connections for long.
-    async with caller.backend.usage_turns[caller.tenant_id], caller.backend.usage_reports:
-        return await replay.usage(caller.store, caller.tenant_id, *period)
-
-
-ROUTES = [list_events, get_cursor, get_usage]
+ROUTES = [list_events, get_cursor]

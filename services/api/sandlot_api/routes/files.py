@@ -1,4 +1,7 @@
-"""Files inside a sandbox. Each route reads `path` as bytes, from the query itself."""
+"""Files inside a sandbox.
+
+Each route reads `path` from the raw query, because it may be any bytes.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -8,12 +11,15 @@ from litestar import Response, delete, get, post, put
 from litestar.params import Parameter
 from litestar.response import Stream
 
-from sandlot_api import archives, cursors, inside, paths, sse
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.openapi import BYTES, takes
-from sandlot_shared import calls, wire
+from sandlot_api import sandbox_client
+from sandlot_api.http import cursors, paths, sse
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.openapi import BYTES, takes
+from sandlot_api.http.scopes import USE
+from sandlot_api.sandbox_client import archives
+from sandlot_shared.protocol import calls, wire
 
-Path = Annotated[str, Parameter(min_length=1, description="Absolute, or from the user's home.")]
+Path = Annotated[str, Parameter(min_length=1, description="Absolute, relative, or from `~`.")]
 User = Annotated[str | None, Parameter(min_length=1, max_length=255)]
 Mode = Annotated[str, Parameter(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
 OptionalMode = Annotated[str | None, Parameter(pattern=r"^0?[0-7]{1,4}$", description="In octal.")]
@@ -21,44 +27,45 @@ Depth = Annotated[int, Parameter(ge=1, le=1000, description="1 gives the folder'
 TAR = "application/x-tar"
 
 
-@get("/sandboxes/{sandbox:str}/files", media_type=BYTES)
+@get("/sandboxes/{sandbox:str}/files", opt=USE, media_type=BYTES)
 async def read_file(request: HttpRequest, sandbox: str, path: Path, user: User = None) -> Stream:
     read = calls.ReadFile(paths.from_query(request), user)
     return Stream(
-        inside.content(await inside.call(caller_of(request), sandbox, read)), media_type=BYTES
+        sandbox_client.file_chunks(await sandbox_client.call(caller_of(request), sandbox, read)),
+        media_type=BYTES,
     )
 
 
-@put("/sandboxes/{sandbox:str}/files", operation_class=takes(bytes))
+@put("/sandboxes/{sandbox:str}/files", opt=USE, operation_class=takes(bytes))
 async def write_file(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, mode: OptionalMode = None
 ) -> wire.FileWritten:
-    """Creates missing folders, and replaces an existing file only once all has arrived."""
+    """Creates missing folders. An existing file is replaced only after the whole body arrives."""
     write = calls.WriteFile(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
     return await _upload(request, sandbox, write, request.stream())
 
 
-@delete("/sandboxes/{sandbox:str}/files")
+@delete("/sandboxes/{sandbox:str}/files", opt=USE)
 async def remove_file(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, recursive: bool = False
 ) -> None:
-    """A folder needs `recursive`."""
+    """Removes a file, or with `recursive` a folder."""
     caller, target = caller_of(request), paths.from_query(request)
     if recursive:
-        await inside.collect(caller, sandbox, calls.RemoveTree(target, user), calls.Entry)
+        await sandbox_client.collect(caller, sandbox, calls.RemoveTree(target, user), calls.Entry)
     else:
-        await inside.do(caller, sandbox, calls.RemoveFile(target, user))
+        await sandbox_client.send(caller, sandbox, calls.RemoveFile(target, user))
 
 
-@get("/sandboxes/{sandbox:str}/files/stat")
+@get("/sandboxes/{sandbox:str}/files/stat", opt=USE)
 async def stat_file(
     request: HttpRequest, sandbox: str, path: Path, user: User = None
 ) -> wire.FileInfo:
-    """Of a symlink, the link itself."""
-    return await _one(request, sandbox, calls.LookAt(paths.from_query(request), user))
+    """Describes a file. For a symlink, it describes the link itself."""
+    return await _one(request, sandbox, calls.StatFile(paths.from_query(request), user))
 
 
-@get("/sandboxes/{sandbox:str}/files/list")
+@get("/sandboxes/{sandbox:str}/files/list", opt=USE)
 async def list_folder(
     request: HttpRequest,
     sandbox: str,
@@ -68,36 +75,38 @@ async def list_folder(
     cursor: str | None = None,
     limit: Annotated[int, Parameter(ge=1, le=10_000)] = 1000,
 ) -> wire.Page[wire.FileInfo]:
-    """Depth first, by name."""
+    """Lists a folder's entries, depth first and by name."""
     caller = caller_of(request)
     skipped = cursors.number(caller.store.region, cursor) or 0
     listing = calls.ListFolder(
         paths.from_query(request), user, depth=depth, skipped=skipped, most=limit + 1
     )
-    found = await inside.collect(caller, sandbox, listing, calls.Entry)
-    more = cursors.encode(caller.store.region, skipped + limit) if found[limit:] else None
-    return wire.Page([paths.describe(entry) for entry in found[:limit]], more)
+    found = await sandbox_client.collect(caller, sandbox, listing, calls.Entry)
+    shown = cursors.fit_page([paths.describe(entry) for entry in found[:limit]])
+    is_last = len(shown) == len(found)
+    more = None if is_last else cursors.encode(caller.store.region, skipped + len(shown))
+    return wire.Page(shown, more)
 
 
-@post("/sandboxes/{sandbox:str}/files/mkdir", status_code=200)
+@post("/sandboxes/{sandbox:str}/files/mkdir", opt=USE, status_code=200)
 async def make_folder(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, mode: OptionalMode = None
 ) -> wire.FileInfo:
-    """With its parents. A folder that is there already is no error."""
+    """Creates a folder and its parents. It is not an error if the folder exists."""
     make = calls.MakeFolder(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
     return await _one(request, sandbox, make)
 
 
-@post("/sandboxes/{sandbox:str}/files/move", status_code=200)
+@post("/sandboxes/{sandbox:str}/files/move", opt=USE, status_code=200)
 async def move_file(
     request: HttpRequest, sandbox: str, path: Path, to: Path, user: User = None
 ) -> wire.FileInfo:
-    """Renames within one filesystem, in place of a file that has the new name."""
+    """Renames within one file system, and replaces any file that has the new name."""
     move = calls.Move(paths.from_query(request), user, to=paths.from_query(request, "to"))
     return await _one(request, sandbox, move)
 
 
-@post("/sandboxes/{sandbox:str}/files/chmod", status_code=200)
+@post("/sandboxes/{sandbox:str}/files/chmod", opt=USE, status_code=200)
 async def change_mode(
     request: HttpRequest, sandbox: str, path: Path, mode: Mode, user: User = None
 ) -> wire.FileInfo:
@@ -105,50 +114,57 @@ async def change_mode(
     return await _one(request, sandbox, change)
 
 
-@get("/sandboxes/{sandbox:str}/files/events", media_type=sse.MEDIA_TYPE)
+@get("/sandboxes/{sandbox:str}/files/events", opt=USE, media_type=sse.MEDIA_TYPE)
 async def watch_folder(
     request: HttpRequest, sandbox: str, path: Path, user: User = None, recursive: bool = False
 ) -> Response[str]:
     """The events `started`, then `change`, and `ended` once the folder or the VM is gone."""
     watch = calls.WatchFolder(paths.from_query(request), user, recursive=recursive)
-    return sse.respond(_changes(await inside.call(caller_of(request), sandbox, watch)))
+    return sse.respond(_changes(await sandbox_client.call(caller_of(request), sandbox, watch)))
 
 
-@get("/sandboxes/{sandbox:str}/archive", media_type=TAR)
+@get("/sandboxes/{sandbox:str}/archive", opt=USE, media_type=TAR)
 async def read_archive(request: HttpRequest, sandbox: str, path: Path, user: User = None) -> Stream:
-    """What is in the folder, with its modes, times and symlinks."""
+    """Returns the folder's content as a tar archive, with modes, times and symlinks."""
     read = calls.ReadTree(paths.from_query(request), user)
-    answers = await inside.call(caller_of(request), sandbox, read)
+    answers = await sandbox_client.call(caller_of(request), sandbox, read)
     return Stream(archives.pack(answers), media_type=TAR)
 
 
-@put("/sandboxes/{sandbox:str}/archive", operation_class=takes(bytes))
+@put("/sandboxes/{sandbox:str}/archive", opt=USE, operation_class=takes(bytes))
 async def write_archive(
     request: HttpRequest, sandbox: str, path: Path, user: User = None
 ) -> wire.FileWritten:
-    """Unpacks a tar stream into the folder. Each file is replaced whole, one after the other."""
+    """Unpacks a tar stream into the folder.
+
+    Each file is replaced atomically, one after the other.
+    """
     write = calls.WriteTree(paths.from_query(request), user)
-    return await _upload(request, sandbox, write, archives.unpack(request.stream()))
+    found = await caller_of(request).sandbox(sandbox)
+    pieces = archives.unpack(request.stream(), max_bytes=found.spec.size.disk_mib * 1024**2)
+    return await _upload(request, found.id, write, pieces)
 
 
 async def _upload(
     request: HttpRequest, sandbox: str, call: calls.Call, body: AsyncIterator[archives.Piece]
 ) -> wire.FileWritten:
-    end = await inside.upload(caller_of(request), sandbox, call, body)
+    end = await sandbox_client.upload(caller_of(request), sandbox, call, body)
     return wire.FileWritten(end.path, end.size_bytes)
 
 
 async def _one(request: HttpRequest, sandbox: str, call: calls.Call) -> wire.FileInfo:
-    return paths.describe(await inside.one(caller_of(request), sandbox, call, calls.Entry))
+    return paths.describe(
+        await sandbox_client.collect_one(caller_of(request), sandbox, call, calls.Entry)
+    )
 
 
-async def _changes(answers: inside.Answers) -> AsyncGenerator[bytes, None]:
+async def _changes(answers: sandbox_client.Answers) -> AsyncGenerator[bytes, None]:
     async with aclosing(answers):
         yield sse.frame("started", {})
         try:
             while isinstance(answer := await anext(answers), calls.Change):
                 yield sse.frame("change", wire.FileChange(answer.kind, *paths.shown(answer.name)))
-        except inside.VmStopped:
+        except sandbox_client.VmStopped:
             pass
         yield sse.frame("ended", {})
 

@@ -1,4 +1,4 @@
-"""Whether the service works, and on which workers."""
+"""Health checks, and the lists of workers and regions."""
 
 import asyncio
 import random
@@ -8,58 +8,81 @@ from typing import Literal
 import nats.errors
 from litestar import get
 
-from sandlot_api.caller import Backend, HttpRequest, backend_of
-from sandlot_shared import link_tls, wire
-from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.placement import Worker
-from sandlot_shared.store import workers
+from sandlot_api.http.caller import Backend, HttpRequest, backend_of
+from sandlot_api.http.scopes import READ
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.placement import Worker
+from sandlot_shared.protocol import link_tls, wire
+from sandlot_shared.store.state import workers
 
-_PATIENCE_S = 2
+_TIMEOUT_S = 2
 _WORKERS_TRIED = 3
 
 
 @get("/healthz", security=[{}])
 async def healthz() -> dict[str, str]:
-    """The process answers."""
+    """Succeeds if the process is running."""
     return {"status": "ok"}
 
 
 @get("/readyz", security=[{}])
-async def readyz(request: HttpRequest, of: Literal["all", "api"] = "all") -> dict[str, str]:
-    """A create would be carried out. With `of=api`, only this api's database and bus count."""
+async def readyz(
+    request: HttpRequest, of: Literal["all", "services", "api"] = "all"
+) -> dict[str, str]:
+    """Succeeds if a create and a suspend could be carried out.
+
+    With `of=services`, workers may be short of disk or memory, and the object store may be down.
+    With `of=api`, only this api's database and bus count.
+    """
     backend = backend_of(request)
-    fleet = await asyncio.wait_for(workers.list_workers(backend.store), _PATIENCE_S)
+    fleet = await asyncio.wait_for(workers.list_workers(backend.store), _TIMEOUT_S)
     if not backend.bus.client.is_connected:
-        raise Refusal(Code.UNAVAILABLE, "the bus is not answering")
-    if of == "all":
+        raise RequestError(Code.UNAVAILABLE, "the bus is not answering")
+    if of != "api":
         await _require_scheduler(backend)
-        await _require_worker([each for each in fleet if each.live and not each.draining])
+        candidates = [each for each in fleet if each.live and not each.draining]
+        await _require_worker(_healthy(candidates) if of == "all" else candidates)
     return {"status": "ready"}
+
+
+def _healthy(candidates: list[Worker]) -> list[Worker]:
+    healthy = [each for each in candidates if not _problems(each)]
+    if candidates and not healthy:
+        problems = sorted({problem for each in candidates for problem in _problems(each)})
+        raise RequestError(Code.UNAVAILABLE, f"no worker is healthy: {'; '.join(problems)}")
+    return healthy
+
+
+def _problems(worker: Worker) -> list[str]:
+    """The worker's problems. They do not name it, because the route needs no API key."""
+    health, store_error = worker.status.health, worker.status.store_error
+    shortage = health and health.pressure and f"its host is short of {health.pressure}"
+    return [each for each in (shortage, store_error) if each]
 
 
 async def _require_scheduler(backend: Backend) -> None:
     try:
-        answer = await backend.bus.client.request(backend.bus.subjects.ping, timeout=_PATIENCE_S)
+        answer = await backend.bus.client.request(backend.bus.subjects.ping, timeout=_TIMEOUT_S)
     except nats.errors.Error:
-        raise Refusal(Code.UNAVAILABLE, "no scheduler is answering on the bus") from None
+        raise RequestError(Code.UNAVAILABLE, "no scheduler is answering on the bus") from None
     if answer.data:
-        raise Refusal(Code.UNAVAILABLE, f"the scheduler cannot work: {answer.data.decode()}")
+        raise RequestError(Code.UNAVAILABLE, f"the scheduler cannot work: {answer.data.decode()}")
 
 
 async def _require_worker(candidates: list[Worker]) -> None:
-    """A heartbeat outlives its worker by some seconds, and its listener does not."""
+    """Connects to a worker, because a dead worker's last heartbeat stays valid for some seconds."""
     for worker in random.sample(candidates, min(len(candidates), _WORKERS_TRIED)):
         with suppress(OSError):
             address = link_tls.host_and_port(worker.status.address)
-            _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _PATIENCE_S)
+            _, writer = await asyncio.wait_for(asyncio.open_connection(*address), _TIMEOUT_S)
             writer.close()
             return
-    raise Refusal(Code.UNAVAILABLE, "no worker that takes sandboxes is answering")
+    raise RequestError(Code.UNAVAILABLE, "no worker that takes sandboxes is answering")
 
 
-@get("/workers")
+@get("/workers", opt=READ)
 async def list_workers(request: HttpRequest) -> wire.Page[wire.WorkerInfo]:
-    """The workers that are answering. It says nothing of other tenants' sandboxes."""
+    """Lists the live workers. It reveals nothing about other tenants' sandboxes."""
     items = [
         wire.WorkerInfo(
             id=worker.id,
@@ -78,9 +101,9 @@ async def list_workers(request: HttpRequest) -> wire.Page[wire.WorkerInfo]:
     return wire.Page(items, None)
 
 
-@get("/regions")
+@get("/regions", opt=READ)
 async def list_regions(request: HttpRequest) -> wire.Page[wire.RegionInfo]:
-    """This one first, and then the others as it has just found them."""
+    """Lists the regions, this one first, and whether each was reachable at the last check."""
     peers = backend_of(request).peers
     names = [peers.region, *peers.others]
     items = [wire.RegionInfo(each, peers.urls.get(each), each in peers.reachable) for each in names]

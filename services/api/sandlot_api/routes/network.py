@@ -2,57 +2,86 @@
 
 from litestar import delete, get, put
 
-from sandlot_api import inputs, operations, policies
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, Wait
-from sandlot_api.openapi import takes
-from sandlot_api.operations import Accepted, Intent, carry_out
-from sandlot_shared import wire
-from sandlot_shared.events import Options
-from sandlot_shared.store import host_lists, secrets
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, Limit, Wait
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import MANAGE, READ, USE
+from sandlot_api.usecases import policies, sandbox_requests
+from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
+from sandlot_shared.domain.events import NetworkOptions
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.config import host_lists, secrets
 
 
-@put("/sandboxes/{sandbox:str}/network", status_code=202, operation_class=takes(wire.NetworkPolicy))
+@put(
+    "/sandboxes/{sandbox:str}/network",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.NetworkPolicy),
+)
 async def replace_network(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
-    """Succeeds once the policy holds, and the connections that it denies are closed."""
+    """Replaces the policy.
+
+    The operation succeeds once the new policy is enforced, and the connections that it denies are
+    closed.
+    """
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.NetworkPolicy)
 
     async def plan() -> Intent:
         found = await caller.sandbox(sandbox)
-        options = Options(network=await policies.checked(caller, body, place=""))
-        return Intent(found.id, operations.command(caller, "network", options))
+        options = NetworkOptions(network=await policies.checked(caller, body, place=""))
+        return Intent(found.id, sandbox_requests.command(caller, "network", options))
 
     claim = caller.claim(idempotency_key, "network", sandbox, body)
-    return await carry_out(caller, plan, wait, claim)
+    return await submit_and_respond(caller, plan, wait, claim)
 
 
-@put("/secrets/{name:str}", operation_class=takes(wire.PutSecret))
+@put("/secrets/{name:str}", opt=MANAGE, operation_class=takes(wire.PutSecret))
 async def put_secret(request: HttpRequest, name: str) -> wire.SecretInfo:
-    """Stores or rotates it. No route gives a value back."""
+    """Stores or rotates a secret. No route returns a secret's value."""
     caller = caller_of(request)
     return await policies.put_secret(caller, name, await inputs.read_body(request, wire.PutSecret))
 
 
-@get("/secrets")
-async def list_secrets(request: HttpRequest) -> wire.Page[wire.SecretInfo]:
+@get("/secrets", opt=MANAGE)
+async def list_secrets(
+    request: HttpRequest, cursor: str | None = None, limit: Limit = secrets.MAX_SECRETS
+) -> wire.Page[wire.SecretInfo]:
+    """Lists the secrets by name, without their values."""
     caller = caller_of(request)
-    return wire.Page(await secrets.describe(caller.store, caller.tenant_id), None)
+    after = cursors.name_place(caller.store.region, cursor)
+    found = await secrets.describe(caller.store, caller.tenant_id, after, limit)
+    return cursors.page_by_name(caller.store.region, found, limit)
 
 
-@delete("/secrets/{name:str}")
+@delete("/secrets/{name:str}", opt=MANAGE)
 async def delete_secret(request: HttpRequest, name: str) -> None:
-    """Requests that would have carried it are refused from now on."""
+    """Deletes a secret. Requests into which it would have been injected are refused from now on."""
     caller = caller_of(request)
-    await secrets.erase(caller.store, caller.tenant_id, name)
+    await secrets.erase(caller.store, caller.tenant_id, name, caller.key_id)
 
 
-@get("/host-lists")
+@get("/ceiling", opt=READ)
+async def get_own_ceiling(request: HttpRequest) -> wire.Ceiling:
+    """The most network access and public ports that the operator lets this tenant have."""
+    return (await caller_of(request).bounds()).ceiling
+
+
+@get("/host-lists", opt=READ)
 async def list_host_lists(request: HttpRequest) -> wire.Page[wire.HostList]:
     found = await host_lists.load(caller_of(request).store)
     return wire.Page([wire.HostList(*each) for each in found.items()], None)
 
 
-ROUTES = [replace_network, put_secret, list_secrets, delete_secret, list_host_lists]
+ROUTES = [
+    replace_network,
+    put_secret,
+    list_secrets,
+    delete_secret,
+    get_own_ceiling,
+    list_host_lists,
+]

@@ -1,47 +1,87 @@
-"""Operations on a sandbox that exists."""
+"""Operations: listing, reading and canceling them, and those on a sandbox that exists."""
 
 import time
 from functools import partial
+from operator import itemgetter
+from typing import Annotated
 
 from litestar import Response, delete, get, post
+from litestar.params import Parameter, QueryParameter
 
-from sandlot_api import cursors, inputs, operations, plans
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
-from sandlot_api.openapi import takes
-from sandlot_api.operations import Accepted, Intent, carry_out
-from sandlot_shared import wire
-from sandlot_shared.events import Options
-from sandlot_shared.store import history, layers, sandboxes, snapshots
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import READ, USE
+from sandlot_api.usecases import operations, sandbox_requests, template_requests, withholding
+from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
+from sandlot_shared.domain.events import Options, SnapshotOptions, WakeOptions
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.projections import sandboxes
+from sandlot_shared.store.projections.operations import search
 
+# Their operations fit one page.
+MAX_DELETES = 10_000
 _DELETE_BATCH = 500
 
+Kinds = Annotated[list[wire.OperationKind] | None, QueryParameter(name="kind")]
+States = Annotated[list[wire.OperationState] | None, QueryParameter(name="state")]
+TargetId = Annotated[
+    str | None, Parameter(description="The id of a sandbox, a snapshot or a template.")
+]
+TemplateName = Annotated[
+    str | None, Parameter(description="In place of `target_id`, a template's name.")
+]
 
-@get("/operations")
+
+@get("/operations", opt=READ)
 async def list_operations(
     request: HttpRequest,
-    kind: wire.OperationKind | None = None,
+    kind: Kinds = None,
+    states: States = None,
+    target_id: TargetId = None,
+    template: TemplateName = None,
     cursor: str | None = None,
     limit: Limit = 100,
 ) -> wire.Page[wire.Operation]:
     """Newest first."""
     caller = caller_of(request)
+    if template is not None:
+        if target_id is not None:
+            raise inputs.invalid("template", "does not go with target_id")
+        target_id = template_requests.id_of(caller, template)
+    inputs.check_target_id(target_id)
     store, before = caller.store, cursors.number(caller.store.region, cursor)
-    requests = await history.requests(store, caller.tenant_id, kind, before, limit + 1)
-    ids = [str(each.event.operation_id) for each in requests[:limit]]
-    found = {each.id: each for each in await sandboxes.operations(store, ids)}
-    more = cursors.encode(store.region, requests[limit - 1].position) if requests[limit:] else None
-    return wire.Page([found[each] for each in ids], more)
+    found = await search(
+        store,
+        caller.tenant_id,
+        limit=limit,
+        before=before,
+        kinds=kind or (),
+        states=states or (),
+        target_id=target_id,
+    )
+    return cursors.page(
+        store.region, found, limit, itemgetter(0), lambda each: _shown(caller, each[1])
+    )
 
 
-@get("/operations/{operation_id:str}")
+@get("/operations/{operation_id:str}", opt=READ)
 async def get_operation(
     request: HttpRequest, operation_id: str, wait: Wait = None
 ) -> wire.Operation:
-    return await operations.get(caller_of(request), operation_id, wait)
+    caller = caller_of(request)
+    return _shown(caller, await operations.get(caller, operation_id, wait))
 
 
-@post("/sandboxes/{sandbox:str}/pause", status_code=202)
+@post("/operations/{operation_id:str}/cancel", opt=USE, status_code=200)
+async def cancel_operation(request: HttpRequest, operation_id: str) -> wire.Operation:
+    """Cancels one that is queued, or a running build. A canceled create deletes its sandbox."""
+    await inputs.read_body(request, wire.Request)
+    return await operations.cancel(caller_of(request), operation_id)
+
+
+@post("/sandboxes/{sandbox:str}/pause", opt=USE, status_code=202)
 async def pause_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
@@ -49,7 +89,7 @@ async def pause_sandbox(
     return await _request(request, sandbox, "pause", Options(), wait, idempotency_key)
 
 
-@post("/sandboxes/{sandbox:str}/suspend", status_code=202)
+@post("/sandboxes/{sandbox:str}/suspend", opt=USE, status_code=202)
 async def suspend_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
@@ -57,37 +97,57 @@ async def suspend_sandbox(
     return await _request(request, sandbox, "suspend", Options(), wait, idempotency_key)
 
 
-@post("/sandboxes/{sandbox:str}/wake", status_code=202, operation_class=takes(wire.WakeSandbox))
+@post(
+    "/sandboxes/{sandbox:str}/wake",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.WakeSandbox),
+)
 async def wake_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
-    options = Options(memory=(await inputs.read_body(request, wire.WakeSandbox)).memory)
+    options = WakeOptions(memory=(await inputs.read_body(request, wire.WakeSandbox)).memory)
     return await _request(request, sandbox, "wake", options, wait, idempotency_key)
 
 
 @post(
-    "/sandboxes/{sandbox:str}/snapshots", status_code=202, operation_class=takes(wire.TakeSnapshot)
+    "/sandboxes/{sandbox:str}/snapshots",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.TakeSnapshot),
 )
 async def take_snapshot(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
     body = await inputs.read_body(request, wire.TakeSnapshot)
-    options = Options(name=body.name, ttl_s=body.ttl_s)
+    options = SnapshotOptions(name=body.name, ttl_s=body.ttl_s)
     return await _request(request, sandbox, "snapshot", options, wait, idempotency_key)
 
 
-@post("/sandboxes/{sandbox:str}/fork", status_code=202, operation_class=takes(wire.ForkSandbox))
+@post(
+    "/sandboxes/{sandbox:str}/fork",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.ForkSandbox),
+)
 async def fork_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
     """Ends once every child runs or has failed."""
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.ForkSandbox)
-    plan = partial(plans.fork, caller, sandbox, body)
-    return await carry_out(caller, plan, wait, caller.claim(idempotency_key, "fork", sandbox, body))
+    plan = partial(sandbox_requests.fork, caller, sandbox, body)
+    return await submit_and_respond(
+        caller, plan, wait, caller.claim(idempotency_key, "fork", sandbox, body)
+    )
 
 
-@post("/sandboxes/{sandbox:str}/rollback", status_code=202, operation_class=takes(wire.RollBack))
+@post(
+    "/sandboxes/{sandbox:str}/rollback",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.RollBack),
+)
 async def roll_back_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
@@ -95,20 +155,12 @@ async def roll_back_sandbox(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.RollBack)
 
-    async def plan() -> Intent:
-        found = await caller.sandbox(sandbox)
-        holder, snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
-        if (holder.spec.template, holder.spec.size) != (found.spec.template, found.spec.size):
-            raise inputs.invalid("snapshot_id", "is of a sandbox of another template or size")
-        options = Options(origin=snapshot.layer, snapshot_id=snapshot.id, memory=body.memory)
-        borrow = partial(layers.borrow, lender_id=holder.id, layer_id=snapshot.layer.id)
-        return Intent(found.id, operations.command(caller, "rollback", options), [borrow])
-
+    plan = partial(sandbox_requests.roll_back, caller, sandbox, body)
     claim = caller.claim(idempotency_key, "rollback", sandbox, body)
-    return await carry_out(caller, plan, wait, claim)
+    return await submit_and_respond(caller, plan, wait, claim)
 
 
-@delete("/sandboxes/{sandbox:str}", status_code=202)
+@delete("/sandboxes/{sandbox:str}", opt=USE, status_code=202)
 async def delete_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
@@ -116,30 +168,41 @@ async def delete_sandbox(
     return await _request(request, sandbox, "delete", Options(), wait, idempotency_key)
 
 
-@delete("/sandboxes", status_code=202)
+@delete("/sandboxes", opt=USE, status_code=202)
 async def delete_sandboxes(
-    request: HttpRequest, metadata: MetadataFilter = None, wait: Wait = None
+    request: HttpRequest,
+    metadata: MetadataFilter = None,
+    cursor: str | None = None,
+    wait: Wait = None,
 ) -> Response[wire.Page[wire.Operation]]:
-    """Deletes every sandbox that has all of this metadata."""
+    """Deletes every sandbox that has all of this metadata, 10,000 to a page."""
     caller = caller_of(request)
     wanted = inputs.parse_metadata_filter(metadata)
     if not wanted:
         raise inputs.invalid("metadata", "give at least one key=value to say which to delete")
-    deletes, before = [], None
-    while batch := await sandboxes.search(
-        caller.store, caller.tenant_id, limit=_DELETE_BATCH, before=before, metadata=wanted
-    ):
-        before = batch[-1].created_at, batch[-1].id
+    deletes: list[wire.Operation] = []
+    before, has_more = cursors.list_place(caller.store.region, cursor), True
+    while has_more and (room := min(_DELETE_BATCH, MAX_DELETES - len(deletes))):
+        batch = await sandboxes.search(
+            caller.store, caller.tenant_id, limit=room, before=before, metadata=wanted
+        )
+        has_more = batch.has_more
         for found in batch:
-            intent = Intent(found.id, operations.command(caller, "delete", Options()))
+            intent = Intent(found.id, sandbox_requests.command(caller, "delete", Options()))
             deletes.append(await operations.submit(caller, intent, None))
+            before = found.created_at, found.id
     if wait is not None:
         deadline = time.monotonic() + wait
         deletes = [
             await operations.get(caller, op.id, deadline - time.monotonic()) for op in deletes
         ]
     ended = wait is not None and all(operation.finished_at for operation in deletes)
-    return Response(wire.Page(deletes, None), status_code=200 if ended else 202)
+    more = cursors.encode(caller.store.region, before) if has_more else None
+    return Response(wire.Page(deletes, more), status_code=200 if ended else 202)
+
+
+def _shown(caller: Caller, operation: wire.Operation) -> wire.Operation:
+    return operation if caller.may_see_inside else withholding.operation(operation)
 
 
 async def _request(
@@ -151,14 +214,15 @@ async def _request(
     idempotency_key: str | None,
 ) -> Accepted:
     caller = caller_of(request)
-    plan = partial(plans.request, caller, reference, kind, options)
+    plan = partial(sandbox_requests.request, caller, reference, kind, options)
     claim = caller.claim(idempotency_key, kind, reference, options)
-    return await carry_out(caller, plan, wait_s, claim)
+    return await submit_and_respond(caller, plan, wait_s, claim)
 
 
 ROUTES = [
     list_operations,
     get_operation,
+    cancel_operation,
     pause_sandbox,
     suspend_sandbox,
     wake_sandbox,

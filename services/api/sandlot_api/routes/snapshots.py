@@ -2,19 +2,20 @@
 
 from litestar import delete, get, post
 
-from sandlot_api import cursors, inputs, operations
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, Limit, Wait
-from sandlot_api.openapi import takes
-from sandlot_api.operations import Accepted, Intent, carry_out
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, Limit, Wait
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import READ, USE
 from sandlot_api.regions import copying
-from sandlot_shared import wire
-from sandlot_shared.events import Options
-from sandlot_shared.lifecycle.views import describe_snapshot
-from sandlot_shared.store import snapshots
+from sandlot_api.usecases import operations
+from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
+from sandlot_shared.domain.snapshot.state import describe_snapshot
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.projections import snapshots
 
 
-@get("/snapshots")
+@get("/snapshots", opt=READ)
 async def list_snapshots(
     request: HttpRequest,
     sandbox_id: str | None = None,
@@ -36,14 +37,14 @@ async def list_snapshots(
     return cursors.page_of(region, found, limit)
 
 
-@get("/snapshots/{snapshot:str}")
+@get("/snapshots/{snapshot:str}", opt=READ)
 async def get_snapshot(request: HttpRequest, snapshot: str) -> wire.SnapshotInfo:
     """`snapshot` is an id, a name or a unique id prefix, here and in every `snapshot_id`."""
     caller = caller_of(request)
-    return describe_snapshot(*await snapshots.resolve(caller.store, caller.tenant_id, snapshot))
+    return describe_snapshot(await snapshots.resolve(caller.store, caller.tenant_id, snapshot))
 
 
-@delete("/snapshots/{snapshot:str}", status_code=202)
+@delete("/snapshots/{snapshot:str}", opt=USE, status_code=202)
 async def delete_snapshot(
     request: HttpRequest, snapshot: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
@@ -51,15 +52,19 @@ async def delete_snapshot(
     caller = caller_of(request)
 
     async def plan() -> Intent:
-        holder, found = await snapshots.resolve(caller.store, caller.tenant_id, snapshot)
-        options = Options(snapshot_id=found.id)
-        return Intent(holder.id, operations.command(caller, "delete_snapshot", options))
+        found = await snapshots.resolve(caller.store, caller.tenant_id, snapshot)
+        return operations.delete_snapshot(caller, found.id)
 
     claim = caller.claim(idempotency_key, "delete_snapshot", snapshot)
-    return await carry_out(caller, plan, wait, claim)
+    return await submit_and_respond(caller, plan, wait, claim)
 
 
-@post("/snapshots/{snapshot:str}/copy", status_code=202, operation_class=takes(wire.CopySnapshot))
+@post(
+    "/snapshots/{snapshot:str}/copy",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.CopySnapshot),
+)
 async def copy_snapshot(
     request: HttpRequest, snapshot: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:

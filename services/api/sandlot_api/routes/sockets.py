@@ -11,20 +11,22 @@ from litestar import WebSocket, websocket
 from litestar.exceptions import WebSocketDisconnect
 from litestar.params import Parameter
 
-from sandlot_api import inputs, inside
-from sandlot_api.caller import Caller, authenticate, caller_of
-from sandlot_api.inputs import Port
-from sandlot_api.problems import problem_of
-from sandlot_shared import calls, wire
-from sandlot_shared.errors import Code, Refusal
+from sandlot_api import sandbox_client
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import Caller, authenticate, caller_of
+from sandlot_api.http.inputs import Port
+from sandlot_api.http.problems import problem_of
+from sandlot_api.http.scopes import USE
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import calls, wire
 
 Socket = WebSocket[Any, Any, Any]
 
-# A refusal closes the socket with this plus its HTTP status.
+# An error closes the socket with this code plus its HTTP status.
 _REFUSED = 4000
 
 
-@websocket("/sandboxes/{sandbox:str}/commands/{command_id:str}/terminal")
+@websocket("/sandboxes/{sandbox:str}/commands/{command_id:str}/terminal", opt=USE)
 async def terminal(
     socket: Socket,
     sandbox: str,
@@ -33,24 +35,27 @@ async def terminal(
 ) -> None:
     async with _accepted(socket) as caller:
         attach = calls.AttachCommand(inputs.command_id(command_id), offset)
-        answers = await inside.call(caller, sandbox, attach)
+        # Use the id from here on, because the name may pass to another sandbox while the socket is
+        # open.
+        sandbox = (await caller.sandbox(sandbox)).id
+        answers = await sandbox_client.call(caller, sandbox, attach)
         async with aclosing(answers), asyncio.TaskGroup() as tasks:
             await socket.send_json({"type": "attached"})
-            typing = tasks.create_task(_type(socket, caller, sandbox, command_id))
+            forwarding = tasks.create_task(_forward_input(socket, caller, sandbox, command_id))
             while not isinstance(answer := await anext(answers), calls.Exit):
                 if isinstance(answer, calls.Output):
                     await socket.send_bytes(answer.data)
                 elif isinstance(answer, calls.Gap):
                     await socket.send_json({"type": "gap", "size_bytes": answer.size_bytes})
-            typing.cancel()
+            forwarding.cancel()
         await socket.send_json(
             {"type": "exit", "outcome": answer.outcome, "exit_code": answer.exit_code}
         )
 
 
-@websocket("/sandboxes/{sandbox:str}/ports/{port:int}/tcp")
+@websocket("/sandboxes/{sandbox:str}/ports/{port:int}/tcp", opt=USE)
 async def tcp(socket: Socket, sandbox: str, port: Port) -> None:
-    """Binary messages both ways. An empty one ends that direction."""
+    """Carries a TCP connection as binary messages. An empty message closes that direction."""
 
     async def from_client(sent: asyncio.Queue[bytes]) -> None:
         while True:
@@ -65,7 +70,7 @@ async def tcp(socket: Socket, sandbox: str, port: Port) -> None:
 
     async with _accepted(socket) as caller:
         sent: asyncio.Queue[bytes] = asyncio.Queue(1)
-        answers = await inside.call(caller, sandbox, calls.Connect(port), until_empty(sent))
+        answers = await sandbox_client.call(caller, sandbox, calls.Connect(port), until_empty(sent))
         async with aclosing(answers), asyncio.TaskGroup() as tasks:
             await socket.send_json({"type": "connected"})
             reading = tasks.create_task(from_client(sent))
@@ -76,13 +81,14 @@ async def tcp(socket: Socket, sandbox: str, port: Port) -> None:
 
 @asynccontextmanager
 async def _accepted(socket: Socket) -> AsyncIterator[Caller]:
-    """Accepted first, so that a refusal can give its reason, as a last message."""
+    """Accepts the socket before authenticating, so that an error can be sent as a last message."""
     await socket.accept()
     code = 1000
     try:
         await authenticate(socket)
         inputs.check_no_nul(socket)
-        yield caller_of(socket)
+        async with caller_of(socket).request.until_revoked():
+            yield caller_of(socket)
     except* (WebSocketDisconnect, ConnectionError):
         pass
     except* Exception as errors:
@@ -101,7 +107,7 @@ async def _receive(socket: Socket) -> bytes | str:
     return data if (data := message.get("bytes")) is not None else message.get("text") or ""
 
 
-async def _type(socket: Socket, caller: Caller, sandbox: str, command_id: str) -> None:
+async def _forward_input(socket: Socket, caller: Caller, sandbox: str, command_id: str) -> None:
     while True:
         data = await _receive(socket)
         if isinstance(data, bytes):
@@ -110,9 +116,9 @@ async def _type(socket: Socket, caller: Caller, sandbox: str, command_id: str) -
             size = inputs.decode(data.encode(), wire.TerminalSize)
             call = calls.Resize(command_id, size)
         try:
-            await inside.do(caller, sandbox, call)
-        except Refusal as refusal:
-            # Its exit is on its way.
+            await sandbox_client.send(caller, sandbox, call)
+        except RequestError as refusal:
+            # Closed input is not an error here: the command's exit will follow.
             if refusal.code != Code.INPUT_CLOSED:
                 raise
 

@@ -1,25 +1,31 @@
-"""Webhooks. The scheduler delivers to them."""
+"""Manages webhooks. The scheduler makes the deliveries."""
 
 import asyncio
 from contextlib import suppress
+from operator import itemgetter
 
 from litestar import delete, get, post, put
 
-from sandlot_api import cursors, feeds, inputs
-from sandlot_api.caller import HttpRequest, caller_of
-from sandlot_api.inputs import IdempotencyKey, Limit
-from sandlot_api.openapi import takes
-from sandlot_shared import wire
-from sandlot_shared.store import webhooks
-from sandlot_shared.subscriptions import Filter
-from sandlot_shared.webhooks import destinations, key_of, parse_url
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, Limit
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import MANAGE
+from sandlot_api.usecases import feeds
+from sandlot_shared.protocol import wire
+from sandlot_shared.protocol.subscriptions import Filter
+from sandlot_shared.protocol.webhooks import destinations, key_of, parse_url
+from sandlot_shared.store.config import webhooks
 
 _LOOKUP_S = 3
 
 
-@put("/webhooks/{name:str}", operation_class=takes(wire.PutWebhook))
+@put("/webhooks/{name:str}", opt=MANAGE, operation_class=takes(wire.PutWebhook))
 async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
-    """A new one gets what happens from now on. One that exists goes on from its place, at once."""
+    """Creates or updates a webhook.
+
+    A new one gets events from now on. An existing one resumes from its cursor at once.
+    """
     caller = caller_of(request)
     backend, body = caller.backend, await inputs.read_body(request, wire.PutWebhook)
     inputs.check_name("the webhook's name", name)
@@ -27,52 +33,70 @@ async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
         key_of(body.secret)
     sandbox_id = (await caller.sandbox(body.sandbox_id)).id if body.sandbox_id else None
     wanted = Filter(
-        sandbox_id=sandbox_id, types=tuple(body.types), metadata=body.metadata
+        sandbox_id=sandbox_id, actor=body.actor, types=tuple(body.types), metadata=body.metadata
     ).checked()
-    # For the caller's sake. The check that counts is made before each delivery.
+    # This check only gives the caller an early error. The scheduler checks again before each
+    # delivery.
     with suppress(TimeoutError):
         await asyncio.wait_for(destinations(parse_url(body.url), backend.webhook_ranges), _LOOKUP_S)
     return await webhooks.put(
-        caller.store, backend.encryption_key, caller.tenant_id, name, body.url, wanted, body.secret
+        caller.store,
+        backend.encryption_key,
+        caller.tenant_id,
+        name,
+        body.url,
+        wanted,
+        body.secret,
+        caller.key_id,
     )
 
 
-@get("/webhooks")
-async def list_webhooks(request: HttpRequest) -> wire.Page[wire.WebhookInfo]:
+@get("/webhooks", opt=MANAGE)
+async def list_webhooks(
+    request: HttpRequest, cursor: str | None = None, limit: Limit = 100
+) -> wire.Page[wire.WebhookInfo]:
+    """Lists the webhooks by name."""
     caller = caller_of(request)
-    return wire.Page(await webhooks.describe_all(caller.store, caller.tenant_id), None)
+    after = cursors.name_place(caller.store.region, cursor)
+    found = await webhooks.describe_all(caller.store, caller.tenant_id)
+    found = sorted((each for each in found if each.name > after), key=lambda each: each.name)
+    return cursors.page_by_name(caller.store.region, found, limit)
 
 
-@get("/webhooks/{name:str}")
+@get("/webhooks/{name:str}", opt=MANAGE)
 async def get_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
     caller = caller_of(request)
     return await webhooks.describe(caller.store, caller.tenant_id, name)
 
 
-@delete("/webhooks/{name:str}")
+@delete("/webhooks/{name:str}", opt=MANAGE)
 async def delete_webhook(request: HttpRequest, name: str) -> None:
     caller = caller_of(request)
-    await webhooks.erase(caller.store, caller.tenant_id, name)
+    await webhooks.erase(caller.store, caller.tenant_id, name, caller.key_id)
 
 
-@get("/webhooks/{name:str}/deliveries")
+@get("/webhooks/{name:str}/deliveries", opt=MANAGE)
 async def list_deliveries(
     request: HttpRequest, name: str, cursor: str | None = None, limit: Limit = 100
 ) -> wire.Page[wire.Delivery]:
-    """Newest first."""
+    """Lists the webhook's deliveries, newest first."""
     caller = caller_of(request)
     region = caller.store.region
     before = cursors.number(region, cursor)
     found = await webhooks.deliveries(caller.store, caller.tenant_id, name, before, limit + 1)
-    more = cursors.encode(region, found[limit - 1][0]) if found[limit:] else None
-    return wire.Page([delivery for _, delivery in found[:limit]], more)
+    return cursors.page(region, found, limit, itemgetter(0), itemgetter(1))
 
 
-@post("/webhooks/{name:str}/replay", status_code=200, operation_class=takes(wire.ReplayWebhook))
+@post(
+    "/webhooks/{name:str}/replay",
+    opt=MANAGE,
+    status_code=200,
+    operation_class=takes(wire.ReplayWebhook),
+)
 async def replay_webhook(
     request: HttpRequest, name: str, idempotency_key: IdempotencyKey = None
 ) -> wire.WebhookInfo:
-    """Goes on after the cursor, which may also lie ahead."""
+    """Moves the webhook to the cursor, backwards or forwards, and delivers the events after it."""
     caller, body = caller_of(request), await inputs.read_body(request, wire.ReplayWebhook)
     store, tenant_id = caller.store, caller.tenant_id
     place = cursors.event_place(store.region, body.cursor)
@@ -80,7 +104,7 @@ async def replay_webhook(
     scan = await feeds.read(store, tenant_id, Filter(types=tuple(types)), place, 1)
     place = place._replace(horizon=scan.reached.horizon)
     once = idempotency_key and caller.fingerprint(idempotency_key, body)
-    return await webhooks.replay(store, tenant_id, name, place, once)
+    return await webhooks.replay(store, tenant_id, name, place, once, caller.key_id)
 
 
 ROUTES = [put_webhook, list_webhooks, get_webhook, delete_webhook, list_deliveries, replay_webhook]

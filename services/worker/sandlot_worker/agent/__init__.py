@@ -1,4 +1,7 @@
-"""The host's side of the guest agent. The guest's root can replace the agent: trust nothing."""
+"""The worker's client for the guest agent.
+
+Root in the guest can replace the agent, so nothing that it sends is trusted.
+"""
 
 from sandlot_worker.agent.client import AgentClient
 from sandlot_worker.agent.connection import AgentDisconnected

@@ -1,4 +1,4 @@
-"""Calls into one VM's agent."""
+"""Makes calls to one VM's guest agent, over a small pool of connections."""
 
 import asyncio
 import socket
@@ -6,21 +6,28 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import suppress
 
 from sandlot_guest import protocol
-from sandlot_shared import calls
-from sandlot_shared.background import abandon
-from sandlot_shared.errors import Code, Refusal
-from sandlot_worker.agent import answers, checks, requests
-from sandlot_worker.agent.connection import AgentDisconnected, Connection
-from sandlot_worker.agent.deadlines import Deadlines
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import calls
+from sandlot_shared.runtime.background import abandon
+from sandlot_worker.agent import answers, requests
+from sandlot_worker.agent.connection import (
+    AgentDisconnected,
+    AgentUnreachable,
+    Connection,
+    Deadlines,
+)
 
 # Generous, since an emulated guest on a crowded host can be starved for seconds.
 ANSWER_TIMEOUT_S = 30.0
 MAX_CONNECTIONS = 256
-# So that visitors to a port leave room for commands.
+# Below `MAX_CONNECTIONS`, so that connections to ports leave room for commands.
 MAX_TUNNELS = 128
 _MAX_IDLE_CONNECTIONS = 4
-# While a server does not read, its visitor's hangup waits unseen behind the data.
+# While a server in the guest does not read, a client's disconnect is stuck behind its data. Close
+# such a tunnel after this long.
 _TUNNEL_STALL_S = 600
+# Work that grows with the guest's files, such as a sync, gets this many times the usual timeout.
+_LONG_WAIT = 20
 
 Pieces = AsyncIterator[bytes | calls.Entry | calls.Done]
 
@@ -47,52 +54,60 @@ class AgentClient:
         self._tunnels: set[asyncio.Task[None]] = set()
 
     async def prepare(self, hostname: str | None, *, reseed: bool | None = None) -> None:
-        """Set the guest's clock. A hostname also gives it that identity, and by default reseeds."""
+        """Sets the guest's clock.
+
+        With a hostname, it also sets that name and the machine id, and by default reseeds the
+        guest's random number generator.
+        """
         reseed = hostname is not None if reseed is None else reseed
-        self._keep(await self._ask(lambda: requests.prepare(hostname, reseed), essential=True))
+        self._release(
+            await self._request(lambda: requests.prepare(hostname, reseed), essential=True)
+        )
 
     async def trust(self, root_certificate: str) -> None:
-        self._keep(await self._ask(lambda: requests.trust(root_certificate), essential=True))
+        """Adds a root certificate to the guest's trust store."""
+        self._release(await self._request(lambda: requests.trust(root_certificate), essential=True))
 
     async def sync(self) -> None:
-        """The agent serves nothing else until the guest's writes are on its disk."""
-        self._keep(await self._ask(requests.sync, essential=True, patient=True))
+        """Flushes the guest's writes to its disk. The agent serves nothing else meanwhile."""
+        self._release(await self._request(requests.sync, essential=True, waits=_LONG_WAIT))
 
     async def drop_stale_connections(self) -> None:
-        """Have the agent close every connection that is not this client's."""
+        """Has the agent close all connections but this client's, such as those from a snapshot."""
 
         def request() -> bytes:
             return requests.drop_stale([connection.port for connection in self._connections])
 
-        self._keep(await self._ask(request, essential=True))
+        self._release(await self._request(request, essential=True))
 
     async def until_none_keeps_awake(self) -> None:
         """Returns once no `keep_awake` command is running."""
-        connection = await self._ask(requests.await_rest, essential=True)
+        connection = await self._request(requests.await_rest, essential=True)
         try:
             if not isinstance(answer := await self._receive(connection, None), calls.Done):
                 raise answers.unexpected(answer)
         except BaseException:
             self._discard(connection)
             raise
-        self._keep(connection)
+        self._release(connection)
 
     async def call(
         self, call: calls.Call, pieces: Pieces | None = None
     ) -> AsyncGenerator[calls.Answer, None]:
-        """Yield the call's answers. Raises `Refusal` or `AgentDisconnected`.
+        """Yields the call's answers. Raises `RequestError` or `AgentDisconnected`.
 
-        An upload ends with its pieces. A tunnel's has a `Done`, and ends when its caller has gone.
+        `pieces` is the data to send. An upload ends when they do. In a tunnel, `Done` is a
+        half-close, and the pieces end when the caller has disconnected.
         """
         if isinstance(call, calls.Connect) and len(self._tunnels) >= MAX_TUNNELS:
-            raise Refusal(
+            raise RequestError(
                 Code.TOO_MANY, f"a sandbox's ports serve {MAX_TUNNELS} connections at once"
             )
         request = requests.for_call(call)
-        connection = await self._ask(
+        connection = await self._request(
             lambda: request,
             isinstance(call, calls.SignalCommand),
-            patient=isinstance(call, calls.SendInput),
+            waits=_first_answer_waits(call),
         )
         last: calls.Answer = calls.Done()
         feeding = None
@@ -100,12 +115,12 @@ class AgentClient:
             if isinstance(call, calls.WriteFile | calls.WriteTree):
                 yield calls.Done()
                 last = await self._upload(connection, pieces)
-            elif check := checks.check_for(call):
+            elif check := answers.check_for(call):
                 if isinstance(call, calls.Connect):
                     feeding = asyncio.create_task(_feed(connection, pieces))
                     self._tunnels.add(feeding)
                     feeding.add_done_callback(self._tunnels.discard)
-                allowance_s = self._silence_allowed_s(call)
+                allowance_s = self._idle_timeout_s(call)
                 yield calls.Done()
                 while not check.is_last(last := await self._receive(connection, allowance_s)):
                     yield last
@@ -115,8 +130,11 @@ class AgentClient:
         finally:
             if feeding:
                 feeding.cancel()
-        # Before the last answer, after which a caller need not resume the generator.
-        self._keep(connection)
+        # Release the connection before the last yield, since the caller may never resume the
+        # generator.
+        self._release(connection)
+        if isinstance(call, calls.Changing) and connection.agent_version < protocol.DURABLE_SINCE:
+            await self.sync()
         yield last
 
     def suspend_deadlines(self) -> None:
@@ -126,32 +144,39 @@ class AgentClient:
         self._deadlines.resume()
 
     def disconnect(self) -> None:
-        """Calls in flight raise `AgentDisconnected`. Later calls connect anew."""
+        """Calls in flight raise `AgentDisconnected`. Later calls connect again."""
         for connection in self._connections:
             connection.close()
         self._connections.clear()
         self._idle.clear()
 
-    def _silence_allowed_s(self, call: calls.Call) -> float | None:
+    def _idle_timeout_s(self, call: calls.Call) -> float | None:
         match call:
             case calls.StartCommand(timeout_s=None) | calls.AttachCommand(follow=True):
-                return None  # A command may rightly be silent for ever.
+                # A command may be silent for ever.
+                return None
             case calls.Connect() | calls.WatchFolder() | calls.WatchExits():
                 return None
-            case calls.RemoveTree() | calls.ListFolder() | calls.KeepWatch():
-                return 20 * self._answer_timeout_s
+            case _ if isinstance(call, calls.Changing | calls.ListFolder | calls.KeepWatch):
+                return _LONG_WAIT * self._answer_timeout_s
             case calls.StartCommand(timeout_s=timeout_s) if timeout_s is not None:
-                return timeout_s + self._answer_timeout_s
+                # Doubled, because the agent's timeout leaves out time in which a busy host starves
+                # the guest.
+                return 2 * timeout_s + self._answer_timeout_s
         return self._answer_timeout_s
 
-    async def _ask(
-        self, request: Callable[[], bytes], essential: bool, patient: bool = False
+    async def _request(
+        self, request: Callable[[], bytes], essential: bool, waits: int | None = 1
     ) -> Connection:
-        """Send a request and await its `Done`. It is made late, since it may hold the time."""
+        """Sends a request and waits for its first `Done`.
+
+        `request` is called only once there is a connection, because the frame may hold the current
+        time.
+        """
         connection = await self._acquire(essential)
         try:
             connection.send(request())
-            answer = await self._receive(connection, None if patient else self._answer_timeout_s)
+            answer = await self._receive(connection, waits and waits * self._answer_timeout_s)
             if not isinstance(answer, calls.Done):
                 raise answers.unexpected(answer)
         except BaseException:
@@ -164,24 +189,24 @@ class AgentClient:
             return answers.decode(*await connection.receive())
 
     async def _upload(self, connection: Connection, pieces: Pieces | None) -> calls.Answer:
-        # Awaited alongside, so that a full disk ends the upload before its last chunk.
-        verdict = asyncio.create_task(self._receive(connection, None))
+        # Read the answer while sending, so that a full disk ends the upload early.
+        outcome = asyncio.create_task(self._receive(connection, None))
         size_bytes = 0
         try:
             async for frame in _frames(pieces):
-                if verdict.done():
-                    raise answers.unexpected(verdict.result())
+                if outcome.done():
+                    raise answers.unexpected(outcome.result())
                 length, _, kind = protocol.HEADER.unpack_from(frame)
                 size_bytes += length * (kind == protocol.CHUNK)
                 connection.send(frame)
                 async with self._deadlines.within(self._answer_timeout_s):
                     await connection.drain()
             connection.send(protocol.frame(protocol.DONE))
-            async with self._deadlines.within(self._answer_timeout_s):
-                answer = await verdict
+            async with self._deadlines.within(_LONG_WAIT * self._answer_timeout_s):
+                answer = await outcome
         finally:
-            abandon(verdict)
-        checks.check_file_end(answer, size_bytes)
+            abandon(outcome)
+        answers.check_file_end(answer, size_bytes)
         return answer
 
     async def _acquire(self, essential: bool) -> Connection:
@@ -190,13 +215,13 @@ class AgentClient:
             if connection.usable:
                 return connection
             self._discard(connection)
-        # Readers that fill the limit must not keep a kill or a wake from getting through.
+        # Essential calls have a higher limit, so that readers cannot block a kill or a wake.
         if len(self._connections) >= MAX_CONNECTIONS * (2 if essential else 1):
-            raise Refusal(Code.TOO_MANY, f"a sandbox serves {MAX_CONNECTIONS} calls at once")
+            raise RequestError(Code.TOO_MANY, f"a sandbox serves {MAX_CONNECTIONS} calls at once")
         try:
             connection = Connection(self._new_socket())
         except OSError as error:
-            raise AgentDisconnected(f"cannot open a socket to the agent: {error}") from error
+            raise AgentUnreachable(f"cannot open a socket to the agent: {error}") from error
         self._connections.add(connection)
         try:
             async with self._deadlines.within(self._answer_timeout_s):
@@ -206,7 +231,7 @@ class AgentClient:
             raise
         return connection
 
-    def _keep(self, connection: Connection) -> None:
+    def _release(self, connection: Connection) -> None:
         if connection.usable and len(self._idle) < _MAX_IDLE_CONNECTIONS:
             self._idle.append(connection)
         else:
@@ -215,6 +240,12 @@ class AgentClient:
     def _discard(self, connection: Connection) -> None:
         connection.close()
         self._connections.discard(connection)
+
+
+def _first_answer_waits(call: calls.Call) -> int | None:
+    if isinstance(call, calls.SendInput):
+        return None  # The command may take for ever to read.
+    return _LONG_WAIT if isinstance(call, calls.Changing) else 1
 
 
 async def _frames(pieces: Pieces | None) -> AsyncIterator[bytes]:

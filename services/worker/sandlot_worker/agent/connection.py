@@ -1,13 +1,17 @@
-"""One TCP connection to an agent, carrying frames of bounded size."""
+"""One TCP connection to a guest agent, and timeouts that stop while the VM is paused."""
 
 import asyncio
 import socket
 import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from sandlot_guest import protocol
-from sandlot_worker.agent.answers import garbage
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_worker.agent.answers import protocol_error
 
-# Small beside the guest's ring, so that output lost with a connection can be read again.
+# Much smaller than the guest's output buffer, so that output lost with a connection can be read
+# again.
 _BUFFER_BYTES = 128 * 1024
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _FRAMES_PER_TURN = 64
@@ -15,6 +19,10 @@ _FRAMES_PER_TURN = 64
 
 class AgentDisconnected(Exception):
     """The connection broke. The call may or may not have taken effect."""
+
+
+class AgentUnreachable(AgentDisconnected):
+    """No connection was made, so the call has not taken effect."""
 
 
 class Connection:
@@ -25,6 +33,7 @@ class Connection:
         self._closed = False
         self._frames_read = 0
         self.port = 0
+        self.agent_version = 0
 
     @property
     def usable(self) -> bool:
@@ -34,16 +43,16 @@ class Connection:
         return not (reader.at_eof() or writer.is_closing())
 
     async def connect(self, address: tuple[str, int]) -> None:
-        # A task of its own, so that `close` can end the wait.
+        # Connect in a separate task, so that `close` can cancel it.
         self._connecting = asyncio.create_task(self._connect(address))
         self._connecting.add_done_callback(self._close_socket_unless_connected)
         await asyncio.wait([self._connecting])
         if self._connecting.cancelled():
-            raise AgentDisconnected("the connection to the agent was closed")
+            raise AgentUnreachable("the connection to the agent was closed")
         try:
             self._connecting.result()
         except OSError as error:
-            raise AgentDisconnected(f"cannot connect to the agent: {error}") from error
+            raise AgentUnreachable(f"cannot connect to the agent: {error}") from error
 
     def send(self, frame: bytes) -> None:
         self._open_streams()[1].write(frame)
@@ -67,9 +76,10 @@ class Connection:
                 await reader.readexactly(protocol.HEADER.size)
             )
             if not 1 <= version <= protocol.VERSION:
-                raise garbage(f"a frame of protocol version {version}")
+                raise protocol_error(f"a frame of protocol version {version}")
+            self.agent_version = version
             if size > protocol.MAX_ANSWER_BYTES:
-                raise garbage(f"a frame of {size} bytes")
+                raise protocol_error(f"a frame of {size} bytes")
             return kind, await reader.readexactly(size)
         except (OSError, asyncio.IncompleteReadError) as error:
             raise AgentDisconnected("the connection to the agent broke") from error
@@ -102,3 +112,45 @@ class Connection:
     def _close_socket_unless_connected(self, _task: asyncio.Task[None]) -> None:
         if self._streams is None:
             self._socket.close()
+
+
+class Deadlines:
+    """Timeouts that do not run while the VM is paused."""
+
+    def __init__(self) -> None:
+        self._allowances_s: dict[asyncio.Timeout, float] = {}
+        self._suspended = False
+
+    @asynccontextmanager
+    async def within(self, allowance_s: float | None) -> AsyncIterator[None]:
+        if allowance_s is None:
+            yield
+            return
+        timeout = asyncio.timeout(None if self._suspended else allowance_s)
+        try:
+            async with timeout:
+                self._allowances_s[timeout] = allowance_s
+                try:
+                    yield
+                finally:
+                    del self._allowances_s[timeout]
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            message = f"the sandbox's agent did not answer within {allowance_s:g} s"
+            raise RequestError(Code.GUEST_ERROR, message) from None
+
+    def suspend(self) -> None:
+        self._suspended = True
+        for timeout in self._allowances_s:
+            if not timeout.expired():
+                timeout.reschedule(None)
+
+    def resume(self) -> None:
+        """Restarts each timeout from its full length."""
+        if not self._suspended:
+            return
+        self._suspended = False
+        for timeout, allowance_s in self._allowances_s.items():
+            if not timeout.expired():
+                timeout.reschedule(asyncio.get_running_loop().time() + allowance_s)

@@ -1,4 +1,4 @@
-"""Calls as the frames that ask for them."""
+"""Encodes calls as frames of the agent's protocol."""
 
 import hashlib
 import os
@@ -6,22 +6,22 @@ import time
 from collections.abc import Iterator
 
 from sandlot_guest import protocol
-from sandlot_shared import calls
-from sandlot_shared.errors import Code, Refusal
-from sandlot_shared.wire import TerminalSize
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.protocol import calls
+from sandlot_shared.protocol.wire.inside import MAX_PATH_BYTES, TerminalSize
 
 _ENTROPY_BYTES = 32
 _MAX_MODE = 0o7777
 _KINDS: dict[type, int] = {
     calls.WatchExits: protocol.WATCH_EXITS,
-    calls.Measure: protocol.MEASURE,
+    calls.GetMetrics: protocol.MEASURE,
     calls.ReadFile: protocol.READ_FILE,
     calls.WriteFile: protocol.WRITE_FILE,
     calls.RemoveFile: protocol.REMOVE_FILE,
     calls.ReadTree: protocol.READ_TREE,
     calls.WriteTree: protocol.WRITE_TREE,
     calls.RemoveTree: protocol.REMOVE_TREE,
-    calls.LookAt: protocol.LOOK_AT,
+    calls.StatFile: protocol.STAT,
     calls.ListFolder: protocol.LIST_FOLDER,
     calls.MakeFolder: protocol.MAKE_FOLDER,
     calls.ChangeMode: protocol.CHANGE_MODE,
@@ -33,7 +33,8 @@ _KINDS: dict[type, int] = {
 
 def prepare(hostname: str | None, reseed: bool) -> bytes:
     name = _text("hostname", hostname)
-    # Derived, so that a sandbox keeps it through a boot from a disk that was never synced.
+    # Derived from the hostname, so that a sandbox keeps its machine id even if it boots from a disk
+    # that was never synced.
     machine_id = hashlib.sha256(b"machine-id " + name).hexdigest()[:32].encode() if name else b""
     entropy = os.urandom(_ENTROPY_BYTES) if reseed else b""
     return _request(protocol.PREPARE, [b"%d" % time.time_ns(), name, machine_id, entropy])
@@ -48,7 +49,7 @@ def sync() -> bytes:
 
 
 def await_rest() -> bytes:
-    return _request(protocol.AWAIT_REST, [b""])
+    return _request(protocol.AWAIT_IDLE, [b""])
 
 
 def drop_stale(live_ports: list[int]) -> bytes:
@@ -104,11 +105,12 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
     elif call.argv and call.shell is None:
         flags, argv = 0, [_text("argv", argument) for argument in call.argv]
     else:
-        raise Refusal(Code.INVALID_REQUEST, "give either shell or argv")
+        raise RequestError(Code.INVALID_REQUEST, "give either shell or argv")
     for name in call.env:
         if not name or "=" in name:
-            raise Refusal(Code.INVALID_REQUEST, f"env: {name!r} cannot name a variable")
-    flags |= protocol.OPEN_INPUT * call.open_input | protocol.FROM_HOME * call.from_home
+            raise RequestError(Code.INVALID_REQUEST, f"env: {name!r} cannot name a variable")
+    from_home = call.from_home or _starts_at_home(_text("cwd", call.cwd))
+    flags |= protocol.OPEN_INPUT * call.open_input | protocol.FROM_HOME * from_home
     flags |= protocol.UNTIL_OUTPUT_ENDS * call.until_output_ends
     return [
         _text("id", call.id),
@@ -127,19 +129,23 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
 
 
 def _file_fields(call: calls.FileCall) -> list[bytes]:
-    manner = call.manner
-    flags = protocol.FROM_HOME * manner.from_home | protocol.AS_ROOT * manner.as_root
-    flags |= protocol.IN_PLACE * manner.in_place | protocol.DETAILED * manner.detailed
-    fields = [_path("path", call.path), _text("user", call.user), b"%d" % flags]
+    options = call.options
+    paths = [_path("path", call.path)]
+    if isinstance(call, calls.Move):
+        paths.append(_path("to", call.to))
+    from_home = options.from_home or _starts_at_home(*paths)
+    flags = protocol.FROM_HOME * from_home | protocol.AS_ROOT * options.as_root
+    flags |= protocol.IN_PLACE * options.in_place | protocol.DETAILED * options.detailed
+    fields = [paths[0], _text("user", call.user), b"%d" % flags]
     match call:
         case calls.WriteFile() | calls.MakeFolder() | calls.ChangeMode():
             if call.mode is not None and not 0 <= call.mode <= _MAX_MODE:
-                raise Refusal(Code.INVALID_REQUEST, f"mode must be from 0 to {_MAX_MODE:#o}")
+                raise RequestError(Code.INVALID_REQUEST, f"mode must be from 0 to {_MAX_MODE:#o}")
             fields.append(b"" if call.mode is None else b"%d" % call.mode)
         case calls.ListFolder():
             fields += [b"%d" % number for number in (call.depth, call.skipped, call.most)]
         case calls.Move():
-            fields.append(_path("to", call.to))
+            fields.append(paths[1])
         case calls.WatchFolder():
             fields.append(b"1" * call.recursive)
         case calls.KeepWatch():
@@ -147,11 +153,20 @@ def _file_fields(call: calls.FileCall) -> list[bytes]:
     return fields
 
 
+def _starts_at_home(*paths: bytes) -> bool:
+    """An agent before protocol 5 reads `~` only under a flag, which covers every path."""
+    relative = {path.partition(b"/")[0] for path in paths} - {b""}
+    return relative == {b"~"}
+
+
 def _path(field: str, path: bytes) -> bytes:
     if not path:
-        raise Refusal(Code.INVALID_REQUEST, f"{field} must not be empty")
+        raise RequestError(Code.INVALID_REQUEST, f"{field} must not be empty")
     if b"\0" in (raw := os.fsencode(path)):
-        raise Refusal(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
+        raise RequestError(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
+    if len(raw) > MAX_PATH_BYTES:
+        message = f"{field} is over the limit of {MAX_PATH_BYTES} bytes"
+        raise RequestError(Code.INVALID_REQUEST, message)
     return raw
 
 
@@ -163,15 +178,17 @@ def _text(field: str, value: str | None) -> bytes:
     if value is None:
         return b""
     if "\0" in value:
-        raise Refusal(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
+        raise RequestError(Code.INVALID_REQUEST, f"{field} must not hold a NUL")
     try:
         return value.encode(errors="surrogateescape")
     except UnicodeEncodeError:
-        raise Refusal(Code.INVALID_REQUEST, f"{field} is not valid Unicode") from None
+        raise RequestError(Code.INVALID_REQUEST, f"{field} is not valid Unicode") from None
 
 
 def _request(kind: int, fields: list[bytes]) -> bytes:
     payload = protocol.pack_fields(fields)
     if len(payload) > protocol.MAX_REQUEST_BYTES:
-        raise Refusal(Code.TOO_LARGE, f"a call takes at most {protocol.MAX_REQUEST_BYTES} bytes")
+        raise RequestError(
+            Code.TOO_LARGE, f"a call takes at most {protocol.MAX_REQUEST_BYTES} bytes"
+        )
     return protocol.frame(kind, payload)

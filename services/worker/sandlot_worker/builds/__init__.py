@@ -1,1 +1,1 @@
-"""Builds a sandbox from a recipe: an image, and a Dockerfile's steps run in the sandbox's VM."""
+"""Builds a template's VM from a recipe: an image, and Dockerfile steps that run in that VM."""

@@ -1,21 +1,21 @@
-"""Disks as they were after a build's steps. Each is a reflink, and the least recently used go."""
+"""The step cache: a reflink of the disk after each build step, evicted least recently used."""
 
 import asyncio
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import msgspec
 
-from sandlot_shared.files import reflink, sync_path
+from sandlot_shared.runtime.files import reflink, sync_path
 from sandlot_worker.builds.plan import Defaults
 
 _FORMAT = 1
-_MOST_DISKS = 512
+_MAX_DISKS = 512
 
 
 def key_of(*facts: object) -> str:
@@ -23,19 +23,21 @@ def key_of(*facts: object) -> str:
 
 
 class StepCache:
-    def __init__(self, folder: Path, most_bytes: float) -> None:
+    def __init__(self, folder: Path, max_bytes: float) -> None:
         folder.mkdir(0o700, exist_ok=True)
         self._folder = folder
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._pins = Counter[str]()
         self._locks = WeakValueDictionary[str, asyncio.Lock]()
+        self._owners = {path.stem: _owner_of(path) for path in folder.glob("*.disk")}
 
     def lock(self, key: str) -> asyncio.Lock:
-        """So that builds that start together fetch an image once."""
+        """A lock per key, so that concurrent builds fetch an image only once."""
         return self._locks.setdefault(key, asyncio.Lock())
 
     @contextmanager
     def pinned(self, *keys: str) -> Iterator[None]:
+        """Protects these entries from eviction during the block."""
         self._pins += Counter(keys)
         try:
             yield
@@ -52,24 +54,45 @@ class StepCache:
     def defaults(self, key: str) -> Defaults:
         return msgspec.json.decode((self._folder / f"{key}.json").read_bytes(), type=Defaults)
 
-    def keep(self, key: str, disk: Path, draft: Path, defaults: Defaults | None = None) -> None:
-        """Blocks. `draft` is a free name on the same volume."""
+    def keep(
+        self, tenant_id: str, key: str, disk: Path, draft: Path, defaults: Defaults | None = None
+    ) -> None:
+        """Adds a reflink of `disk`. `draft` is an unused path on the same volume. Blocking."""
+        (self._folder / f"{key}.owner").write_text(tenant_id)
         if defaults:
             (self._folder / f"{key}.json").write_bytes(msgspec.json.encode(defaults))
             sync_path(self._folder / f"{key}.json")
         reflink(disk, draft)
         sync_path(draft)
         draft.replace(self._folder / f"{key}.disk")
+        self._owners[key] = tenant_id
 
-    def trim(self) -> None:
-        """Blocks that disks share are counted for each, so the true use is less."""
+    def tenants(self) -> list[str]:
+        """The owners of its entries. The id is empty where that was not recorded."""
+        return sorted(set(self._owners.copy().values()))  # `keep` runs in another thread.
+
+    def erase(self, tenant_ids: Collection[str]) -> None:
+        """A pinned entry stays, and goes with a later call."""
+        for key, owner in self._owners.copy().items():
+            if owner in tenant_ids and key not in self._pins:
+                self._remove(key)
+
+    def trim(self, max_bytes: float | None = None) -> None:
+        """Evicts down to the limit. Shared blocks count once per disk, so the real use is less."""
         disks = [(path.stat(), path) for path in self._folder.glob("*.disk")]
         disks.sort(key=lambda each: each[0].st_mtime, reverse=True)
-        used_bytes = 0
+        used_bytes, max_bytes = 0, self._max_bytes if max_bytes is None else max_bytes
         for number, (status, path) in enumerate(disks):
             used_bytes += status.st_blocks * 512
-            if (
-                used_bytes > self._most_bytes or number >= _MOST_DISKS
-            ) and path.stem not in self._pins:
-                path.unlink()
-                path.with_suffix(".json").unlink(missing_ok=True)
+            if (used_bytes > max_bytes or number >= _MAX_DISKS) and path.stem not in self._pins:
+                self._remove(path.stem)
+
+    def _remove(self, key: str) -> None:
+        for suffix in ("disk", "json", "owner"):
+            (self._folder / f"{key}.{suffix}").unlink(missing_ok=True)
+        self._owners.pop(key, None)
+
+
+def _owner_of(disk: Path) -> str:
+    owner = disk.with_suffix(".owner")
+    return owner.read_text(errors="replace") if owner.exists() else ""

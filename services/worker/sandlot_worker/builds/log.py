@@ -1,10 +1,10 @@
-"""A build's output, on its way into the history of its sandbox."""
+"""Collects a build's output into events of bounded size."""
 
 import asyncio
 import codecs
 from collections.abc import Callable
 
-from sandlot_shared.events import BuildOutput
+from sandlot_shared.domain.events import BuildOutput
 
 _EVENT_CHARACTERS = 4000
 _TAIL_CHARACTERS = 1500
@@ -12,14 +12,16 @@ _GATHER_S = 0.25
 
 
 class BuildLog:
-    def __init__(self, note: Callable[[BuildOutput], None]) -> None:
+    def __init__(self, emit: Callable[[BuildOutput], None]) -> None:
+        # The end of the current step's output, for an error message.
         self.tail = ""
-        self._note = note
+        self._emit = emit
         self._unsent = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._timer: asyncio.TimerHandle | None = None
 
-    def say(self, line: str) -> None:
+    def write_line(self, line: str) -> None:
+        """Writes a line of the builder's own, and starts a new `tail`."""
         self.write(("" if self.tail[-1:] in "\n" else "\n").encode() + f"{line}\n".encode())
         self.tail = ""
 
@@ -38,4 +40,4 @@ class BuildLog:
             self._timer.cancel()
         text, self._unsent, self._timer = self._unsent, "", None
         for start in range(0, len(text), _EVENT_CHARACTERS):
-            self._note(BuildOutput(text[start : start + _EVENT_CHARACTERS]))
+            self._emit(BuildOutput(text[start : start + _EVENT_CHARACTERS]))

@@ -1,4 +1,4 @@
-"""Turns a Dockerfile's steps into what the guest is to do. Nothing here does I/O."""
+"""Turns a Dockerfile's steps into actions for the guest. No I/O."""
 
 import posixpath
 import re
@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct, field
 
-from sandlot_shared import dockerfile
-from sandlot_shared.dockerfile import DockerfileError
-from sandlot_shared.recipes import Recipe, Step
+from sandlot_shared.domain import dockerfile
+from sandlot_shared.domain.dockerfile import DockerfileError
+from sandlot_shared.domain.recipes import Recipe, Step
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _USER_OF_BASE = "user"
 
 
 class Defaults(Struct):
-    """What each command of the template starts with. Empty means the agent's own."""
+    """The user, folder and variables of a template's commands. Empty means the agent's default."""
 
     user: str = ""
     workdir: str = ""
@@ -47,7 +47,7 @@ Action = Run | Copy | MakeFolder
 def actions(
     recipe: Recipe, defaults: Defaults, given: Mapping[str, str]
 ) -> Iterator[tuple[Step, Action | None]]:
-    """Changes `defaults` on its way. Raises `DockerfileError`."""
+    """Yields each step with its action, and updates `defaults`. Raises `DockerfileError`."""
     arguments: dict[str, str] = {}
     shell = ["/bin/sh", "-c"]
     for step in recipe.steps:

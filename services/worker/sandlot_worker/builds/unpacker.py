@@ -1,7 +1,8 @@
-"""Run as a script: unpacks an image's layers into a folder, which it first makes its root.
+"""A script that unpacks an image's layers into a folder.
 
-So whatever names and links a layer holds, nothing outside that folder can be reached. No program
-of the image is run. Arguments: the folder, the most bytes, the resolver, and the layers in order.
+It first changes its root to that folder, so no name or link in a layer can reach outside it. It
+runs no program of the image. Its arguments are the folder, the size limit in bytes, the guest's
+resolver, and the layers in order.
 """
 
 import gzip
@@ -12,7 +13,9 @@ import shutil
 import sys
 import tarfile
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
+
+from sandlot_shared.runtime import tar
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -40,6 +43,7 @@ def _remove(path: str) -> None:
 
 
 def _hide_lower(folder: str, own: set[str]) -> None:
+    """Applies an opaque whiteout: removes all in the folder that came from lower layers."""
     for entry in list(os.scandir(folder)):
         if entry.path not in own:
             _remove(entry.path)
@@ -47,7 +51,7 @@ def _hide_lower(folder: str, own: set[str]) -> None:
             _hide_lower(entry.path, own)
 
 
-def _make(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
+def _extract(member: tarfile.TarInfo, content: IO[bytes] | None, path: str) -> None:
     if not (member.isdir() and os.path.isdir(path) and not os.path.islink(path)):
         _remove(path)
     if member.islnk():
@@ -57,7 +61,7 @@ def _make(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
         os.makedirs(path, exist_ok=True)
     elif member.issym():
         os.symlink(member.linkname, path)
-    elif member.isreg() and (content := archive.extractfile(member)):
+    elif content:
         with open(path, "xb") as file:
             shutil.copyfileobj(content, file)
     else:
@@ -70,28 +74,33 @@ def _make(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str) -> None:
 
 
 def _apply(layer: io.BufferedReader, room_bytes: int) -> int:
+    """Unpacks one layer, and returns the room that is left."""
     own: set[str] = set()
-    with tarfile.open(fileobj=_decompressed(layer), mode="r|", encoding="utf-8") as archive:
-        for member in archive:
-            room_bytes -= max(member.size, 0) + _BLOCK_BYTES
-            if room_bytes < 0:
-                sys.exit("the image's layers are larger than the disk; give a larger disk_mib")
-            folder, name = os.path.split(path := os.path.normpath("/" + member.name.lstrip("/")))
-            os.makedirs(folder, exist_ok=True)
-            if name == _OPAQUE:
-                _hide_lower(folder, own)
-            elif name.startswith(_WHITEOUT):
-                _remove(os.path.join(folder, name.removeprefix(_WHITEOUT)))
-            elif name:
-                _make(archive, member, path)
-            while path not in own:
-                own.add(path)
-                path = os.path.dirname(path)
+    # Some builders write no end marker, and Docker accepts that. skopeo has verified the layer's
+    # digest, so a missing marker cannot mean that it was cut short.
+    members = tar.members(
+        _decompressed(layer), max_members=room_bytes // _BLOCK_BYTES + 1, needs_end_marker=False
+    )
+    for member, content, _ in members:
+        room_bytes -= member.size + _BLOCK_BYTES
+        if room_bytes < 0:
+            sys.exit("the image's layers are larger than the disk; give a larger disk_mib")
+        folder, name = os.path.split(path := os.path.normpath("/" + member.name.lstrip("/")))
+        os.makedirs(folder, exist_ok=True)
+        if name == _OPAQUE:
+            _hide_lower(folder, own)
+        elif name.startswith(_WHITEOUT):
+            _remove(os.path.join(folder, name.removeprefix(_WHITEOUT)))
+        elif name:
+            _extract(member, content, path)
+        while path not in own:
+            own.add(path)
+            path = os.path.dirname(path)
     return room_bytes
 
 
-def _fit_for_a_guest(resolver: str) -> None:
-    """What a container runtime would provide."""
+def _add_runtime_files(resolver: str) -> None:
+    """Adds the files that a container runtime would provide."""
     os.makedirs("/etc", exist_ok=True)
     if not os.path.lexists("/tmp"):
         os.mkdir("/tmp")
@@ -109,7 +118,7 @@ def main(folder: str, room_bytes: str, resolver: str, *paths: str) -> None:
     layers = [open(path, "rb") for path in paths]  # noqa: SIM115
     resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     os.umask(0o022)
-    # From here on, a module that is imported late would be the image's.
+    # Disable imports. After the chroot, a lazy import would load the image's code.
     sys.path.clear()
     sys.meta_path.clear()
     os.chroot(folder)
@@ -118,7 +127,7 @@ def main(folder: str, room_bytes: str, resolver: str, *paths: str) -> None:
     try:
         for layer in layers:
             left = _apply(layer, left)
-        _fit_for_a_guest(resolver)
+        _add_runtime_files(resolver)
     except Exception as error:
         sys.exit(f"a layer cannot be unpacked: {error!r}")
 

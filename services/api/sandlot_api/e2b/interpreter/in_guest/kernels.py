@@ -18,7 +18,7 @@ _LAUNCHER = Path(__file__).with_name("launcher.py")
 _STARTUP = Path(__file__).with_name("startup.py")
 _START_TIMEOUT_S = 600
 _LOOK_EVERY_S = 0.25
-# For code that ignores an interrupt, after which the kernel is replaced.
+# How long code may ignore an interrupt before its kernel is replaced.
 _INTERRUPT_PATIENCE_S = 30
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _FIELDS = {
@@ -37,7 +37,7 @@ _FIELDS = {
 
 
 class _Manager(AsyncKernelManager):
-    """To look a kernel up, jupyter_client would import all of IPython into this process too."""
+    """Has a fixed spec, because looking one up would import all of IPython into this process."""
 
     # Without -P, this folder's modules would hide the user's own of the same names.
     kernel_spec = KernelSpec(argv=[sys.executable, "-P", str(_LAUNCHER), "-f", "{connection_file}"])
@@ -75,7 +75,7 @@ class Context:
             await self._running_kernel()
 
     async def stop(self) -> None:
-        """Without waiting for the turn, so that it also ends code that never would."""
+        """Does not take the lock, so that it can also stop code that never ends."""
         if kernel := self._kernel:
             self._kernel = None
             await kernel.shutdown_kernel(now=True)
@@ -102,7 +102,7 @@ class Context:
         send: Callable[[Line], Awaitable[None]],
         is_abandoned: Callable[[], bool],
     ) -> bool:
-        """Whether the kernel lived to the cell's end."""
+        """Relays the cell's output. Returns whether the kernel survived to the cell's end."""
         has_begun, interrupted_at = False, None
         while True:
             if interrupted_at is None and has_begun and is_abandoned():

@@ -1,1 +1,0 @@
-"""`make chaos`: a fleet of real VMs under seeded faults, and a checker of what came of it."""

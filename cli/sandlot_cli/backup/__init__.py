@@ -1,0 +1,1 @@
+"""`sandlot backup` and `sandlot restore`."""

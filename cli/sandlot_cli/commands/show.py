@@ -1,0 +1,155 @@
+"""ls, inspect, events and usage."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sandlot import Client, CloudEvent, Sandbox, SandboxInfo
+from sandlot_cli.commands.batch import for_each
+from sandlot_cli.commands.operations import Target, find_target
+from sandlot_cli.commands.options import (
+    Actor,
+    EventTypes,
+    Json,
+    Limit,
+    MetadataFilter,
+    Quiet,
+    Reference,
+    Regions,
+    Since,
+    Until,
+    flag,
+    parse_metadata,
+    repeated,
+)
+from sandlot_cli.errors import CliError
+from sandlot_cli.output import age, describe, plain, print_fields, print_json, print_table
+from sandlot_shared.protocol.wire import SandboxState
+
+USAGE_FIGURES = ("cpu_seconds", "vcpu_seconds", "memory_gib_seconds", "storage_gib_seconds")
+_COLUMNS = ("ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "METADATA")
+
+
+def ls(
+    *,
+    all: Annotated[bool, flag("Include deleted sandboxes.", short="-a")] = False,
+    quiet: Quiet = False,
+    state: Annotated[tuple[SandboxState, ...], repeated("Only this state.", "STATE")] = (),
+    name: Annotated[str | None, Parameter(help="Only this name.")] = None,
+    metadata: MetadataFilter = (),
+    regions: Regions = None,
+    limit: Limit = None,
+    json: Json = False,
+) -> None:
+    found = Sandbox.list(
+        state=state,
+        name=name,
+        metadata=parse_metadata(metadata),
+        include_deleted=all or "deleted" in state,
+        regions=regions,
+        limit=limit,
+    )
+    if json:
+        print_json([info.id for info in found] if quiet else found)
+    elif quiet:
+        print_table([info.id] for info in found)
+    else:
+        print_table([_COLUMNS, *map(_row, found)])
+
+
+def inspect(
+    *sandbox: Reference,
+    as_of: Annotated[
+        str | None, Parameter(help="As it was after the event of this id or cursor.")
+    ] = None,
+    json: Json = False,
+) -> int:
+    found = [info for _, info in for_each(sandbox, lambda box: box.info(as_of=as_of))]
+    if not json:
+        for index, info in enumerate(found):
+            if index:
+                print()
+            print_fields(info)
+    elif len(sandbox) > 1:
+        print_json(found)
+    elif found:
+        print_json(found[0])
+    return int(len(found) < len(sandbox))
+
+
+def events(
+    sandbox: Annotated[str | None, Parameter(help="Only this sandbox's events.")] = None,
+    /,
+    *,
+    follow: Annotated[bool, flag("Go on with live events.", short="-f")] = False,
+    new: Annotated[bool, flag("Follow, and leave out the history.")] = False,
+    type: EventTypes = (),
+    metadata: MetadataFilter = (),
+    operation: Annotated[str | None, Parameter(help="Only this operation's events.")] = None,
+    target: Target = None,
+    actor: Actor = None,
+    cursor: Annotated[str | None, Parameter(help="Start after the event with this cursor.")] = None,
+    regions: Regions = None,
+    json: Annotated[bool, flag("Print one CloudEvent a line.")] = False,
+) -> None:
+    if new and (cursor or regions):
+        raise CliError("--new does not go with --cursor or --regions")
+    cursor = Client.default().event_cursor() if new else cursor
+    sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
+    for event in Client.default().events(
+        follow=follow or new,
+        sandbox_id=sandbox_id,
+        type=type,
+        metadata=parse_metadata(metadata),
+        operation_id=operation,
+        target_id=None if target is None else find_target(target),
+        actor=actor,
+        cursor=cursor,
+        regions=regions,
+    ):
+        print_event(event, json)
+
+
+def print_event(event: CloudEvent, json: bool) -> None:
+    if json:
+        print_json(event, one_line=True)
+    else:
+        print(_line(event), flush=True)
+
+
+def usage(
+    *,
+    since: Since = None,
+    until: Until = None,
+    by: Annotated[str | None, Parameter(help="Split it: sandbox, or metadata.KEY.")] = None,
+    json: Json = False,
+) -> None:
+    used = Client.default().usage(since, until, by=by)
+    if json or by is None:
+        (print_json if json else print_fields)(used)
+        return
+    named = [("(none)" if each.key is None else each.key, each) for each in used.parts]
+    rows = [
+        (name, str(each.sandboxes), *(f"{getattr(each, field):.1f}" for field in USAGE_FIGURES))
+        for name, each in (*named, ("(total)", used))
+    ]
+    print_table([(by.upper(), "SANDBOXES", *map(str.upper, USAGE_FIGURES)), *rows])
+
+
+def _row(info: SandboxInfo) -> tuple[str, ...]:
+    return (
+        info.id,
+        info.name or "-",
+        f"{info.state} ({info.cause})" if info.cause else info.state,
+        info.template,
+        str(info.cpus),
+        f"{info.memory_mib} MiB",
+        age(info.created_at),
+        describe(info.metadata),
+    )
+
+
+def _line(event: CloudEvent) -> str:
+    time = event.time.astimezone().isoformat(timespec="milliseconds")
+    fields = describe(event.data | ({"actor": event.actor} if event.actor else {}))
+    return plain(f"{time}  {event.subject}  {event.type:<26}  {fields}").rstrip()

@@ -1,0 +1,1 @@
+"""Stopping a stack: `sandlot down` and `sandlot leave`."""

@@ -1,0 +1,1 @@
+"""Starting a stack: `sandlot up` and `sandlot join`."""

@@ -1,0 +1,1 @@
+"""Commands: starting them, their input and output, and their exits."""

@@ -1,0 +1,192 @@
+"""The table of commands, and the requests that start, read and signal them."""
+
+import os
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+from sandlot_guest import errors, protocol
+from sandlot_guest.accounts import Account, Accounts
+from sandlot_guest.cgroups import Cgroups
+from sandlot_guest.commands.command import Command, Reader
+from sandlot_guest.commands.exits import ExitReporter
+from sandlot_guest.commands.input import Input
+from sandlot_guest.commands.keep_awake import KeepAwake
+from sandlot_guest.commands.output import Budget, Outputs
+from sandlot_guest.commands.spawn import CannotExecute, shell_argv, spawn
+from sandlot_guest.connection import DONE_FRAME, Connection
+from sandlot_guest.errors import RequestError, printable
+from sandlot_guest.loop import Loop
+from sandlot_guest.trust import Trust
+
+MAX_RUNNING = 128
+MAX_REMEMBERED = 1024
+
+
+class Commands:
+    """All commands of the guest, by id. Starting an id that is known does not run it again."""
+
+    def __init__(self, loop: Loop, accounts: Accounts, keep_awake: KeepAwake, trust: Trust) -> None:
+        self.exits = ExitReporter()
+        self._trust = trust
+        self._keep_awake = keep_awake
+        self._loop = loop
+        self._accounts = accounts
+        self._has_booted = False
+        self._cgroups = Cgroups()
+        self._budget = Budget()
+        self._spare: Outputs | None = None
+        self._last_owner = (0, 0)
+        self._known: dict[bytes, Command] = {}
+        self._running: dict[int, Command] = {}
+        self._ended: deque[bytes] = deque()
+
+    def start(self, connection: Connection, fields: list[bytes]) -> None:
+        command_id, fingerprint, flags = fields[0], fields[1], int(fields[2])
+        command = self._known.get(command_id) or self._launch(fields)
+        if command.fingerprint != fingerprint:
+            message = f"command {printable(command_id)} was started with another request"
+            raise RequestError(errors.IDEMPOTENCY_MISMATCH, message)
+        if not flags & protocol.FOLLOW:
+            connection.send(DONE_FRAME)
+            return
+        Reader(self._loop, connection, command, [0, 0], follow=True).pump()
+
+    def start_templates_command(self) -> None:
+        """Starts the template's start command once for each boot.
+
+        A clone already has it running.
+        """
+        if not self._has_booted and (script := self._accounts.start_command()):
+            flags = b"%d" % protocol.SHELL
+            with suppress(RequestError):
+                self._launch([b"template", b"", flags, *[b""] * 5, b"1", script, b""])
+        self._has_booted = True
+
+    def attach(self, connection: Connection, fields: list[bytes]) -> None:
+        command_id, stdout_offset, stderr_offset, flags = fields
+        command = self._find(command_id)
+        cursors = [int(stdout_offset), int(stderr_offset)]
+        for stream, cursor in zip(command.streams, cursors, strict=True):
+            if not 0 <= cursor <= stream.end:
+                message = f"offset {cursor} is outside the {stream.end} bytes written so far"
+                raise RequestError(errors.INVALID_REQUEST, message)
+        Reader(self._loop, connection, command, cursors, bool(int(flags) & protocol.FOLLOW)).pump()
+
+    def signal(self, connection: Connection, fields: list[bytes]) -> None:
+        command_id, number, key = fields
+        if not 1 <= int(number) <= 64:
+            raise RequestError(errors.INVALID_REQUEST, f"signal: there is no signal {int(number)}")
+        command = self._find(command_id)
+        if not key or (key, number) not in command.signal_keys:
+            command.signal_keys.append((key, number))
+            command.signal(int(number))
+        connection.send(DONE_FRAME)
+
+    def write_input(self, connection: Connection, fields: list[bytes]) -> None:
+        command_id, key, is_last, data = fields
+        if (target := self._find(command_id).input) is None:
+            raise RequestError(errors.INPUT_CLOSED, "the command was started without an open input")
+        target.write(connection, key, data, bool(is_last))
+
+    def resize(self, connection: Connection, fields: list[bytes]) -> None:
+        if (target := self._find(fields[0]).input) is None or not target.is_terminal:
+            raise RequestError(errors.INVALID_REQUEST, "the command has no terminal")
+        target.resize(fields[1])
+        connection.send(DONE_FRAME)
+
+    def describe_all(self, connection: Connection, fields: list[bytes]) -> None:
+        only, found = fields[0], list(self._known.values())
+        if only.isdigit():
+            found = [command for command in found if command.pid == int(only)][-1:]
+        elif only:
+            found = [self._known[only]] if only in self._known else []
+        described = b"".join(command.describe() for command in found)
+        connection.send(DONE_FRAME + described + DONE_FRAME)
+
+    def reap(self) -> None:
+        """Collect every child that has exited, orphans too."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                break
+            if pid == 0:
+                break
+            if pid in self._running:
+                command = self._running.pop(pid)
+                command.on_exit(status)
+                self._keep_awake.release(pid)
+                if command.tree:
+                    self._cgroups.retire(command.tree)
+                command.bound_wait_for_output()
+        self._cgroups.remove_empty()
+        # Open the next command's pipes now, to save it the time. It most often has the same user.
+        with suppress(OSError):
+            self._next_outputs().open_pipes(*self._last_owner)
+
+    def _next_outputs(self) -> Outputs:
+        """The spare pipes, for a command without a terminal. They stay spare if it is refused."""
+        self._spare = self._spare or Outputs(self._loop, self._budget)
+        return self._spare
+
+    def _consume_spare(self, outputs: Outputs, account: Account) -> None:
+        if outputs is self._spare:
+            self._spare, self._last_owner = None, (account.uid, account.gid)
+
+    def _find(self, command_id: bytes) -> Command:
+        if command_id not in self._known:
+            raise RequestError(errors.NOT_FOUND, f"there is no command {printable(command_id)}")
+        return self._known[command_id]
+
+    def _launch(self, fields: list[bytes]) -> Command:
+        command_id, fingerprint, flags, user, cwd, timeout_s, size, note = fields[:8]
+        count, *rest, stdin = fields[8:]
+        if len(self._known) - len(self._ended) >= MAX_RUNNING:
+            raise RequestError(
+                errors.TOO_MANY, f"a sandbox runs at most {MAX_RUNNING} commands at once"
+            )
+        account, argv = self._accounts.find(user), rest[: int(count)]
+        variables = self._trust.variables + account.variables + rest[int(count) :]
+        if int(flags) & protocol.SHELL:
+            argv = shell_argv(argv[0])
+        outputs = Outputs(self._loop, self._budget) if size else self._next_outputs()
+        command = Command(
+            self._loop,
+            outputs.streams,
+            self._cgroups,
+            fingerprint,
+            [command_id, account.name, note, *argv],
+            self.exits.report,
+        )
+        command.until_output_ends = bool(int(flags) & protocol.UNTIL_OUTPUT_ENDS)
+        command.on_end = partial(self._remember, command_id)
+        cwd = cwd and self._accounts.absolute(account, cwd, int(flags))
+        self._cgroups.prepare_for_spawn()
+        try:
+            given = None if int(flags) & protocol.OPEN_INPUT else stdin
+            pid, input_fd = spawn(account, argv, cwd, variables, given, size, outputs)
+        except CannotExecute as failure:
+            self._consume_spare(outputs, account)
+            stream = command.streams[protocol.STDOUT if size else protocol.STDERR]
+            stream.append(f"{failure.message}\n".encode())
+            command.end(protocol.EXITED, failure.exit_code)
+        else:
+            self._consume_spare(outputs, account)
+            command.tree = self._cgroups.claim()
+            self._running[pid] = command
+            command.pid = pid
+            if input_fd is not None:
+                command.input = Input(self._loop, input_fd, is_terminal=bool(size))
+            if int(flags) & protocol.KEEP_AWAKE:
+                self._keep_awake.hold(pid)
+            if timeout_s:
+                self._loop.call_later(float(timeout_s), command.time_out)
+        self._known[command_id] = command
+        return command
+
+    def _remember(self, command_id: bytes) -> None:
+        self._ended.append(command_id)
+        if len(self._ended) > MAX_REMEMBERED:
+            for stream in self._known.pop(self._ended.popleft()).streams:
+                stream.trim(0)

@@ -1,0 +1,1 @@
+"""File requests, each handled with the permissions of the user that it names."""

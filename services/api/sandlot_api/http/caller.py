@@ -1,0 +1,149 @@
+"""Who is calling, and what the routes work with."""
+
+import asyncio
+import hmac
+from collections import defaultdict
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network
+from typing import Any
+
+import msgspec
+from litestar import Request
+from litestar.connection import ASGIConnection
+
+from sandlot_api.http import scopes
+from sandlot_api.http.key_watcher import KeyWatcher
+from sandlot_api.http.open_requests import OpenRequest, TenantLoad, TenantLoads, open_request_of
+from sandlot_api.regions.peers import Peers
+from sandlot_api.usecases.event_waiters import EventWaiters
+from sandlot_api.usecases.worker_cache import WorkerCache
+from sandlot_shared.bus.connection import Bus
+from sandlot_shared.domain.egress.ceiling import Bounds
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.sandbox import Sandbox
+from sandlot_shared.runtime import keys
+from sandlot_shared.runtime.activity_buffer import ActivityBuffer
+from sandlot_shared.runtime.rate_limit import TokenBucket
+from sandlot_shared.store import Store
+from sandlot_shared.store.config import ceilings, tenants
+from sandlot_shared.store.log.idempotency import Claim
+from sandlot_shared.store.projections import sandboxes
+
+HttpRequest = Request[Any, Any, Any]
+AnyRequest = ASGIConnection[Any, Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Backend:
+    store: Store
+    bus: Bus
+    event_waiters: EventWaiters
+    worker_cache: WorkerCache
+    key_watcher: KeyWatcher
+    encryption_key: bytes
+    ports_domain: str
+    peers: Peers
+    webhook_ranges: list[IPv4Network]
+    checkpoint_every_s: float
+    activity: ActivityBuffer
+    rate_limits: dict[str, tuple[float, TokenBucket]] = field(default_factory=dict)
+    loads: TenantLoads = field(default_factory=lambda: defaultdict(TenantLoad))
+    visitor_loads: TenantLoads = field(default_factory=lambda: defaultdict(TenantLoad))
+    """Separate from `shares`, so that the visitors of a public port cannot lock its owner out."""
+    history_turns: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
+    usage_turns: defaultdict[str, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
+    usage_reports: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+
+
+@dataclass
+class Caller:
+    backend: Backend
+    tenant_id: str
+    request: OpenRequest = field(default_factory=OpenRequest)
+    key_id: str | None = None
+    """The key that is calling, or that made the token or link. Events name it as their actor."""
+    may_see_inside: bool = False
+    """False for a key with only the scope `read`, which is shown no command line or output."""
+    _bounds: Bounds | None = field(default=None, init=False)
+
+    @property
+    def store(self) -> Store:
+        return self.backend.store
+
+    async def sandbox(self, reference: str) -> Sandbox:
+        return await sandboxes.resolve(self.store, self.tenant_id, reference)
+
+    async def bounds(self) -> Bounds:
+        """The tenant's ceiling, read at most once for a request."""
+        self._bounds = self._bounds or await ceilings.bounds_of(self.store, self.tenant_id)
+        return self._bounds
+
+    def claim(self, idempotency_key: str | None, *request: object) -> Claim | None:
+        if idempotency_key is None:
+            return None
+        return Claim(self.tenant_id, idempotency_key, self.fingerprint(*request))
+
+    def fingerprint(self, *request: object) -> str:
+        """An HMAC, because a request can hold a secret short enough to guess from a plain hash."""
+        key = keys.derive(self.backend.encryption_key, "fingerprint")
+        return hmac.digest(key, msgspec.json.encode(request, order="sorted"), "sha256").hex()
+
+
+def backend_of(request: AnyRequest) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def authenticate(request: AnyRequest) -> None:
+    """Runs before a route's parameters and body are read."""
+    await admit_key(request, key_of(request))
+
+
+def key_of(request: AnyRequest) -> str:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not key.strip():
+        raise RequestError(Code.UNAUTHORIZED, "send an API key as Authorization: Bearer KEY")
+    return key.strip()
+
+
+async def admit_key(request: AnyRequest, key: str) -> None:
+    backend = backend_of(request)
+    if (admission := await tenants.identify(backend.store, key.strip())) is None:
+        raise tenants.key_refused()
+    # A stream's key is checked again while it runs, but it counts as one request.
+    if admission.requests_per_s and "caller" not in request.state:
+        _count_request(backend, admission.tenant_id, admission.requests_per_s)
+    admit_caller(request, admission)
+
+
+def admit_caller(request: AnyRequest, admission: tenants.Admission) -> None:
+    """Every route's caller is made here, so no route can skip the check of its scope."""
+    backend, opened = backend_of(request), open_request_of(request.scope)
+    backend.key_watcher.watch(opened, admission)
+    scopes.require(admission, scopes.needed_by(request.route_handler.opt))
+    opened.admit(backend.loads[admission.tenant_id])
+    request.state.caller = Caller(
+        backend, admission.tenant_id, opened, admission.key_id, admission.allows("use")
+    )
+
+
+def _count_request(backend: Backend, tenant_id: str, per_s: float) -> None:
+    if (known := backend.rate_limits.get(tenant_id)) is None or known[0] != per_s:
+        known = backend.rate_limits[tenant_id] = per_s, TokenBucket(per_s, max(2 * per_s, 1))
+    if not known[1].take():
+        raise RequestError(Code.RATE_LIMITED, f"the tenant's limit is {per_s:g} requests a second")
+
+
+def caller_of(request: AnyRequest) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+def ports_domain_for(request: AnyRequest) -> str:
+    """The domain of sandboxes' ports, with the port on which the caller reached the API."""
+    _, colon, port = request.headers.get("host", "").rpartition("]")[2].partition(":")
+    return f"{backend_of(request).ports_domain}{colon}{port}"

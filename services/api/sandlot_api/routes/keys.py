@@ -1,0 +1,64 @@
+"""A tenant's own API keys."""
+
+from litestar import delete, get, post
+
+from sandlot_api.http import cursors, inputs
+from sandlot_api.http.caller import HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, Limit
+from sandlot_api.http.openapi import takes
+from sandlot_api.http.scopes import MANAGE
+from sandlot_shared.domain.id_kinds import Kind, derived_id
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.config import tenants
+
+
+# No scope is above `manage`, so the new key cannot have more than the calling one.
+@post("/keys", opt=MANAGE, operation_class=takes(wire.CreateKey))
+async def create_key(request: HttpRequest, idempotency_key: IdempotencyKey = None) -> wire.NewKey:
+    """A repeat with the same `Idempotency-Key` is a 409, since only the key's hash is kept."""
+    caller, body = caller_of(request), await inputs.read_body(request, wire.CreateKey)
+    store, tenant_id = caller.store, caller.tenant_id
+    return await tenants.issue_key(
+        store,
+        tenant_id,
+        label=body.label,
+        scopes=body.scopes,
+        expires_in_s=body.expires_in_s,
+        actor=caller.key_id,
+        created_by=caller.key_id,
+        key_id=idempotency_key and derived_id(Kind.KEY, store.region, tenant_id, idempotency_key),
+    )
+
+
+@get("/keys", opt=MANAGE)
+async def list_keys(
+    request: HttpRequest,
+    include_inactive: bool = False,
+    cursor: str | None = None,
+    limit: Limit = 100,
+) -> wire.Page[wire.KeyInfo]:
+    """Newest first. `include_inactive` adds those that are revoked or expired."""
+    caller = caller_of(request)
+    found = await tenants.keys_of(
+        caller.store,
+        caller.tenant_id,
+        limit=limit + 1,
+        before=cursors.list_place(caller.store.region, cursor),
+        include_inactive=include_inactive,
+    )
+    return cursors.page_of(caller.store.region, found, limit)
+
+
+@delete("/keys/{key_id:str}", opt=MANAGE)
+async def revoke_key(request: HttpRequest, key_id: str, cascade: bool = False) -> None:
+    """Ends the key with its open requests, links, tokens and webhooks.
+
+    `cascade` also revokes the keys that it made, and theirs.
+    """
+    caller = caller_of(request)
+    await tenants.revoke_key(
+        caller.store, key_id, tenant_id=caller.tenant_id, cascade=cascade, actor=caller.key_id
+    )
+
+
+ROUTES = [create_key, list_keys, revoke_key]

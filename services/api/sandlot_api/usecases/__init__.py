@@ -1,0 +1,1 @@
+"""What the native routes and E2B's routes do alike."""

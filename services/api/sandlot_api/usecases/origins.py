@@ -1,0 +1,57 @@
+"""What a new sandbox starts from: a snapshot, an image, a tenant's template or the built-in one."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sandlot_api.http.caller import Caller
+from sandlot_api.http.inputs import invalid
+from sandlot_api.usecases import recipes, specs
+from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.events import Snapshot, Spec
+from sandlot_shared.domain.recipes import Recipe
+from sandlot_shared.domain.sandbox.capacity import built_in_template
+from sandlot_shared.protocol import wire
+from sandlot_shared.store.projections import snapshots, templates
+
+_NAMES_SHOWN = 20
+
+
+class Origin(NamedTuple):
+    spec: Spec
+    snapshot: Snapshot | None = None
+    memory: bool = True
+
+
+async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.NetworkPolicy) -> Origin:
+    """The spec and the snapshot for a create. Refuses a size that no known worker could run."""
+    if body.image is not None:
+        if body.snapshot_id or body.template != wire.DEFAULT_TEMPLATE:
+            raise invalid("image", "does not go with a template or a snapshot_id")
+        recipe = Recipe(image=recipes.image_name("image", body.image))
+        spec = specs.for_create(body, None, network)
+        origin = Origin(replace(spec, template=recipe.image, recipe=recipe))
+    elif body.snapshot_id:
+        snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
+        origin = Origin(specs.for_create(body, snapshot, network), snapshot, body.memory)
+    elif body.template == wire.DEFAULT_TEMPLATE:
+        origin = Origin(specs.for_create(body, None, network))
+    else:
+        origin = await _template(caller, body, specs.for_create(body, None, network))
+    await caller.backend.worker_cache.require_fit(origin.spec.size, built_in_template(origin.spec))
+    every_s = caller.backend.checkpoint_every_s
+    return origin._replace(spec=specs.with_default_checkpoints(origin.spec, body, every_s))
+
+
+async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Origin:
+    try:
+        version = await templates.resolve(caller.store, caller.tenant_id, body.template)
+    except RequestError:
+        own = await templates.describe(caller.store, caller.tenant_id, limit=_NAMES_SHOWN)
+        names = ", ".join([wire.DEFAULT_TEMPLATE, *(each.name for each in own)])
+        message = f"template: there is none called {body.template}; there is {names}"
+        raise RequestError(Code.UNSATISFIABLE, message) from None
+    spec, saved = specs.of_template(spec, body, version), version.layer.capture
+    fits = await caller.backend.worker_cache.can_load(saved)
+    # Without its memory, the version's disk boots and its start command runs again.
+    return Origin(spec, version, memory=fits and spec.size == version.size)

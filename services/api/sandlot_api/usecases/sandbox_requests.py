@@ -1,0 +1,77 @@
+"""Checks requests about sandboxes, and turns each into the command that is to be recorded."""
+
+from msgspec.structs import replace
+
+from sandlot_api.http import inputs
+from sandlot_api.http.caller import Caller
+from sandlot_api.usecases import operations, origins, policies, specs
+from sandlot_api.usecases.operations import Intent
+from sandlot_shared.domain.events import CreateOptions, ForkOptions, Options, RollbackOptions
+from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.protocol import wire
+from sandlot_shared.runtime import telemetry
+from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.store.projections import snapshots
+from sandlot_shared.store.state import variables
+
+
+async def create(caller: Caller, body: wire.CreateSandbox) -> Intent:
+    region = caller.store.region
+    inputs.check_env(body.env)
+    if body.region not in (None, region):
+        known = ", ".join([region, *caller.backend.peers.others])
+        raise inputs.invalid("region", f"there is none called {body.region}; there is {known}")
+    await policies.check_ports(caller, body.public_ports)
+    sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
+    origin = await origins.choose(caller, body, await policies.checked(caller, body.network))
+    layer = origin.snapshot.layer if origin.snapshot else None
+    options, trace = CreateOptions(origin=layer, memory=origin.memory), telemetry.traceparent()
+    return Intent(
+        sandbox_id,
+        commands.Create(sandbox_id, caller.tenant_id, origin.spec, operation_id, trace, options),
+        is_new=True,
+        guards=operations.borrowing(origin.snapshot),
+        alongside=variables.save(caller.backend.encryption_key, sandbox_id, body.env),
+    )
+
+
+async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
+    parent, key = await caller.sandbox(sandbox), caller.backend.encryption_key
+    env = await variables.load_env(caller.store, key, parent.id) | body.env
+    inputs.check_env(env)
+    children = tuple(new_id(Kind.SANDBOX, caller.store.region) for _ in range(body.count))
+    network = await policies.checked(caller, body.network) if body.network else None
+    await policies.check_ports(caller, body.public_ports)
+    spec, bounds = specs.for_children(body, parent, env, network), await caller.bounds()
+    # The parent may still have what a ceiling has just forbidden, and must not pass that on.
+    ports = bounds.narrow_ports(spec.public_ports)
+    spec = replace(spec, network=bounds.narrow_network(spec.network), public_ports=ports)
+    forking = command(caller, "fork", ForkOptions(children=children, child_spec=spec))
+    return Intent(parent.id, forking, alongside=variables.save(key, forking.operation_id, env))
+
+
+async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Intent:
+    sandbox = await caller.sandbox(reference)
+    snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
+    if (snapshot.made_from, snapshot.size) != (sandbox.spec.template, sandbox.spec.size):
+        raise inputs.invalid("snapshot_id", "is of a sandbox of another template or size")
+    options = RollbackOptions(
+        origin=snapshot.layer,
+        snapshot_id=snapshot.id,
+        memory=body.memory,
+        is_own=snapshot.sandbox_id == sandbox.id,
+    )
+    rollback = command(caller, "rollback", options)
+    return Intent(sandbox.id, rollback, guards=operations.borrowing(snapshot))
+
+
+async def request(
+    caller: Caller, reference: str, kind: wire.OperationKind, options: Options
+) -> Intent:
+    found = await caller.sandbox(reference)
+    return Intent(found.id, command(caller, kind, options), loaded=found)
+
+
+def command(caller: Caller, kind: wire.OperationKind, options: Options) -> commands.Request:
+    operation_id = operations.new_operation_id(caller)
+    return commands.Request(kind, operation_id, telemetry.traceparent(), options)

@@ -1,0 +1,1 @@
+"""One controller for each resource, and the sweeps that call them."""

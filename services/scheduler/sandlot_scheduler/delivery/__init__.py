@@ -1,0 +1,1 @@
+"""Gets events to their subscribers."""

@@ -1,0 +1,1 @@
+"""The scheduler's dealings with workers: heartbeats, failover and drains."""

@@ -1,0 +1,3 @@
+from sandlot_shared.runtime.startup import start
+
+start("sandlot_worker.egress.gateway")

@@ -1,3 +1,0 @@
-from sandlot_shared.startup import start
-
-start("sandlot_worker.gateway")

@@ -1,0 +1,1 @@
+"""Saved VM state on the worker's disk: base snapshots, and the layers that captures make."""

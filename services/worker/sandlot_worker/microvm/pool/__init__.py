@@ -1,0 +1,1 @@
+"""Warm pools: clones that are started ahead of time, so that a create only has to claim one."""

@@ -1,0 +1,1 @@
+"""The virtual machine monitors (VMMs), Firecracker and QEMU, behind one interface."""

@@ -1,0 +1,67 @@
+"""What a sandbox waits for and what it holds, in the terms of placement."""
+
+from sandlot_shared.domain.events import ForkOptions, Spec
+from sandlot_shared.domain.operations import Pending
+from sandlot_shared.domain.placement import Demand, LeftDisk, Origin, Reservation
+from sandlot_shared.domain.sandbox.state import Sandbox
+
+
+def demand_of(sandbox: Sandbox | None) -> Demand | None:
+    if not (sandbox and (waiting := sandbox.waiting) and (deadline := sandbox.queue_deadline)):
+        return None
+    origin = None
+    if layer := sandbox.origin_of(waiting):
+        origin = Origin(layer.id, layer.worker_id, layer.capture, waiting.restores_memory)
+    return Demand(
+        target_id=sandbox.id,
+        operation_id=waiting.id,
+        tenant_id=sandbox.tenant_id,
+        size=sandbox.spec.size,
+        requested_at=waiting.requested_at,
+        deadline=deadline,
+        origin=origin,
+        template=built_in_template(sandbox.spec),
+        is_rescue=waiting.is_rescue,
+        left_disk=_left_disk(sandbox, waiting),
+        disk_is_counted=sandbox.has_disk,
+        traceparent=waiting.traceparent,
+    )
+
+
+def reservation_of(sandbox: Sandbox | None) -> Reservation | None:
+    if not (sandbox and sandbox.has_disk):
+        return None
+    # A VM that comes back with its lost worker already runs, whatever the limits are by now.
+    starting = sandbox.active if sandbox.reserved_on and not sandbox.has_vm else None
+    return Reservation(
+        sandbox.tenant_id,
+        sandbox.reserved_on,
+        sandbox.spec.size,
+        checks_worker=starting is not None,
+        checks_quota=starting is not None and not starting.is_rescue,
+    )
+
+
+def built_in_template(spec: Spec) -> str | None:
+    """The template that a worker must have for this spec. Any other origin it can fetch."""
+    is_stored = spec.template_version or spec.recipe or spec.snapshot_id or spec.parent_id
+    return None if is_stored else spec.template
+
+
+def planned_children(sandbox: Sandbox | None) -> set[str]:
+    """The ids of the children of its unfinished forks."""
+    options = [each.options for each in sandbox.operations] if sandbox else []
+    return {child for each in options if isinstance(each, ForkOptions) for child in each.children}
+
+
+def places_wanted(before: Sandbox | None, after: Sandbox) -> int:
+    """The places that a change takes in the tenant's queue. A fork takes its children's at once."""
+    joins = after.waiting is not None and not (before and before.waiting)
+    return joins + len(planned_children(after) - planned_children(before))
+
+
+def _left_disk(sandbox: Sandbox, waiting: Pending) -> LeftDisk | None:
+    may_leave = waiting.kind == "rollback" and (waiting.is_restore or sandbox.is_lost)
+    if not sandbox.instance or (may_leave and not sandbox.left_disk_on):
+        return None
+    return LeftDisk(sandbox.worker_id, may_leave)

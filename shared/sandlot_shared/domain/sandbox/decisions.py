@@ -1,0 +1,114 @@
+"""Which events a command leads to in a sandbox's stream."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import assert_never
+
+from sandlot_shared.domain import events
+from sandlot_shared.domain.commands import Cancel, Expire, Lose, Observe, ObserveTransfer, Tick
+from sandlot_shared.domain.decider import Decision
+from sandlot_shared.domain.placement import GiveUpWaiting, Place
+from sandlot_shared.domain.sandbox import commands, failover, reports, requests, timers
+from sandlot_shared.domain.sandbox.capacity import demand_of
+from sandlot_shared.domain.sandbox.draft import SandboxDraft, SnapshotRef
+from sandlot_shared.domain.sandbox.state import Sandbox
+
+Command = (
+    commands.Create
+    | commands.Request
+    | commands.Update
+    | commands.Confine
+    | commands.CaptureForBuild
+    | commands.WithdrawCapture
+    | commands.FinishFork
+    | commands.Checkpoint
+    | commands.Recover
+    | commands.Move
+    | Cancel
+    | Place
+    | GiveUpWaiting
+    | Observe
+    | ObserveTransfer
+    | Expire
+    | Tick
+    | Lose
+)
+
+
+def decide(
+    sandbox: Sandbox | None, command: Command, now: datetime, snapshots: Sequence[SnapshotRef] = ()
+) -> Decision:
+    """No events means nothing to do. Raises `RequestError` for what a caller may not ask.
+
+    The sandbox's `snapshots`, oldest first, have streams of their own and so are an argument.
+    """
+    if isinstance(command, commands.Create):
+        return [] if sandbox else _create(command)
+    if sandbox is None:
+        return []
+    draft = SandboxDraft(sandbox, now, snapshots)
+    match command:
+        case commands.Request():
+            requests.request(draft, command)
+        case commands.Update():
+            requests.update(draft, command)
+        case commands.Confine():
+            requests.confine(draft, command)
+        case commands.CaptureForBuild():
+            requests.capture_for_build(draft, command)
+        case commands.WithdrawCapture():
+            if (capture := sandbox.pending(command.operation_id)) and not capture.started_at:
+                draft.cancel(capture.id)
+        case Cancel():
+            requests.cancel(draft, command)
+        case Place():
+            _place(draft, command)
+        case GiveUpWaiting():
+            if command.ends(demand_of(sandbox), now):
+                draft.fail(command.failure)
+        case Observe():
+            if command.worker_id == sandbox.worker_id:
+                reports.observe(draft, command.report)
+        case ObserveTransfer():
+            if command.worker_id == sandbox.worker_id:
+                reports.observe_transfer(draft, command.report)
+        case commands.FinishFork():
+            if sandbox.active and sandbox.active.id == command.operation_id:
+                draft.succeed(command.result)
+        case Expire():
+            timers.expire(draft, command)
+        case Tick():
+            timers.tick(draft, command)
+        case commands.Checkpoint():
+            timers.checkpoint(draft, command)
+        case Lose():
+            failover.lose(draft, command)
+        case commands.Recover():
+            failover.recover(draft, command)
+        case commands.Move():
+            failover.move(draft, command)
+        case _:
+            assert_never(command)
+    requests.start_next(draft)
+    return draft.decision
+
+
+def _create(command: commands.Create) -> Decision:
+    operation_id = command.operation_id
+    return [
+        events.SandboxRequested(
+            command.sandbox_id, command.tenant_id, command.spec, operation_id=operation_id
+        ),
+        events.OperationRequested(
+            "create", command.traceparent, command.options, operation_id=operation_id
+        ),
+    ]
+
+
+def _place(draft: SandboxDraft, command: Place) -> None:
+    """The worker was chosen for one operation, and may not suit the next."""
+    waiting = draft.state.waiting
+    if waiting and waiting.id == command.operation_id:
+        epoch = draft.state.epoch + 1
+        draft.emit(events.SandboxPlaced(command.worker_id, epoch, operation_id=waiting.id))
+        draft.emit(events.OperationStarted(operation_id=waiting.id))

@@ -1,0 +1,72 @@
+"""What a sandbox's worker and snapshotter should do now.
+
+Orders come from the present state alone, so a replay of history repeats none.
+"""
+
+from sandlot_shared.domain.events import RollbackOptions
+from sandlot_shared.domain.operations import Pending
+from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.protocol.messages import Order, Start
+from sandlot_shared.protocol.transfers import Transfer
+
+
+def order_for(sandbox: Sandbox) -> Order | None:
+    if sandbox.worker_id is None:
+        return None
+    active, layer = sandbox.active, sandbox.layer
+    starting = active if active and sandbox.starts_vm(active) else None
+    capturing = sandbox.capturing if sandbox.has_vm else None
+    only_if_idle = active is not None and active.options.reason == "idle"
+    # A fork that waits for its children needs nothing more of this worker.
+    current = active if active and active.stage != "children" else None
+    return Order(
+        sandbox_id=sandbox.id,
+        epoch=sandbox.epoch,
+        version=sandbox.goal_version,
+        goal=sandbox.goal,
+        size=sandbox.spec.size,
+        tenant_id=sandbox.tenant_id,
+        instance=starting.id if starting else sandbox.instance,
+        start=_start(sandbox, starting) if starting else None,
+        capture=capturing.layer_id if capturing else None,
+        is_checkpoint=capturing is not None and capturing.options.reason == "checkpoint",
+        min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
+        last_stored=(layer.instance, layer.id) if layer else None,
+        network=sandbox.network,
+        needs_lease=sandbox.spec.on_worker_lost == "restore"
+        or bool(starting and sandbox.origin_of(starting)),
+        operation_id=current.id if current else None,
+        traceparent=current.traceparent if current else None,
+    )
+
+
+def transfer_for(sandbox: Sandbox) -> Transfer | None:
+    active = sandbox.active
+    if active is None or active.stage not in ("store", "fetch"):
+        return None
+    origin = sandbox.origin_of(active)
+    return Transfer(
+        direction="fetch" if origin else "store",
+        sandbox_id=sandbox.id,
+        operation_id=active.id,
+        tenant_id=sandbox.tenant_id,
+        family=origin.family if origin else sandbox.family,
+        layer_id=origin.id if origin else active.layer_id,
+        parent_id=sandbox.layer.id if sandbox.layer and not origin else None,
+        memory=active.restores_memory,
+        traceparent=active.traceparent,
+    )
+
+
+def _start(sandbox: Sandbox, pending: Pending) -> Start:
+    origin = sandbox.origin_of(pending)
+    # A rollback may go to the state of another sandbox or a template, which has another hostname.
+    is_foreign = isinstance(pending.options, RollbackOptions) and not pending.options.is_own
+    return Start(
+        layer_id=origin.id if origin else None,
+        disk_of=None if origin else sandbox.instance,
+        memory=pending.restores_memory,
+        recipe=sandbox.spec.recipe if pending.kind == "create" else None,
+        is_create=pending.kind == "create",
+        new_identity=pending.kind == "create" or is_foreign,
+    )

@@ -1,0 +1,144 @@
+"""The state that the events of one sandbox add up to."""
+
+from datetime import datetime, timedelta
+
+from sandlot_shared.domain.decider import LayerUse, Resource
+from sandlot_shared.domain.errors import Cause
+from sandlot_shared.domain.events import Failure, Layer, NetworkOptions, Spec
+from sandlot_shared.domain.operations import Pending
+from sandlot_shared.protocol.messages import Phase
+from sandlot_shared.protocol.wire import NetworkPolicy, OperationKind, SandboxState
+
+CAPTURING: tuple[OperationKind, ...] = ("suspend", "snapshot", "fork")
+# How long a sandbox that we took from its worker may wait for another.
+RESCUE_TIMEOUT_S = 3600
+MAX_QUICK_RESTORES = 3
+
+
+class Sandbox(Resource, frozen=True, kw_only=True):
+    spec: Spec
+    created_at: datetime
+    state: SandboxState = "creating"
+    failure: Failure | None = None
+    failed_from: SandboxState | None = None
+    newest_snapshot_id: str | None = None
+    held: Failure | None = None
+    """Why its worker has paused it. This lasts until it runs again, also through a suspend."""
+    worker_id: str | None = None
+    """The worker of its last placement. It stays after the end, for orders that clean up."""
+    epoch: int = 0
+    goal: Phase = Phase.GONE
+    goal_version: int = 0
+    """The phase that its present order names. With `epoch`, this version ranks that order."""
+    instance: str | None = None
+    """The id of the operation that started its VM. After a failure, that VM's disk is left."""
+    layer: Layer | None = None
+    """The layer in which it is suspended. Otherwise, the parent of its next capture."""
+    booted_layer_id: str | None = None
+    """Set if its VM booted from this layer's disk, so a restore must not load the memory."""
+    awake_since: datetime | None = None
+    stopped_at: datetime | None = None
+    """When it was last suspended, or failed."""
+    timeout_used_s: float = 0
+    timeout_fired_at: datetime | None = None
+    checkpointed_at: datetime | None = None
+    vm_started_at: datetime | None = None
+    evicted_at: datetime | None = None
+    """When we last asked to suspend it for its host's memory."""
+    restored_at: tuple[datetime, ...] = ()
+    """The times of its last few restores."""
+
+    @property
+    def has_vm(self) -> bool:
+        return self.state in ("running", "paused")
+
+    @property
+    def ending(self) -> bool:
+        return self.state == "deleted" or any(each.kind == "delete" for each in self.operations)
+
+    @property
+    def queue_deadline(self) -> datetime | None:
+        if not self.waiting:
+            return None
+        timeout_s = max(self.spec.queue_timeout_s, RESCUE_TIMEOUT_S * self.waiting.is_rescue)
+        since = self.waiting.requeued_at or self.waiting.requested_at
+        return since + timedelta(seconds=timeout_s)
+
+    @property
+    def is_lost(self) -> bool:
+        cause = self.failure and self.failure.cause
+        return self.state == "failed" and cause == Cause.WORKER_LOST
+
+    @property
+    def timeout_at(self) -> datetime | None:
+        timeout_s = self.spec.timers.timeout_s
+        if timeout_s is None or self.awake_since is None:
+            return None
+        return self.awake_since + timedelta(seconds=timeout_s - self.timeout_used_s)
+
+    @property
+    def reserved_on(self) -> str | None:
+        """The worker whose capacity it takes."""
+        starting = self.active is not None and self.starts_vm(self.active)
+        return self.worker_id if self.has_vm or starting or self.state == "creating" else None
+
+    @property
+    def left_disk_on(self) -> str | None:
+        """The worker that keeps the disk of a sandbox that has failed."""
+        is_left = self.state == "failed" and self.instance and not self.is_lost
+        return self.worker_id if is_left else None
+
+    @property
+    def has_disk(self) -> bool:
+        """Its tenant's quota counts it. A worker reserves room only for a disk that can grow."""
+        return bool(self.reserved_on or self.left_disk_on)
+
+    @property
+    def network(self) -> NetworkPolicy:
+        """What its worker is to enforce now."""
+        options = self.active.options if self.active else None
+        return options.network if isinstance(options, NetworkOptions) else self.spec.network
+
+    @property
+    def coming_network(self) -> NetworkPolicy:
+        """Its policy once the operations that are queued have succeeded."""
+        queued = [e.options for e in self.operations if isinstance(e.options, NetworkOptions)]
+        return queued[-1].network if queued else self.spec.network
+
+    @property
+    def family(self) -> str:
+        return self.layer.family if self.layer else self.id
+
+    @property
+    def capturing(self) -> Pending | None:
+        """The active operation, while its layer is being made or stored."""
+        active = self.active
+        return (
+            active if active and active.kind in CAPTURING and active.stage != "children" else None
+        )
+
+    @property
+    def default_checkpoint(self) -> Pending | None:
+        """The active operation, if it is a checkpoint that no caller asked for."""
+        active = self.active
+        is_checkpoint = active and active.options.reason == "checkpoint"
+        return active if is_checkpoint and self.spec.timers.checkpoint_is_default else None
+
+    @property
+    def layer_uses(self) -> dict[str, LayerUse]:
+        layers = [self.layer, *(each.origin for each in self.operations)]
+        uses = [LayerUse.of(each) for each in layers if each]
+        if capturing := self.capturing:
+            uses.insert(0, LayerUse(capturing.layer_id, self.family, stored=False))
+        return {use.id: use for use in uses}
+
+    def starts_vm(self, pending: Pending) -> bool:
+        return pending.kind in ("create", "rollback") or (
+            pending.kind == "wake" and not self.has_vm
+        )
+
+    def origin_of(self, pending: Pending) -> Layer | None:
+        """The layer from which an operation starts its VM."""
+        if pending.kind == "wake":
+            return self.layer if self.state == "suspended" else None
+        return pending.origin

@@ -1,0 +1,38 @@
+"""A sandbox as callers see it."""
+
+import msgspec
+
+from sandlot_shared.domain.errors import FAULT
+from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.protocol import wire
+
+
+def describe(sandbox: Sandbox, region: str) -> wire.SandboxInfo:
+    spec, failure = sandbox.spec, sandbox.failure or sandbox.held
+    timers = msgspec.structs.asdict(spec.timers)
+    del timers["checkpoint_is_default"]
+    return wire.SandboxInfo(
+        id=sandbox.id,
+        name=spec.name,
+        state=sandbox.state,
+        cause=failure.cause if failure else None,
+        fault=FAULT[failure.cause] if failure else None,
+        message=failure.message if failure else None,
+        template=spec.template,
+        cpus=spec.size.cpus,
+        memory_mib=spec.size.memory_mib,
+        disk_mib=spec.size.disk_mib,
+        env_names=list(spec.env_names),
+        metadata=spec.metadata,
+        network=msgspec.to_builtins(spec.network),
+        public_ports=list(spec.public_ports),
+        port_host=spec.port_host,
+        on_worker_lost=spec.on_worker_lost,
+        newest_snapshot_id=sandbox.newest_snapshot_id,
+        region=region,
+        created_at=sandbox.created_at,
+        snapshot_id=spec.snapshot_id,
+        parent_id=spec.parent_id,
+        timeout_at=sandbox.timeout_at,
+        **timers,
+    )

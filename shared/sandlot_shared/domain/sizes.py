@@ -1,0 +1,11 @@
+"""How large a sandbox is."""
+
+from msgspec import Struct
+
+from sandlot_shared.protocol import wire
+
+
+class Size(Struct, frozen=True):
+    cpus: int = wire.DEFAULT_CPUS
+    memory_mib: int = wire.DEFAULT_MEMORY_MIB
+    disk_mib: int = wire.DEFAULT_DISK_MIB

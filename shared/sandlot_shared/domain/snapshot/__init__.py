@@ -1,0 +1,1 @@
+"""A snapshot's stream: it is taken or copied, and later deleted or expires."""

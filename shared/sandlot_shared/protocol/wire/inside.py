@@ -1,0 +1,158 @@
+"""Commands, files, metrics and ports."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sandlot_shared.protocol.wire.base import Env, Request, Seconds
+from sandlot_shared.protocol.wire.network import Denial
+
+# Linux's own limit.
+MAX_PATH_BYTES = 4095
+MAX_ARGUMENTS = 65536
+
+Argv = Annotated[list[str], Meta(min_length=1, max_length=MAX_ARGUMENTS)]
+_OutputOpen = Annotated[
+    bool, Meta(description="A background process still held its output; later output is dropped.")
+]
+
+
+class TerminalSize(Request):
+    columns: Annotated[int, Meta(ge=1, le=10_000)] = 80
+    rows: Annotated[int, Meta(ge=1, le=10_000)] = 24
+
+
+class RunCommand(Request, kw_only=True):
+    """With `pty`, and neither `shell` nor `argv`, it is the user's login shell."""
+
+    shell: str | None = None
+    argv: Argv | None = None
+    cwd: Annotated[str, Meta(max_length=MAX_PATH_BYTES)] | None = None
+    user: Annotated[str, Meta(max_length=255)] | None = None
+    env: Env = {}
+    timeout_s: Seconds | None = None
+    stdin: Annotated[
+        str | bool | None, Meta(description="The whole input, or true to keep it open.")
+    ] = None
+    pty: Annotated[TerminalSize | bool, Meta(description="All output is then stdout.")] = False
+    keep_awake: Annotated[bool, Meta(description="It is activity for as long as it runs.")] = False
+
+
+class SignalCommand(Request):
+    signal: Annotated[int, Meta(ge=1, le=64)] = 9
+
+
+class Command(Struct, kw_only=True):
+    """`outcome` is null while it runs. After a signal, `exit_code` is 128 plus its number."""
+
+    id: str
+    outcome: str | None = None
+    exit_code: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    truncated: bool = False
+    output_open: _OutputOpen = False
+    denied: Annotated[list[Denial], Meta(description="Egress denied while this call waited.")] = []
+
+
+class CommandInfo(Struct, kw_only=True):
+    id: str
+    pid: int
+    user: str
+    argv: Annotated[list[str], Meta(description="Cut off after about 1 KiB.")]
+    pty: bool
+    started_at: datetime
+    outcome: str | None
+    exit_code: int | None
+
+
+class CommandStarted(Struct):
+    """The server-sent event `started`, which opens a stream."""
+
+    id: str
+
+
+class CommandOutput(Struct):
+    """The server-sent events `stdout` and `stderr`. JSON holds `data` as base64."""
+
+    offset: int
+    data: bytes
+
+
+class CommandGap(Struct):
+    """The server-sent event `gap`: output that left the guest's buffer before it was read."""
+
+    stream: Literal["stdout", "stderr"]
+    offset: int
+    size_bytes: int
+
+
+class CommandExit(Struct, omit_defaults=True):
+    """The server-sent event `exit`, which ends a stream."""
+
+    outcome: str
+    exit_code: int | None
+    denied: list[Denial]
+    output_open: _OutputOpen = False
+    truncated: Annotated[bool, Meta(description="Only its outcome is still known.")] = False
+
+
+class FileWritten(Struct):
+    path: str
+    size_bytes: int
+
+
+class FileInfo(Struct, kw_only=True):
+    name: str
+    path: str
+    raw_path: Annotated[str | None, Meta(description="Percent-encoded, if it is not UTF-8.")] = None
+    type: Annotated[str, Meta(description="`file`, `folder`, `symlink` or `other`.")]
+    size_bytes: int
+    mode: int
+    uid: int
+    gid: int
+    modified_at: datetime
+    target: str | None = None
+
+
+class FileChange(Struct):
+    """The server-sent event `change`. Its path starts at the folder that is watched."""
+
+    kind: str
+    path: str
+    raw_path: str | None = None
+
+
+class Metrics(Struct, kw_only=True):
+    """As the guest reports them. `cpu_percent` is of all its CPUs, over a quarter of a second."""
+
+    cpu_percent: float
+    cpu_seconds: float
+    memory_used_bytes: int
+    memory_cached_bytes: int
+    memory_total_bytes: int
+    disk_used_bytes: int
+    disk_total_bytes: int
+
+
+class PortInfo(Struct, kw_only=True):
+    port: int
+    public: bool
+    url: str
+
+
+class MakeLink(Request):
+    ttl_s: Annotated[float, Meta(gt=0, le=30 * 24 * 3600)] = 3600
+
+
+class LinkInfo(Struct, kw_only=True):
+    id: str
+    port: int
+    key_id: Annotated[str, Meta(description="It made the link, which ends with it.")]
+    created_at: datetime
+    expires_at: datetime
+
+
+class PortLink(LinkInfo, kw_only=True):
+    url: Annotated[str, Meta(description="It cannot be shown again.")]

@@ -1,0 +1,134 @@
+"""Sandboxes and snapshots."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from sandlot_shared.protocol.wire.base import (
+    DEFAULT_CHECKPOINTS_KEPT,
+    DEFAULT_TEMPLATE,
+    MAX_FORKS,
+    MAX_SECONDS,
+    MIN_DISK_MIB,
+    MIN_MEMORY_MIB,
+    Env,
+    HostHeader,
+    LossAction,
+    Metadata,
+    Name,
+    Ports,
+    QueueTimeout,
+    Request,
+    Seconds,
+    TemplateReference,
+    TimerAction,
+)
+from sandlot_shared.protocol.wire.network import NO_NETWORK, NetworkPolicy
+
+
+class UpdateSandbox(Request, kw_only=True):
+    """A field that is left out stays as it is. Null turns a timer off."""
+
+    metadata: Annotated[Metadata | None, Meta(description="Replaces all metadata.")] = None
+    public_ports: Annotated[Ports | None, Meta(description="Open to anyone; 0 means all.")] = None
+    idle_timeout_s: Seconds | UnsetType | None = UNSET
+    on_idle: TimerAction | UnsetType = UNSET
+    timeout_s: Seconds | UnsetType | None = UNSET
+    on_timeout: TimerAction | UnsetType = UNSET
+    auto_wake: bool | UnsetType = UNSET
+    checkpoint_every_s: Annotated[float, Meta(ge=1, le=MAX_SECONDS)] | UnsetType | None = UNSET
+    checkpoints_kept: Annotated[int, Meta(ge=1, le=20)] | UnsetType = UNSET
+
+
+class CreateSandbox(UpdateSandbox, kw_only=True):
+    """With `snapshot_id`, the template and the size are the snapshot's."""
+
+    template: TemplateReference = DEFAULT_TEMPLATE
+    image: Annotated[str | None, Meta(description="An OCI image, in place of a template.")] = None
+    snapshot_id: Name | None = None
+    memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
+    name: Name | None = None
+    cpus: Annotated[int, Meta(ge=1, le=32)] | None = None
+    memory_mib: Annotated[int, Meta(ge=MIN_MEMORY_MIB, le=1024**2)] | None = None
+    disk_mib: Annotated[int, Meta(ge=MIN_DISK_MIB, le=1024**2)] | None = None
+    env: Env = {}
+    queue_timeout_s: QueueTimeout = 60
+    network: NetworkPolicy = NO_NETWORK
+    port_host: HostHeader | None = None
+    on_worker_lost: LossAction = "fail"
+    region: Name | None = None
+
+
+class ForkSandbox(UpdateSandbox, kw_only=True):
+    """Children inherit all but the name. `env` adds to the parent's."""
+
+    count: Annotated[int, Meta(ge=1, le=MAX_FORKS)] = 1
+    env: Env = {}
+    queue_timeout_s: QueueTimeout | None = None
+    network: NetworkPolicy | None = None
+
+
+class WakeSandbox(Request):
+    memory: Annotated[bool, Meta(description="False boots from the disk alone.")] = True
+
+
+class RollBack(Request):
+    snapshot_id: Name
+    memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
+
+
+class TakeSnapshot(Request, kw_only=True):
+    name: Name | None = None
+    ttl_s: Seconds | None = None
+
+
+class CopySnapshot(Request):
+    region: Name
+    name: Name | None = None
+
+
+class SandboxInfo(Struct, kw_only=True):
+    id: str
+    name: str | None
+    state: str
+    cause: Annotated[str | None, Meta(description="Why it has failed, or its host has paused it.")]
+    fault: str | None
+    message: str | None
+    template: str
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    env_names: list[str]
+    metadata: dict[str, str]
+    network: dict[str, Any]
+    region: str
+    created_at: datetime
+    public_ports: list[int] = []
+    port_host: str | None = None
+    on_worker_lost: str = "fail"
+    newest_snapshot_id: Annotated[str | None, Meta(description="Once it has failed.")] = None
+    snapshot_id: str | None = None
+    parent_id: str | None = None
+    idle_timeout_s: float | None = None
+    on_idle: str = "suspend"
+    timeout_s: float | None = None
+    on_timeout: str = "delete"
+    timeout_at: datetime | None = None
+    auto_wake: bool = True
+    checkpoint_every_s: float | None = None
+    checkpoints_kept: int = DEFAULT_CHECKPOINTS_KEPT
+
+
+class SnapshotInfo(Struct, kw_only=True):
+    id: str
+    name: str | None
+    kind: Annotated[str, Meta(description="`manual`, `checkpoint` or `template`.")]
+    sandbox_id: Annotated[str | None, Meta(description="Of which it was taken, if of any.")]
+    template: str
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    stored_bytes: int
+    created_at: datetime
+    expires_at: datetime | None

@@ -1,0 +1,64 @@
+"""Templates and their builds."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sandlot_shared.protocol.wire.base import (
+    DEFAULT_TAG,
+    MAX_TAGS,
+    MIN_DISK_MIB,
+    MIN_MEMORY_MIB,
+    Env,
+    Name,
+    PoolSize,
+    Request,
+    Script,
+)
+from sandlot_shared.protocol.wire.network import NO_NETWORK, NetworkPolicy
+
+
+class BuildTemplate(Request, kw_only=True):
+    """From one of `dockerfile`, `image`, `sandbox_id` and the upload `image`."""
+
+    dockerfile: Annotated[str, Meta(max_length=128 * 1024)] | None = None
+    image: str | None = None
+    sandbox_id: Name | None = None
+    upload: Literal["context", "image"] | None = None
+    args: Env = {}
+    start: Script | None = None
+    ready: Script | None = None
+    ready_timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 120
+    registry_user: Annotated[str, Meta(max_length=256)] | None = None
+    registry_secret: Name | None = None
+    use_cache: bool = True
+    timeout_s: Annotated[float, Meta(gt=0, le=24 * 3600)] = 3600
+    network: NetworkPolicy = NO_NETWORK
+    tags: Annotated[tuple[Name, ...], Meta(max_length=MAX_TAGS)] = (DEFAULT_TAG,)
+    pool_size: PoolSize | None = None
+    cpus: Annotated[int, Meta(ge=1, le=32)] | None = None
+    memory_mib: Annotated[int, Meta(ge=MIN_MEMORY_MIB, le=1024**2)] | None = None
+    disk_mib: Annotated[int, Meta(ge=MIN_DISK_MIB, le=1024**2)] | None = None
+
+
+class ChangeTemplate(Request):
+    tag: Name | None = None
+    pool_size: PoolSize | None = None
+
+
+class TemplateVersion(Struct, kw_only=True):
+    id: str
+    tags: list[str] = []
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    stored_bytes: int
+    created_at: datetime
+
+
+class TemplateInfo(Struct):
+    name: str
+    pool_size: int
+    versions: list[TemplateVersion]
+    id: Annotated[str, Meta(description="The `target_id` of its builds.")]

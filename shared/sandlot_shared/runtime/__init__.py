@@ -1,0 +1,1 @@
+"""What every process needs around its own work: settings, telemetry, retries, ids and keys."""

@@ -1,0 +1,1 @@
+"""The event log: appending to it, reading it, and migrating it."""

@@ -1,0 +1,1 @@
+"""The tables that derive from events. They commit with their events, and can be rebuilt."""

@@ -1,0 +1,1 @@
+"""Working state that is not derived from events, so a rebuild of projections leaves it alone."""

@@ -1,0 +1,31 @@
+"""The values of environment variables: encrypted, outside the log, and erased on delete.
+
+Their holder is a sandbox, a build's VM, or a fork until it has made its children. A copy from
+another region keeps the key of its source here in the same way, until it ends.
+"""
+
+from collections.abc import Set
+
+from sandlot_shared.runtime import keys
+from sandlot_shared.store.database import Store
+from sandlot_shared.store.statements import Statement
+
+
+def save(key: bytes, holder: str, env: dict[str, str]) -> list[Statement]:
+    """To go alongside the append that gives the holder its variables."""
+    if not env:
+        return []
+    insert = "INSERT INTO sandbox_env VALUES ($1, $2) ON CONFLICT DO NOTHING"
+    return [Statement(insert, (holder, keys.seal_env(key, holder, env)))]
+
+
+async def load_env(store: Store, key: bytes, holder: str) -> dict[str, str]:
+    sealed = await store.pool.fetchval(
+        "SELECT sealed FROM sandbox_env WHERE sandbox_id = $1", holder
+    )
+    return keys.open_env(key, holder, sealed) if sealed else {}
+
+
+def erase(holders: Set[str]) -> list[Statement]:
+    delete = "DELETE FROM sandbox_env WHERE sandbox_id = ANY($1)"
+    return [Statement(delete, (sorted(holders),))] if holders else []

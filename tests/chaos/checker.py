@@ -1,0 +1,186 @@
+"""The invariants of a chaos run. Each check yields its violations, and none does I/O."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from sandlot_shared.domain import events
+from sandlot_shared.domain.id_kinds import kind_of
+from sandlot_shared.store.connect import AGGREGATES
+from tests.chaos.workload import MEMORY, Observations
+
+
+@dataclass
+class Evidence:
+    history: list
+    """Every `Recorded`, by position."""
+    observed: Observations
+    sightings: list
+    workers: dict
+    """Worker ids, by the address of the host."""
+    slots: int
+    live_rows: dict
+    rebuilt_rows: dict
+    leftovers: list
+    rebooted: dict
+    """The sandboxes whose host was rebooted under them."""
+
+    def of_kind(self, kind):
+        return [each for each in self.history if isinstance(each.event, kind)]
+
+    def times_of(self, kind):
+        found = defaultdict(list)
+        for each in self.of_kind(kind):
+            found[each.stream_id].append((each.at.timestamp(), each.event))
+        return found
+
+
+def every_accepted_operation_ended(evidence):
+    ended = Counter(each.event.operation_id for each in evidence.of_kind(events.OperationEnded))
+    requested = {each.event.operation_id for each in evidence.of_kind(events.OperationRequested)}
+    for operation_id in evidence.observed.operations | requested:
+        if ended[operation_id] != 1:
+            yield f"{operation_id} ended {ended[operation_id]} times"
+
+
+def every_acknowledged_cancel_held(evidence):
+    canceled = {each.event.operation_id for each in evidence.of_kind(events.OperationCanceled)}
+    for operation_id in evidence.observed.canceled - canceled:
+        yield f"{operation_id} did not end as canceled"
+
+
+def builds_versions_and_snapshots_agree(evidence):
+    """A version, its snapshot and its build's success commit together, and so do the deletes."""
+
+    def times(kind, id_of):
+        return {(id_of(each.event), each.at) for each in evidence.of_kind(kind)}
+
+    added = times(events.TemplateVersionAdded, lambda event: event.snapshot_id)
+    removed = times(events.TemplateVersionRemoved, lambda event: event.snapshot_id)
+    built = times(events.OperationSucceeded, lambda event: event.result.get("version"))
+    created = times(events.SnapshotCreated, lambda e: e.snapshot.template_id and e.snapshot.id)
+    deleted = times(events.SnapshotDeleted, lambda event: event.snapshot_id)
+    version_ids = {version_id for version_id, _ in added}
+    for what, differing in {
+        "build": added ^ built,
+        "snapshot": added ^ created,
+        "snapshot's delete": removed ^ {each for each in deleted if each[0] in version_ids},
+    }.items():
+        for version_id in filter(None, (each for each, _ in differing)):
+            yield f"the version {version_id} and its {what} were not recorded together"
+
+
+def every_command_started_and_then_ended(evidence):
+    steps = defaultdict(list)
+    for each in evidence.of_kind(events.CommandStarted | events.CommandExited):
+        steps[each.stream_id, each.event.command_id].append(each.event.type)
+    for (sandbox_id, command_id), types in steps.items():
+        if types != ["command.started", "command.exited"]:
+            yield f"{command_id} in {sandbox_id} has {', '.join(types)}"
+
+
+def no_acknowledged_write_or_suspend_was_lost(evidence):
+    """A restore may lose only what was written after the last stored capture began.
+
+    A boot from the disk loses what was in memory, and nothing that was on the disk.
+    """
+    observed, restores = evidence.observed, evidence.times_of(events.SandboxRestored)
+    stores, starts = (
+        evidence.times_of(events.SandboxStored),
+        evidence.of_kind(events.OperationStarted),
+    )
+    started_at = {each.event.operation_id: each.at.timestamp() for each in starts}
+
+    def is_rolled_back(sandbox_id, written_at, until):
+        for restored_at, _ in restores[sandbox_id]:
+            kept = [started_at[e.operation_id] for at, e in stores[sandbox_id] if at < restored_at]
+            if max(kept, default=0) < written_at < restored_at <= until:
+                return True
+        return False
+
+    def is_booted(sandbox_ids, written_at, until):
+        return any(each in sandbox_ids and written_at < at <= until for each, at in observed.boots)
+
+    writes = defaultdict(list)
+    for sandbox_id, name, written_at in observed.writes:
+        writes[sandbox_id].append((name, written_at))
+    for sandbox_id, names, began_at, ended_at in observed.reads:
+        writer, before = observed.parents.get(sandbox_id, (sandbox_id, began_at))
+        for name, written_at in writes[writer]:
+            is_due = written_at < before and name not in names
+            if name.startswith(MEMORY) and is_booted((writer, sandbox_id), written_at, ended_at):
+                continue
+            if is_due and not is_rolled_back(writer, written_at, ended_at):
+                yield f"{sandbox_id} has lost the write {name}"
+
+
+def only_lost_workers_ended_sandboxes(evidence):
+    created = evidence.times_of(events.SandboxCreated)
+    for each in evidence.of_kind(events.SandboxFailed):
+        cause = each.event.failure.cause
+        is_rebooted = cause == "vm_lost" and each.stream_id in evidence.rebooted
+        if each.stream_id in created and cause != "worker_lost" and not is_rebooted:
+            yield f"{each.stream_id} failed: {each.event.failure}"
+    yield from evidence.observed.errors
+
+
+def no_sandbox_ran_in_two_places(evidence):
+    placements = evidence.times_of(events.SandboxPlaced)
+    for sighting in evidence.sightings:
+        before = [
+            event.worker_id for at, event in placements[sighting.sandbox_id] if at <= sighting.at
+        ]
+        if before[-1:] != [seen_on := evidence.workers[sighting.address]]:
+            yield f"{sighting.sandbox_id} ran on {seen_on} while it was placed on {before[-1:]}"
+
+
+def capacity_was_never_exceeded(evidence):
+    """Sandboxes and builds take slots alike."""
+    aggregates, states, placed_on = {each.kind: each for each in AGGREGATES}, {}, {}
+    for each in (each for each in evidence.history if isinstance(each.event, events.Event)):
+        aggregate, before = aggregates[kind_of(each.stream_id)], states.get(each.stream_id)
+        states[each.stream_id] = after = aggregate.evolve(before, each.event, each.at)
+        reservation = aggregate.reservation(after)
+        placed_on[each.stream_id] = worker_id = reservation and reservation.worker_id
+        if worker_id and (used := Counter(placed_on.values())[worker_id]) > evidence.slots:
+            yield f"{worker_id} held {used} VMs"
+
+
+def subscribers_saw_every_event_in_order(evidence):
+    expected = [each.id for each in evidence.history]
+    for number, seen in enumerate(evidence.observed.streams):
+        if seen != expected:
+            yield f"subscriber {number} saw {len(seen)} events, not the {len(expected)} in order"
+    versions = Counter()
+    for each in (each for each in evidence.history if each.version):
+        versions[each.stream_id] += 1
+        if each.version != versions[each.stream_id]:
+            yield f"{each.id} is out of its stream's order"
+
+
+def rebuilt_projections_equal_the_live_ones(evidence):
+    for table, rows in evidence.live_rows.items():
+        if rows != evidence.rebuilt_rows[table]:
+            yield f"the table {table} differs"
+
+
+def nothing_leaked(evidence):
+    yield from evidence.leftovers
+
+
+CHECKS = (
+    every_accepted_operation_ended,
+    every_acknowledged_cancel_held,
+    builds_versions_and_snapshots_agree,
+    every_command_started_and_then_ended,
+    no_acknowledged_write_or_suspend_was_lost,
+    only_lost_workers_ended_sandboxes,
+    no_sandbox_ran_in_two_places,
+    capacity_was_never_exceeded,
+    subscribers_saw_every_event_in_order,
+    rebuilt_projections_equal_the_live_ones,
+    nothing_leaked,
+)
+
+
+def violations(evidence):
+    return {check.__name__: sorted(set(check(evidence))) for check in CHECKS}

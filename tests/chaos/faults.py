@@ -1,0 +1,179 @@
+"""The faults. Each lasts for a while, and then repairs what it broke."""
+
+import asyncio
+import os
+import shutil
+import signal
+import time
+from collections import Counter, deque
+from contextlib import contextmanager, suppress
+
+import nats.errors
+
+from sandlot_shared.bus.connection import Bus
+from tests.chaos.fleet import GRACE_S, REGION
+from tests.chaos.hosts import frozen, send
+
+# These outlast a worker's grace period. Each runs alone, since another fault would restart it.
+LONG = ("cut_worker_off", "hang_worker", "destroy_worker", "reboot_worker", "stop_all_nats")
+SHORT = (
+    *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("api", "scheduler", "nats")),
+    *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("worker", "snapshotter")),
+    *("kill_postgres", "freeze_postgres", "cut_link", "redeliver", "wipe_jetstream"),
+    *("fill_disk", "slow_bucket", "fail_bucket"),
+)
+_PAST_GRACE_S = GRACE_S + 12
+_LONG_SHARE = 0.06
+_BALLAST_STEP = 2**24
+
+
+def schedule(random, count, kinds=(*SHORT, *LONG)):
+    """Every kind once, and then more by chance."""
+    long_weight = _LONG_SHARE * len(SHORT) / len(LONG)
+    weights = [long_weight if kind in LONG else 1 for kind in kinds]
+    drawn = [*kinds, *random.choices(kinds, weights, k=max(count - len(kinds), 0))]
+    random.shuffle(drawn)
+    return drawn[:count]
+
+
+class FaultInjector:
+    def __init__(self, fleet, replay):
+        self.done = Counter()
+        self._fleet, self._replay = fleet, replay
+
+    def inject(self, kind, random):
+        """Blocks until the fault is over. Concurrent faults must have different targets."""
+        verb, _, what = kind.partition("_")
+        span_s = random.uniform(0.5, 4)
+        if kind in LONG or verb not in ("kill", "freeze"):
+            getattr(self, f"_{kind}")(random, span_s)
+        elif what in ("worker", "snapshotter"):
+            pid = random.choice(self._fleet.workers).stack.pid(what)
+            with frozen([pid], may_be_gone=True):
+                send([pid] * (verb == "kill"), signal.SIGKILL)  # Its supervisor starts another.
+                time.sleep(span_s)
+        else:
+            daemon = random.choice([e for e in self._fleet.daemons if e.program.name == what])
+            with frozen(daemon.pids, may_be_gone=True) if verb == "freeze" else _dead([daemon]):
+                time.sleep(span_s)
+        self.done[kind] += 1
+
+    def _cut_link(self, random, span_s):
+        host, *others = random.sample(self._fleet.hosts, len(self._fleet.hosts))
+        with host.cut_from(others[: random.randint(1, len(others))]):
+            time.sleep(span_s)
+
+    def _redeliver(self, random, span_s):
+        self._replay(random)
+        time.sleep(span_s)
+
+    def _wipe_jetstream(self, _random, span_s):
+        self._fleet.wipe_jetstream()
+        time.sleep(span_s)
+
+    def _fill_disk(self, random, span_s):
+        volume = random.choice([e for e in self._fleet.workers if e.has_own_volume]).volume
+        with _filled(volume):
+            time.sleep(3 * span_s)
+
+    def _slow_bucket(self, _random, span_s):
+        proxy = self._fleet.bucket_proxy
+        proxy.uplink_bytes_per_s, proxy.stalls = 10**7 / 8, ["^GET .*/tenants/"]
+        time.sleep(3 * span_s)
+        proxy.uplink_bytes_per_s, proxy.stalls = None, []
+
+    def _fail_bucket(self, _random, span_s):
+        self._fleet.bucket_proxy.is_refusing = True
+        time.sleep(3 * span_s)
+        self._fleet.bucket_proxy.is_refusing = False
+
+    def _busiest_worker(self):
+        self._fleet.wait_until_ready()
+        return max(self._fleet.workers, key=lambda each: len(each.sandbox_ids()))
+
+    def _cut_worker_off(self, _random, _span_s):
+        host = self._busiest_worker().host
+        with host.cut_from([each for each in self._fleet.hosts if each is not host]):
+            time.sleep(_PAST_GRACE_S)
+
+    def _hang_worker(self, _random, _span_s):
+        with frozen([self._busiest_worker().stack.pid("worker")], may_be_gone=True):
+            time.sleep(_PAST_GRACE_S)
+
+    def _destroy_worker(self, _random, _span_s):
+        self._fleet.destroy(self._busiest_worker())
+        self._fleet.add_worker()
+
+    def _reboot_worker(self, _random, _span_s):
+        self._fleet.reboot(self._busiest_worker())
+
+    def _stop_all_nats(self, _random, _span_s):
+        with _dead(self._fleet.nats):
+            time.sleep(GRACE_S + 3)
+
+
+def target_of(kind):
+    return "nats" if "jetstream" in kind else kind.partition("_")[2]
+
+
+@contextmanager
+def _filled(volume):
+    """The ballast is never written, so it takes no room under the volume's image."""
+    ballast = volume / "ballast"
+    try:
+        with ballast.open("wb") as file, suppress(OSError):
+            for offset in range(0, shutil.disk_usage(volume).total, _BALLAST_STEP):
+                os.posix_fallocate(file.fileno(), offset, _BALLAST_STEP)
+        assert shutil.disk_usage(volume).free < 2**28, "the volume did not fill"
+        yield
+    finally:
+        ballast.unlink()
+
+
+@contextmanager
+def _dead(daemons):
+    for daemon in daemons:
+        daemon.kill()
+    try:
+        yield
+    finally:
+        for daemon in daemons:
+            daemon.start()
+        time.sleep(0.5)
+        for daemon in daemons:
+            daemon.revive()
+
+
+class MessageReplayer:
+    """Keeps orders and reports, to send some again: late, and out of order."""
+
+    def __init__(self, fleet):
+        self.redelivered = 0
+        self._bus = Bus(fleet.settings, "scheduler")
+        self._recorded = deque(maxlen=2000)
+
+    async def __aenter__(self):
+        async def keep(message):
+            if message.reply:
+                self._recorded.append((message.subject, message.data))
+
+        self._loop = asyncio.get_running_loop()
+        await self._bus.connect()
+        for kind in ("orders", "reports", "transfers", "transfer-reports", "activity"):
+            await self._bus.client.subscribe(f"sandlot.{REGION}.{kind}.*", cb=keep)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._bus.close()
+
+    def replay(self, random):
+        """Call this from another thread than the event loop's."""
+
+        async def publish():
+            recorded = list(self._recorded)
+            for subject, data in random.sample(recorded, min(len(recorded), 40)):
+                with suppress(nats.errors.Error):
+                    await self._bus.client.publish(subject, data)
+                    self.redelivered += 1
+
+        asyncio.run_coroutine_threadsafe(publish(), self._loop).result()

@@ -1,0 +1,38 @@
+"""One writer fills a whole volume. That is too many bytes for `make test` and the KVM lab."""
+
+import pytest
+
+from sandlot import SandlotError
+from tests.api_fixtures import WAIT
+from tests.pressure.small_disks import (
+    leaving_free,
+    stack_on_a_small_disk,
+    stopped_for_disk,
+    volume_of,
+)
+
+pytestmark = pytest.mark.soak_only
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with stack_on_a_small_disk(12, volume_gib=4) as started:
+        yield started
+
+
+def test_a_sandbox_that_fills_the_volume_alone_can_be_suspended(api):
+    filler = api.create()
+    fill = {"shell": "dd if=/dev/zero of=large bs=1M count=3380", "timeout_s": 900}
+    api.post(f"/v1/sandboxes/{filler}/commands", json=fill, params=WAIT)
+    assert stopped_for_disk(api, filler) == "paused"
+    api.do("suspend", filler)
+    api.create()
+
+
+def test_a_build_that_fills_the_volume_fails_and_gives_the_room_back(api, stack):
+    dockerfile = "FROM base\nRUN dd if=/dev/zero of=/var/tmp/large bs=1M count=3380"
+    with stack.client() as client, leaving_free(volume_of(stack), 1900):
+        with pytest.raises(SandlotError, match="filling its worker's disk") as failure:
+            client.templates.build("large", dockerfile=dockerfile)
+        assert failure.value.code == "host_disk_full"
+        api.create()
