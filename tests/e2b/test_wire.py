@@ -10,6 +10,7 @@ from sandlot_api.e2b import names, steps
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_worker.builds import plan
+from sandlot_worker.builds.defaults import Defaults
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_a_steps_text_reaches_the_guest_as_it_was_given(odd):
         ("WORKDIR", f"/{odd}"),
     ]
     theirs = [steps.TheirStep(type=kind, args=args) for kind, *args in given]
-    done, defaults = steps.translate(theirs, needs_account=False), plan.Defaults()
+    done, defaults = steps.translate(theirs, needs_account=False), Defaults()
     *_, (_, copy), _ = plan.actions(Recipe(steps=tuple(done.steps)), defaults, done.values)
     assert defaults.env == {"A": odd, "B": odd * 2}
     assert copy.destination == defaults.workdir == f"/{odd}"

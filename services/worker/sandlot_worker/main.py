@@ -30,6 +30,7 @@ from sandlot_shared.runtime.settings import (
 )
 from sandlot_worker.builds.builder import Builder
 from sandlot_worker.builds.cache import StepCache
+from sandlot_worker.builds.job import BuildServices
 from sandlot_worker.builds.uploads import Uploads
 from sandlot_worker.control.lease import Lease
 from sandlot_worker.control.scheduler_client import SchedulerClient
@@ -80,7 +81,7 @@ class Worker:
         self._lease = Lease(self._on_lease_change)
         self._uploads = Uploads(host.layout.uploads, host.space.require_space)
         self._step_cache = StepCache(host.layout.steps, settings.build_cache_gib * 1024**3)
-        builder = Builder(
+        build_services = BuildServices(
             host=host,
             egress=self._egress,
             activity=self._activity,
@@ -93,7 +94,7 @@ class Worker:
         )
         context = WorkerContext(
             host=host,
-            builder=builder,
+            builder=Builder(build_services),
             uploads=self._uploads,
             egress=self._egress,
             lease=self._lease,

@@ -8,6 +8,7 @@ from sandlot_shared.domain.images import parse_image
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_worker.builds import plan
 from sandlot_worker.builds.cache import StepCache
+from sandlot_worker.builds.defaults import Defaults
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_what_is_not_supported_is_refused_with_its_line(text, complaint):
 def test_variables_mean_what_they_do_in_docker():
     text = "ARG V=1\nFROM a:$V AS x\nARG V\nENV A=${V}x B='$V' C=${NO:-d}\nENV D two $A\nRUN true"
     image, steps = parse(text, {"V": "2"})
-    *_, (_, run) = plan.actions(Recipe(steps=steps), defaults := plan.Defaults(), {"V": "2"})
+    *_, (_, run) = plan.actions(Recipe(steps=steps), defaults := Defaults(), {"V": "2"})
     assert image == "a:2" and defaults.env == {"A": "2x", "B": "$V", "C": "d", "D": "two 2x"}
     assert run.env == {"V": "2", **defaults.env}
 

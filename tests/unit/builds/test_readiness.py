@@ -1,6 +1,6 @@
 import pytest
 
-from sandlot_worker.builds.executor import next_probe_delay
+from sandlot_worker.builds.finish import next_probe_delay
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from sandlot_shared.runtime.files import reflink, sync_path
-from sandlot_worker.builds.plan import Defaults
+from sandlot_worker.builds.defaults import Defaults
 
 _FORMAT = 1
 _MAX_DISKS = 512

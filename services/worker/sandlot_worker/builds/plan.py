@@ -4,22 +4,15 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from sandlot_shared.domain import dockerfile
 from sandlot_shared.domain.dockerfile import DockerfileError
 from sandlot_shared.domain.recipes import Recipe, Step
+from sandlot_worker.builds.defaults import Defaults
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _USER_OF_BASE = "user"
-
-
-class Defaults(Struct):
-    """The user, folder and variables of a template's commands. Empty means the agent's default."""
-
-    user: str = ""
-    workdir: str = ""
-    env: dict[str, str] = field(default_factory=dict)
 
 
 class Run(Struct, tag=True):

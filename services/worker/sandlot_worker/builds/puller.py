@@ -17,7 +17,7 @@ import msgspec
 from sandlot_guest.protocol import HOST_ADDRESS
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.images import ImageName
-from sandlot_worker.builds.plan import Defaults
+from sandlot_worker.builds.defaults import Defaults
 from sandlot_worker.builds.registry_proxy import RegistryProxy, is_loopback, refusal_of
 from sandlot_worker.microvm.guest_image.rootfs import filesystem_command
 from sandlot_worker.microvm.host.blocking import in_thread

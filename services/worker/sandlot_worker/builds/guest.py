@@ -1,0 +1,98 @@
+"""The calls that a build makes to the agent in its VM."""
+
+import secrets
+import stat
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from signal import SIGKILL
+from typing import Any
+
+from sandlot_shared.domain.errors import Cause, Code, Failed, RequestError
+from sandlot_shared.protocol import calls
+from sandlot_worker.agent import AgentClient
+from sandlot_worker.agent.client import Pieces
+from sandlot_worker.builds.log import BuildLog
+from sandlot_worker.microvm.host.blocking import in_thread
+
+_MAX_TABLE_BYTES = 1024 * 1024
+
+
+class Guest:
+    def __init__(self, agent: AgentClient) -> None:
+        self._agent = agent
+
+    async def make_folder(self, path: str, owner: str) -> None:
+        """An existing folder keeps its owner."""
+        if not await self.is_folder(path):
+            ids = await self.resolve_owner(owner, own_group=True)
+            await self.write_tree(iter([new_folder(path, ids)]))
+
+    async def run(self, log: BuildLog | None, **options: Any) -> calls.Exit:
+        call = calls.StartCommand(f"build-{secrets.token_hex(8)}", "", attach=True, **options)
+        end = await follow(self._agent.call(call), log)
+        # Kill what the step left running. A cached step leaves no processes, and both must give the
+        # same result.
+        await self.call(calls.SignalCommand(call.id, int(SIGKILL)))
+        return end
+
+    async def call(self, call: calls.Call, pieces: Pieces | None = None) -> list[calls.Answer]:
+        return [answer async for answer in self._agent.call(call, pieces)]
+
+    async def write_tree(self, pieces: Iterator[bytes | calls.Entry]) -> None:
+        async def read() -> Pieces:
+            while (piece := await in_thread(next, pieces, None)) is not None:
+                yield piece
+
+        await self.call(calls.WriteTree(b"/", "root"), read())
+
+    async def is_folder(self, path: str) -> bool:
+        try:
+            return bool(await self.call(calls.StatFile(f"{path}/".encode(), "root")))
+        except RequestError as refusal:
+            if refusal.code != Code.FILE_NOT_FOUND:
+                raise
+            return False
+
+    async def resolve_owner(self, owner: str, *, own_group: bool) -> tuple[int, int]:
+        """The uid and gid of `user[:group]`.
+
+        Without a group, the gid is the user's own group if `own_group`. Otherwise it equals the
+        uid, as with Docker's --chown.
+        """
+        user, _, group = owner.partition(":")
+        uid, *rest = await self._look_up_ids("passwd", user)
+        if group:
+            return uid, (await self._look_up_ids("group", group))[0]
+        return uid, rest[0] if rest and own_group else uid
+
+    async def _look_up_ids(self, table: str, name: str) -> list[int]:
+        if name == "root" or (name.isdecimal() and int(name) < 2**32):
+            return [0 if name == "root" else int(name)]
+        text = await self.read(f"/etc/{table}".encode())
+        for row in (line.split(b":") for line in text.splitlines()):
+            if row[0] == name.encode() and row[2:] and row[2].isdigit():
+                return [int(field[:10]) % 2**32 for field in row[2:4] if field.isdigit()]
+        raise Failed(Cause.BUILD_FAILED, f"/etc/{table} has no {name}")
+
+    async def read(self, path: bytes) -> bytes:
+        """Returns the file's content, or no bytes if it cannot be read."""
+        text = b""
+        with suppress(RequestError):
+            async with aclosing(self._agent.call(calls.ReadFile(path, "root"))) as answers:
+                async for answer in answers:
+                    if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
+                        break
+        return text
+
+
+def new_folder(path: str, owner: tuple[int, int]) -> calls.Entry:
+    return calls.Entry(path.strip("/").encode(), stat.S_IFDIR | 0o755, 0, time.time(), b"", *owner)
+
+
+async def follow(answers: AsyncGenerator[calls.Answer, None], log: BuildLog | None) -> calls.Exit:
+    async with aclosing(answers):
+        while not isinstance(answer := await anext(answers), calls.Exit):
+            if log and isinstance(answer, calls.Output):
+                log.write(answer.data)
+    return answer
