@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 
 import pytest
@@ -67,6 +68,19 @@ def test_a_lost_sandbox_is_our_failure(cli, name):
 def test_exec_leaves_the_commands_options_to_it(cli, box):
     words = ("--help", "--", "-e", "", "--version", "[1]")
     assert cli.text("exec", box.id, "printf", "%s|", *words) == "|".join(words) + "|"
+
+
+def test_a_line_for_the_shell_needs_c_and_the_refusal_says_so(cli, box):
+    line = "cd /usr && echo \"$PWD\" 'a b'"
+    assert cli.text("exec", box.id, "-c", line) == cli.text("run", "-c", line) == "/usr a b\n"
+    done = cli("exec", box.id, line)
+    assert (done.returncode, done.stdout) == (127, b"")
+    assert shlex.split(done.stderr.decode().partition("write: ")[2]) == ["-c", line]
+    assert b"-c 'cd /usr'" in cli("exec", box.id, "cd", "/usr").stderr
+    assert b"write: " not in cli("exec", box.id, "nosuchprogram", "a b").stderr
+    assert "one word" in cli.error("exec", box.id, "-c", "echo", "a", code=125)
+    box.files.write("my app", "#!/bin/sh\necho ran\n", mode=0o755)
+    assert cli.text("exec", box.id, "./my app") == "ran\n"
 
 
 def test_exec_codes(cli, box):

@@ -2,6 +2,8 @@
 
 import os
 import posixpath
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,10 +37,14 @@ from sandlot_cli.output import print_json, warn
 
 Words = Annotated[str, Parameter(help="The program and its arguments. No shell reads them.")]
 
+_NOT_FOUND = 127
+_SHELL_SYNTAX = re.compile(r"[\s|&;<>$`*=]")
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
+    shell: Annotated[bool, flag("The command is one line for the shell.", short="-c")] = False
     cwd: Annotated[str | None, Parameter(alias="-w", help="The working folder.")] = None
     user: User = None
     timeout: Annotated[
@@ -47,6 +53,18 @@ class RunOptions:
     interactive: Annotated[bool, flag("Pass standard input on.", short="-i")] = False
     tty: Annotated[bool, flag("Give the command a terminal.", short="-t")] = False
     json: Annotated[bool, flag("Print the outcome and the output as one JSON object.")] = False
+
+    def command(self, words: Sequence[str]) -> str | Sequence[str]:
+        """What the SDK takes: a string for the shell, or else a program and its arguments."""
+        if self.shell and len(words) != 1:
+            raise CliError("-c takes one word; quote the whole line, as in -c 'cd repo && ls'")
+        return words[0] if self.shell else words
+
+    def suggest_shell(self, words: Sequence[str]) -> None:
+        """For a program that may not exist, since its name looks like a line for the shell."""
+        if not self.shell and (words[0] == "cd" or _SHELL_SYNTAX.search(words[0])):
+            line = shlex.quote(" ".join(words))
+            warn(f"the first word names a program; for the shell to read it, write: -c {line}")
 
     def options(self) -> CommandOptions:
         return {
@@ -89,6 +107,7 @@ def run(
 ) -> int:
     if not command:
         raise CliError("name a command, as in `sandlot run -- uname -a`")
+    to_run = run_options.command(command)
     uploads, downloads = _copies("--copy-in", copy_in), _copies("--copy-out", copy_out)
     for local, _ in uploads:
         os.stat(local)
@@ -104,13 +123,15 @@ def run(
             warn(f"keeping {box.id}")
         for local, remote in uploads:
             copy.copy_in(box, local, run_options.inside(remote), run_options.user)
-        output = box.stream(command, **options)
+        output = box.stream(to_run, **options)
         try:
             with output:
                 code = run_options.stream_command(output, _ADD_TO_OPTIONS)
         finally:
             if keep:
                 output.abandon()
+        if code == _NOT_FOUND:
+            run_options.suggest_shell(command)
         copied = [_copy_out(box, run_options, remote, local) for remote, local in downloads]
         return code or (0 if all(copied) else OWN_FAILURE)
     finally:
@@ -134,25 +155,29 @@ def exec_(
 ) -> int:
     if not command:
         raise CliError(f"name a command, as in `sandlot exec {sandbox} uname -a`")
-    options = run_options.options()
+    to_run, options = run_options.command(command), run_options.options()
     options["env"] = parse_env(env)
     options["keep_awake"] = keep_awake
     box = Sandbox.get(sandbox)
     if detach:
-        started = box.start(command, **options)
+        started = box.start(to_run, **options)
+        run_options.suggest_shell(command)
         if run_options.json:
             print_json({"id": started.id})
         else:
             print(started.id)
         return 0
-    output = box.stream(command, **options)
+    output = box.stream(to_run, **options)
     on_interrupt(interrupt)
     try:
         with output:
             forward_interrupts(output.command)
-            return run_options.stream_command(output, add_to_policy(sandbox))
+            code = run_options.stream_command(output, add_to_policy(sandbox))
     finally:
         output.abandon()
+    if code == _NOT_FOUND:
+        run_options.suggest_shell(command)
+    return code
 
 
 def shell(
