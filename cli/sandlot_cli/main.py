@@ -44,7 +44,7 @@ SANDBOX_COMMANDS = {
     "template": ("templates:app", "Build, list, tag or delete templates."),
     "secret": ("secrets:secret", "Store, list or delete secrets for the egress gateway."),
     "rm": ("lifecycle:rm", "Delete sandboxes, in whatever state."),
-    "events": ("show:events", "Show the history, oldest first."),
+    "events": ("events:events", "Show the history, oldest first."),
     "webhook": ("webhooks:app", "Have events sent to a URL; see and replay deliveries."),
     "key": ("keys:app", "Make, list or revoke your tenant's API keys."),
     "usage": ("show:usage", "Show the CPU, memory and storage that were used."),

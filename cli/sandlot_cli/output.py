@@ -78,6 +78,16 @@ def time_left(moment: datetime) -> str:
     return f"in {_span(moment - datetime.now(UTC))}"
 
 
+def duration(span: timedelta) -> str:
+    seconds = max(span.total_seconds(), 0)
+    if seconds < 0.1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
 def size(size_bytes: int) -> str:
     for unit, length in _SIZE_UNITS:
         if size_bytes >= length:

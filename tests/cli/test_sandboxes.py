@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import sandlot
@@ -39,8 +40,11 @@ def test_events_follow_goes_from_history_to_live(cli, client, name):
         assert any(json.loads(line)["type"] == "sandbox.paused" for line in process.stdout)
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"", 130)
-    (line,) = cli.text("events", name, "--type", "sandbox.paused").splitlines()
-    assert line.split()[1:3] == [box.id, "sandbox.paused"]
+    (line,) = cli.text("events", "--target", name, "--type", "sandbox.paused").splitlines()
+    assert line.split()[2:] == [box.id, "sandbox.paused", "paused"]
+    box.suspend()
+    suspended = r"^\S+ \S+  operation.succeeded +suspended in .* m?s, [\d.]+ [KM]iB stored$"
+    assert re.search(suspended, cli.text("events", name), re.MULTILINE)
 
 
 def test_cp_both_ways(cli, box, tmp_path):

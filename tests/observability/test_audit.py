@@ -43,5 +43,5 @@ def test_commands_transfers_and_the_wake_that_they_cause_name_their_key(client, 
     assert cut[3] == "interrupted" and 0 < cut[2] < 2**30
     assert [each.actor for each in box.events(type="sandbox.woken")] == [key_id]
     shown = cli.text("events", "--actor", key_id)
-    assert "file.transferred" in shown and f"actor={key_id}" in shown and "private" not in shown
+    assert "file.transferred" in shown and f"(key {key_id})" in shown and "private" not in shown
     assert cli.text("events", "--actor", f"ky{'a' * 16}local") == ""

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from sandlot_cli.admin.access import DataDir, Json, control_settings, with_store
 from sandlot_cli.admin.client import AdminClient, segment, with_api
+from sandlot_cli.commands.events import EventPrinter
 from sandlot_cli.commands.options import (
     Actor,
     EventTypes,
@@ -15,7 +16,7 @@ from sandlot_cli.commands.options import (
     flag,
     parse_metadata,
 )
-from sandlot_cli.commands.show import USAGE_FIGURES, print_event
+from sandlot_cli.commands.show import USAGE_FIGURES
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import show, warn
 from sandlot_cli.stack.state.data_folder import DataFolder
@@ -72,9 +73,10 @@ def events(
     """
 
     async def show_all(api: AdminClient) -> None:
+        printer = EventPrinter(json)
         read = api.follow if follow else api.pages
         async for event in read("/events", wire.CloudEvent, type=type, actor=actor, cursor=cursor):
-            print_event(event, json)
+            printer.print(event)
 
     with_api(data_dir, show_all)
 

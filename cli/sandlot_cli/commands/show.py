@@ -1,15 +1,12 @@
-"""ls, inspect, events and usage."""
+"""ls, inspect and usage."""
 
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from sandlot import Client, CloudEvent, Sandbox, SandboxInfo
+from sandlot import Client, Sandbox, SandboxInfo
 from sandlot_cli.commands.batch import for_each
-from sandlot_cli.commands.operations import Target, find_target
 from sandlot_cli.commands.options import (
-    Actor,
-    EventTypes,
     Json,
     Limit,
     MetadataFilter,
@@ -22,8 +19,7 @@ from sandlot_cli.commands.options import (
     parse_metadata,
     repeated,
 )
-from sandlot_cli.errors import CliError
-from sandlot_cli.output import age, describe, plain, print_fields, print_json, print_table
+from sandlot_cli.output import age, describe, print_fields, print_json, print_table
 from sandlot_shared.protocol.wire import SandboxState
 
 USAGE_FIGURES = ("cpu_seconds", "vcpu_seconds", "memory_gib_seconds", "storage_gib_seconds")
@@ -77,46 +73,6 @@ def inspect(
     return int(len(found) < len(sandbox))
 
 
-def events(
-    sandbox: Annotated[str | None, Parameter(help="Only this sandbox's events.")] = None,
-    /,
-    *,
-    follow: Annotated[bool, flag("Go on with live events.", short="-f")] = False,
-    new: Annotated[bool, flag("Follow, and leave out the history.")] = False,
-    type: EventTypes = (),
-    metadata: MetadataFilter = (),
-    operation: Annotated[str | None, Parameter(help="Only this operation's events.")] = None,
-    target: Target = None,
-    actor: Actor = None,
-    cursor: Annotated[str | None, Parameter(help="Start after the event with this cursor.")] = None,
-    regions: Regions = None,
-    json: Annotated[bool, flag("Print one CloudEvent a line.")] = False,
-) -> None:
-    if new and (cursor or regions):
-        raise CliError("--new does not go with --cursor or --regions")
-    cursor = Client.default().event_cursor() if new else cursor
-    sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
-    for event in Client.default().events(
-        follow=follow or new,
-        sandbox_id=sandbox_id,
-        type=type,
-        metadata=parse_metadata(metadata),
-        operation_id=operation,
-        target_id=None if target is None else find_target(target),
-        actor=actor,
-        cursor=cursor,
-        regions=regions,
-    ):
-        print_event(event, json)
-
-
-def print_event(event: CloudEvent, json: bool) -> None:
-    if json:
-        print_json(event, one_line=True)
-    else:
-        print(_line(event), flush=True)
-
-
 def usage(
     *,
     since: Since = None,
@@ -147,9 +103,3 @@ def _row(info: SandboxInfo) -> tuple[str, ...]:
         age(info.created_at),
         describe(info.metadata),
     )
-
-
-def _line(event: CloudEvent) -> str:
-    time = event.time.astimezone().isoformat(timespec="milliseconds")
-    fields = describe(event.data | ({"actor": event.actor} if event.actor else {}))
-    return plain(f"{time}  {event.subject}  {event.type:<26}  {fields}").rstrip()

@@ -1,0 +1,258 @@
+"""Says in a few words what an event means."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from sandlot_cli.output import describe, duration, size
+from sandlot_shared.protocol.wire import CloudEvent
+
+Data = dict[str, Any]
+
+# A filter may let requests through and never their ends.
+_MAX_OPEN_OPERATIONS = 10_000
+_SOURCES = {
+    "warm_pool": "from a warm pool",
+    "base_snapshot": "from a base snapshot",
+    "snapshot": "from a snapshot",
+    "boot": "by a boot",
+}
+_REASONS = {
+    "call_inside": "by a call inside",
+    "idle": "by its idle timer",
+    "timeout": "by its deadline",
+    "checkpoint": "as a checkpoint",
+    "build": "for a build",
+    "drain": "by a drain",
+    "worker_lost": "after its worker was lost",
+    "pressure": "since its host is short of memory",
+    "ceiling": "by the operator's ceiling",
+}
+_DONE = {
+    "create": "created",
+    "pause": "paused",
+    "suspend": "suspended",
+    "wake": "woken",
+    "snapshot": "snapshot taken",
+    "fork": "forked",
+    "rollback": "rolled back",
+    "network": "policy replaced",
+    "delete": "deleted",
+    "delete_snapshot": "snapshot deleted",
+    "copy": "copied",
+    "build": "built",
+}
+
+
+class Summarizer:
+    """Takes events in order. It remembers requests, as an operation's end has no kind or length."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str | None, CloudEvent] = {}
+
+    def summarize(self, event: CloudEvent) -> str:
+        # An event of an earlier or a later release may have other fields, or an unknown type.
+        with suppress(KeyError):
+            if event.type.startswith("operation."):
+                return self._operation(event)
+            summary = SUMMARIES[event.type]
+            return summary(event.data) if callable(summary) else summary.format_map(event.data)
+        return describe(event.data)
+
+    def _operation(self, event: CloudEvent) -> str:
+        data = event.data
+        if event.type == "operation.requested":
+            self._requests[event.operationid] = event
+            if len(self._requests) > _MAX_OPEN_OPERATIONS:
+                del self._requests[next(iter(self._requests))]
+            reason = _REASONS.get(data.get("options", {}).get("reason"))
+            return _join(f"{data['kind']} requested", reason, separator=" ")
+        request = self._requests.get(event.operationid)
+        kind = request.data["kind"] if request else event.operationid
+        if event.type == "operation.started":
+            return f"{kind} started"
+        self._requests.pop(event.operationid, None)
+        took = duration(event.time - request.time) if request else None
+        if event.type == "operation.succeeded":
+            done = _DONE.get(kind or "", f"{kind} succeeded")
+            return _join(f"{done} in {took}" if took else done, *_result(data["result"]))
+        ended = f"{kind} {event.type.removeprefix('operation.')}"
+        return f"{ended} after {took}: {_failure(data)}" if took else f"{ended}: {_failure(data)}"
+
+
+def _join(*parts: str | None, separator: str = ", ") -> str:
+    return separator.join(filter(None, parts))
+
+
+def _result(result: Data) -> list[str | None]:
+    stored_bytes, children = result.get("stored_bytes"), result.get("sandbox_ids")
+    errors = result.get("errors")
+    return [
+        _SOURCES.get(result.get("source", "")),
+        None if stored_bytes is None else f"{size(stored_bytes)} stored",
+        result.get("version") or result.get("snapshot_id"),
+        None if children is None else f"{len(children)} running",
+        f"{len(errors)} failed: {errors[0]['message']}" if errors else None,
+    ]
+
+
+def _failure(data: Data) -> str:
+    first_line, *more = data["failure"]["message"].splitlines() or [""]
+    return f"{first_line}{' …' * bool(more)} ({data['failure']['cause']})"
+
+
+def _requested(data: Data) -> str:
+    spec = data["spec"]
+    origin = f"a fork of {spec['parent_id']}" if spec.get("parent_id") else None
+    origin = origin or f"from {spec.get('snapshot_id') or spec['template']}"
+    shape = f"{spec['size']['cpus']} CPU, {spec['size']['memory_mib']} MiB"
+    return _join(spec.get("name"), origin, shape, describe(spec.get("metadata")))
+
+
+def _updated(data: Data) -> str:
+    ports = describe(data.get("public_ports"))
+    return _join("updated", describe(data["metadata"]), ports and f"public ports {ports}")
+
+
+def _network(data: Data) -> str:
+    policy = data["network"]
+    lists = (f"{name} {describe(policy[name])}" for name in ("allow", "deny") if policy.get(name))
+    return _join(f"network is {policy.get('mode') or 'none'}", *lists)
+
+
+def _running(words: str) -> Callable[[Data], str]:
+    return lambda data: _join(words, _SOURCES.get(data["source"]))
+
+
+def _captured(data: Data) -> str:
+    frozen = timedelta(milliseconds=data["capture"]["frozen_ms"])
+    return f"saved on its worker, frozen for {duration(frozen)}"
+
+
+def _restored(data: Data) -> str:
+    if data["snapshot_id"] is None or data["age_s"] is None:
+        return "running again after its VM was lost"
+    return (
+        f"back at {data['snapshot_id']}, which was {duration(timedelta(seconds=data['age_s']))} old"
+    )
+
+
+def _snapshot(data: Data) -> str:
+    snapshot = data["snapshot"]
+    kind = {"checkpoint": "checkpoint", "template": "version"}.get(snapshot["kind"], "snapshot")
+    return _join(kind, snapshot["id"], snapshot.get("name"), separator=" ")
+
+
+def _template_changed(data: Data) -> str:
+    if not data["tag"]:
+        return f"pool size is {data['pool_size']}"
+    if data.get("untags"):
+        return f"tag {data['tag']} removed"
+    return f"{data['snapshot_id']} tagged {data['tag']}"
+
+
+def _exited(data: Data) -> str:
+    code = data["exit_code"]
+    how = {
+        "exited": f"exited with {code}",
+        "signaled": f"was ended by a signal, code {code}",
+        "timed_out": "timed out",
+        "out_of_memory": "ran out of memory",
+        "sandbox_lost": "was lost with its sandbox",
+    }
+    return f"{data['command_id']} {how[data['outcome']]}"
+
+
+def _transferred(data: Data) -> str:
+    what = "a file" if data["kind"] == "file" else "an archive"
+    if data["outcome"] == "succeeded":
+        return f"{data['direction']}ed {what}, {size(data['size_bytes'])}"
+    ended = f"{data['direction']} of {what} {data['outcome']} after {size(data['size_bytes'])}"
+    return _join(ended, data["code"], separator=": ")
+
+
+def _denied(data: Data) -> str:
+    target = data["host"] if data["port"] is None else f"{data['host']}:{data['port']}"
+    return f"denied {target}: {data['rule']}"
+
+
+def _key_created(data: Data) -> str:
+    return _join(f"key {data['key_id']} created", data["label"], describe(data["scopes"]))
+
+
+SUMMARIES: dict[str, str | Callable[[Data], str]] = {
+    "sandbox.requested": _requested,
+    "sandbox.placed": "placed on {worker_id}",
+    "sandbox.unplaced": "waiting for another worker",
+    "sandbox.created": _running("running"),
+    "sandbox.updated": _updated,
+    "sandbox.network_changed": _network,
+    "sandbox.captured": _captured,
+    "sandbox.stored": lambda data: f"{size(data['layer']['stored_bytes'])} stored",
+    "sandbox.fetching": "its worker is fetching the snapshot",
+    "sandbox.fetched": "its worker has the snapshot",
+    "sandbox.suspended": "suspended",
+    "sandbox.rolled_back": _running("rolled back"),
+    "sandbox.paused": "paused",
+    "sandbox.held": lambda data: f"paused by its worker: {_failure(data)}",
+    "sandbox.woken": _running("running again"),
+    "sandbox.failed": lambda data: f"failed: {_failure(data)}",
+    "sandbox.restored": _restored,
+    "sandbox.recovered": "its worker is back, and nothing was lost",
+    "sandbox.deleted": "deleted",
+    "snapshot.requested": "copy {snapshot_id} requested",
+    "snapshot.copying": "{worker_id} is copying it",
+    "snapshot.created": _snapshot,
+    "snapshot.deleted": "{snapshot_id} deleted",
+    "template.created": "template {name} created",
+    "template.version_added": lambda data: _join(
+        f"version {data['snapshot_id']} added", describe(data["tags"])
+    ),
+    "template.changed": _template_changed,
+    "template.version_removed": "version {snapshot_id} removed",
+    "build.placed": "building on {worker_id}",
+    "build.unplaced": "its worker was lost, so it begins again",
+    "build.fetching": "its worker is fetching the parent",
+    "build.fetched": "its worker has the parent",
+    "build.output": "{text}",
+    "build.ready": "ready",
+    "build.captured": _captured,
+    "command.started": "{command_id} started {program}",
+    "command.exited": _exited,
+    "file.transferred": _transferred,
+    "egress.allowed": "reached {host}:{port}",
+    "egress.denied": _denied,
+    "usage.sampled": "used {cpu_seconds:.1f} s of CPU",
+    "activity.dropped": "{count} events were over the limit, and dropped",
+    "key.created": _key_created,
+    "key.revoked": "key {key_id} revoked",
+    "secret.set": "secret {name} set",
+    "secret.deleted": "secret {name} deleted",
+    "link.created": "link {link_id} leads to port {port}",
+    "link.revoked": "link {link_id} revoked",
+    "quota.changed": lambda data: _join(
+        data["tenant_id"], f"quota is {describe(data['quota']) or 'unlimited'}", separator=": "
+    ),
+    "ceiling.changed": lambda data: _join(
+        data["tenant_id"], f"ceiling is {describe(data['ceiling']) or 'lifted'}", separator=": "
+    ),
+    "webhook.set": "webhook {name} leads to {origin}",
+    "webhook.replayed": "webhook {name} replayed",
+    "webhook.disabled": "webhook {name} disabled: {reason}",
+    "webhook.deleted": "webhook {name} deleted",
+    "host_list.set": lambda data: f"@{data['name']} has {len(data['entries'])} entries",
+    "host_list.deleted": "@{name} deleted",
+    "worker.joined": "{worker_id} joined from {address}",
+    "worker.lost": "{worker_id} is lost",
+    "worker.returned": "{worker_id} is back",
+    "worker.drain_started": "{worker_id} is draining",
+    "worker.drain_ended": "{worker_id} takes sandboxes again",
+    "worker.removed": "{worker_id} removed",
+    "worker.revoked": "{worker_id} revoked",
+    "tenant.created": "tenant {name} created, {tenant_id}",
+    "tenant.stream_revoked": "the stream credentials of {tenant_id} revoked",
+    "tenant.removal_started": "erasing tenant {name}",
+    "tenant.removed": "tenant {name} erased",
+    "region.restored": lambda data: _join("restored from a backup", data["backup_at"]),
+}
