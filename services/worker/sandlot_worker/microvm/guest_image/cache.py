@@ -7,13 +7,14 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandlot_shared.runtime.files import restrict, sync_path
 
 _DIGEST = "digest"
-_UNFINISHED = ".unfinished"
+_LOCK = ".lock"
+_UNFINISHED = ".building"
 # Long enough that going back to the previous release does not mean another download.
 _KEEP_UNUSED_S = 7 * 24 * 3600
 
@@ -34,33 +35,46 @@ class Cache:
 
     def entry(self, name: str, recipe: str, build: Callable[[Path], None]) -> Path:
         """Returns the recipe's folder. `build` is called to fill it only if it is not cached."""
-        path = self._folder / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+        path = self._path(name, recipe)
         if not _hold(path):
-            with self._exclusively():
+            self._prune()
+            # Each entry has its own lock, so a long build keeps no other entry waiting.
+            with _locked(path, fcntl.LOCK_EX):
                 if not _hold(path):
-                    self._prune()
                     _build(path, build)
                     _hold(path)
         return path
 
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
-        with (self._folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def find(self, name: str, recipe: str) -> Path | None:
+        """Returns the recipe's folder if it is cached. Never waits for a build."""
+        path = self._path(name, recipe)
+        return path if _hold(path) else None
+
+    def _path(self, name: str, recipe: str) -> Path:
+        return self._folder / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
 
     def _prune(self) -> None:
         for path in self._folder.glob(f"*{_UNFINISHED}"):
-            shutil.rmtree(path)
+            with suppress(BlockingIOError), _locked(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(path, ignore_errors=True)
         for marker in self._folder.glob(f"*/{_DIGEST}"):
-            with marker.open() as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
+            with (
+                suppress(BlockingIOError, FileNotFoundError),
+                _locked(marker.parent, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                marker.open() as file,
+            ):
                 if time.time() - marker.stat().st_mtime > _KEEP_UNUSED_S:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     # Renamed first, so that a crash cannot leave half an entry under its name.
                     shutil.rmtree(marker.parent.rename(marker.parent.with_suffix(_UNFINISHED)))
+
+
+@contextmanager
+def _locked(entry: Path, operation: int) -> Iterator[None]:
+    """Held while an entry is built or removed. The file stays, since another may wait on it."""
+    with entry.with_suffix(_LOCK).open("a") as lock:
+        fcntl.flock(lock, operation)
+        yield
 
 
 def digest_of(entry: Path) -> str:
@@ -90,6 +104,7 @@ def _hold(entry: Path) -> bool:
 
 def _build(entry: Path, build: Callable[[Path], None]) -> None:
     unfinished = entry.with_suffix(_UNFINISHED)
+    shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
     try:
         build(unfinished)

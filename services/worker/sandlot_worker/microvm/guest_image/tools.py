@@ -67,6 +67,7 @@ def bootstrap(
     progress: Progress,
     options: Sequence[str] = (),
     launcher: Sequence[str] = (),
+    suite: str = SUITE,
 ) -> None:
     """Fill `tree` from Debian's archive, whatever the host's own distribution is."""
 
@@ -86,7 +87,7 @@ def bootstrap(
             f"--keyring={DEBIAN_KEYRING}",
             f"--include={','.join(packages)}",
             *options,
-            SUITE,
+            suite,
             tree,
             *([mirror] if mirror else []),
         ],
