@@ -4,17 +4,22 @@ import ctypes
 import os
 import struct
 
+MS_RDONLY = 1
 MS_NOSUID = 2
 MS_NODEV = 4
 MS_NOEXEC = 8
 MS_REMOUNT = 32
 MS_NOATIME = 1024
+MS_BIND = 4096
 MS_MOVE = 8192
+MS_REC = 16384
+MS_SHARED = 1 << 20
 
 # The start of a signalfd_siginfo: number, code and the sender's uid.
 SIGNAL_INFO = struct.Struct("I4xi4xI108x")
 SI_USER = 0
 
+_CLONE_NEWNS = 0x20000
 _FALLOC_FL_KEEP_SIZE = 1
 _RB_POWER_OFF = 0x4321FEDC
 _SIGSET_BYTES = 128
@@ -32,6 +37,10 @@ def _checked(result: int, subject: str) -> int:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = (source.encode(), target.encode(), kind.encode())
     _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def unshare_mounts() -> None:
+    _checked(_libc.unshare(_CLONE_NEWNS), "unshare")
 
 
 def load_module(path: str) -> None:

@@ -47,7 +47,10 @@ def ensure_guest_image(
         return foreign.emulating(architecture, emulator) if emulator else nullcontext(())
 
     def build_runtime(target: Path) -> None:
-        runtime.build_runtime(target, architecture, mirror, lambda s: progress(f"Kernel: {s}"))
+        with running_guest_programs() as launcher:
+            runtime.build_runtime(
+                target, architecture, mirror, lambda s: progress(f"Kernel: {s}"), launcher
+            )
 
     def build_rootfs(target: Path) -> None:
         with running_guest_programs() as launcher:

@@ -1,4 +1,4 @@
-"""The initramfs: the agent, the part of Python that it imports, and the virtio drivers."""
+"""The initramfs: the agent, the part of Python that it imports, and the kernel's modules."""
 
 import hashlib
 import shutil
@@ -16,7 +16,10 @@ INITRAMFS = "initramfs.cpio"
 
 _AGENT_SOURCE = Path(sandlot_guest.__file__).parent
 _LIBRARY_FOLDER = f"usr/lib/{PYTHON}"
-_SHARED_LIBRARIES = ("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8")
+_SHARED_LIBRARIES = (
+    *("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8"),
+    "libresolv.so.2",
+)
 _INIT = f"#!/usr/bin/{PYTHON} -SB\nfrom sandlot_guest.main import main\nmain()\n"
 
 # Run by the guest's interpreter, whose bytecode may not be the host's. It leaves in /out a
@@ -41,7 +44,7 @@ def recipe() -> str:
     for path in sorted(_AGENT_SOURCE.rglob("*.py")):
         name = bytes(path.relative_to(_AGENT_SOURCE))
         sources.update(name + hashlib.sha256(path.read_bytes()).digest())
-    return repr((1, _SHARED_LIBRARIES, _INIT, _COLLECT_MODULES, sources.hexdigest()))
+    return repr((2, _SHARED_LIBRARIES, _INIT, _COLLECT_MODULES, sources.hexdigest()))
 
 
 def build_initramfs(
@@ -56,9 +59,11 @@ def build_initramfs(
             ignore=shutil.ignore_patterns("__pycache__"),
         )
         run([*launcher, "chroot", tree, f"/usr/bin/{PYTHON}", "-SB", "-c", _COLLECT_MODULES])
-        files = _read_files(tree / "out") | _read_files(runtime / MODULES, under=MODULES)
+        files = _read_files(tree / "out") | _read_files(runtime / MODULES)
         files["init"] = _INIT.encode()
         files[f"usr/bin/{PYTHON}"] = (tree / "usr/bin" / PYTHON).read_bytes()
+        # The kernel runs this when it needs a module. kmod's would bring 6 MiB of libraries.
+        files["sbin/modprobe"] = (tree / "bin/busybox").read_bytes()
         loader = PurePosixPath(architecture.dynamic_loader)
         files[str(loader)] = _read_library(tree, architecture, loader.name)
         for name in _SHARED_LIBRARIES:
@@ -70,9 +75,9 @@ def build_initramfs(
     (target / INITRAMFS).chmod(0o644)
 
 
-def _read_files(folder: Path, under: str = "") -> dict[str, bytes]:
+def _read_files(folder: Path) -> dict[str, bytes]:
     return {
-        str(under / path.relative_to(folder)): path.read_bytes()
+        str(path.relative_to(folder)): path.read_bytes()
         for path in folder.rglob("*")
         if path.is_file()
     }
