@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import ssl
 import time
@@ -257,7 +258,9 @@ def test_a_revoked_worker_is_refused_and_its_host_joins_with_a_new_invitation(fl
     place = ("--listen", f"{worker.host.address}:0", "--data-dir", worker.stack.data_dir)
     with worker.host.entered():
         refusal = worker.stack.cli("join", "-", *place, input=old, check=False)
-    assert "Authorization Violation" in refusal.stderr and "new invitation" in refusal.stderr
+    # The server hangs up as it refuses, and the reset can overtake its reason.
+    (line,) = [each for each in refusal.stderr.splitlines() if not each.startswith("[")]
+    assert re.search(r"(Authorization Violation|reset).* revoked, ask for a new invitation", line)
     fleet.join(worker)
     worker.id += "--2"
     (placed,) = on_one_worker(fleet, api, {"env": {"A": "c"}})

@@ -1,6 +1,7 @@
 """Waits for a starting stack, and says why if it will not come up."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -205,6 +206,8 @@ def check_external_nats(
         )
         await client.close()
 
+    # When a TLS server hangs up, asyncio warns about how nats-py has set up the stream.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
     try:
         asyncio.run(asyncio.wait_for(connect(), _EXTERNAL_TIMEOUT_S))
     except (nats.errors.Error, OSError, ValueError) as error:
