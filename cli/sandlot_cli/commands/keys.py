@@ -10,7 +10,7 @@ from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, flag
 from sandlot_cli.commands.timers import parse_time
 from sandlot_cli.errors import CliError
-from sandlot_cli.output import age, print_json, show, time_left
+from sandlot_cli.output import age, print_fields, print_json, show, time_left
 from sandlot_shared.protocol.wire import KeyScope
 
 app = App(name="key", help="Make, list or revoke your tenant's API keys.")
@@ -57,6 +57,12 @@ def revoke(
         raise CliError("give a key's id, as `sandlot key ls` shows it, and not the key")
     keys = Client.default().keys
     return remove_named("key", key_id, lambda each: keys.revoke(each, cascade=cascade))
+
+
+@app.command
+def whoami(*, json: Json = False) -> None:
+    """Show the tenant and the scopes of the key in use."""
+    (print_json if json else print_fields)(Client.default().keys.whoami())
 
 
 def _row(key: KeyInfo) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sandlot._http import paging
 from sandlot._http.call import Call, path_of, post
 from sandlot._http.session import Session
-from sandlot_shared.protocol.wire import KeyInfo, KeyScope, NewKey, Page
+from sandlot_shared.protocol.wire import Identity, KeyInfo, KeyScope, NewKey, Page
 
 _KEYS = "/v1/keys"
 
@@ -30,6 +30,10 @@ class AsyncKeys:
         """Newest first. `include_inactive` adds those that are revoked or expired."""
         call = Call("GET", _KEYS, {"include_inactive": include_inactive or None})
         return await paging.first(self._session, None, call, Page[KeyInfo])
+
+    async def whoami(self) -> Identity:
+        """The tenant and the scopes of this client's key. Any key may ask."""
+        return await self._session.fetch(Call("GET", "/v1/whoami"), Identity)
 
     async def revoke(self, key_id: str, *, cascade: bool = False) -> None:
         """Ends the key and what it made. The keys that it made end only with `cascade`."""

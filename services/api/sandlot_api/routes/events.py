@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 from litestar import Response, get
 from litestar.params import Parameter
@@ -15,7 +15,7 @@ from sandlot_api.http.scopes import READ
 from sandlot_api.regions.fanout import RegionFanout
 from sandlot_api.usecases import feeds, withholding
 from sandlot_shared.protocol import wire
-from sandlot_shared.protocol.subscriptions import Filter, Place, cloud_event, cursor_at
+from sandlot_shared.protocol.subscriptions import Filter, Place, StoredEvent, cloud_event, cursor_at
 from sandlot_shared.store.log import history
 from sandlot_shared.store.projections import operations
 
@@ -39,6 +39,7 @@ async def list_events(
     actor: Actor = None,
     type: Types = None,
     metadata: MetadataFilter = None,
+    order: Literal["oldest", "newest"] = "oldest",
     cursor: str | None = None,
     limit: Limit = 100,
     regions: Regions = None,
@@ -47,9 +48,12 @@ async def list_events(
 ) -> Response[wire.Page[wire.CloudEvent]]:
     """Oldest first. With `Accept: text/event-stream`, the history and then the live events.
 
-    With `wait`, a page that would be empty is held until it has an event.
+    With `wait`, a page that would be empty is held until it has an event. With `order=newest`,
+    pages go back from the end of the history, or from `cursor`.
     """
     caller, cursor = caller_of(request), last_event_id or cursor
+    if order == "newest" and (regions or wait or sse.wanted(request)):
+        raise inputs.invalid("order", "newest does not go with regions, wait or a stream")
     if regions:
         if sandbox_id or target_id or operation_id or wait:
             raise inputs.invalid(
@@ -71,6 +75,8 @@ async def list_events(
         metadata=inputs.parse_metadata_filter(metadata),
     ).checked()
     after = cursors.event_place(caller.store.region, cursor)
+    if order == "newest":
+        return Response(await _page_back(caller, wanted, after.position if cursor else None, limit))
     if not sse.wanted(request):
         return Response(await _page(caller, wanted, after, limit, wait))
     # Read once before the stream starts, so that a bad cursor still gets an error status.
@@ -107,6 +113,19 @@ async def _page(
         return wire.Page([], cursor_at(region, scan.reached))
     has_more = scan.has_more or len(page) < len(scan.events)
     return wire.Page(page, page[-1].cursor if has_more else None)
+
+
+async def _page_back(
+    caller: Caller, wanted: Filter, before: int | None, limit: int
+) -> wire.Page[wire.CloudEvent]:
+    def shown(stored: StoredEvent) -> wire.CloudEvent:
+        event = cloud_event(stored, caller.store.region)
+        return event if caller.may_see_inside else withholding.event(event)
+
+    found = await history.scan_back(
+        caller.store, caller.tenant_id, wanted, before, limit=limit, max_bytes=wire.MAX_PAGE_BYTES
+    )
+    return cursors.page(caller.store.region, found, limit, lambda last: last.position, shown)
 
 
 @get("/events/cursor", opt=READ)

@@ -82,7 +82,7 @@ async def _require_worker(candidates: list[Worker]) -> None:
 
 @get("/workers", opt=READ)
 async def list_workers(request: HttpRequest) -> wire.Page[wire.WorkerInfo]:
-    """Lists the live workers. It reveals nothing about other tenants' sandboxes."""
+    """Lists the live workers. Of other tenants' sandboxes it reveals only each worker's totals."""
     items = [
         wire.WorkerInfo(
             id=worker.id,
@@ -94,6 +94,14 @@ async def list_workers(request: HttpRequest) -> wire.Page[wire.WorkerInfo]:
             choice_reason=worker.status.choice_reason,
             pool_ready=worker.status.pool_ready,
             pool_target=worker.status.pool_target,
+            slots=worker.status.slots,
+            slots_used=worker.slots_used,
+            memory_mib=worker.status.memory_mib,
+            memory_reserved_mib=worker.memory_used_mib,
+            disk_mib=worker.status.disk_mib,
+            disk_reserved_mib=worker.disk_used_mib,
+            draining=worker.draining,
+            problems=_problems(worker),
         )
         for worker in await workers.list_workers(backend_of(request).store)
         if worker.live

@@ -6,7 +6,7 @@ from sandlot_api.http import cursors, inputs
 from sandlot_api.http.caller import HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Limit
 from sandlot_api.http.openapi import takes
-from sandlot_api.http.scopes import MANAGE
+from sandlot_api.http.scopes import MANAGE, READ
 from sandlot_shared.domain.id_kinds import Kind, derived_id
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.config import tenants
@@ -61,4 +61,12 @@ async def revoke_key(request: HttpRequest, key_id: str, cascade: bool = False) -
     )
 
 
-ROUTES = [create_key, list_keys, revoke_key]
+@get("/whoami", opt=READ)
+async def whoami(request: HttpRequest) -> wire.Identity:
+    """The calling key's tenant and scopes."""
+    caller = caller_of(request)
+    assert caller.key_id is not None
+    return await tenants.identity_of(caller.store, caller.key_id)
+
+
+ROUTES = [create_key, list_keys, revoke_key, whoami]

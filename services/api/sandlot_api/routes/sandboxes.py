@@ -25,6 +25,14 @@ from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import sandboxes
 
 States = Annotated[list[wire.SandboxState] | None, QueryParameter(name="state")]
+Search = Annotated[
+    list[str] | None,
+    Parameter(
+        max_items=16,
+        description="Part of a name, template, cause or metadata, in any case, or the start of an "
+        "id. All must match.",
+    ),
+]
 AsOf = Annotated[
     str | None, Parameter(description="As it was after the event of this id or cursor.")
 ]
@@ -48,6 +56,7 @@ async def list_sandboxes(
     states: States = None,
     name: str | None = None,
     metadata: MetadataFilter = None,
+    search: Search = None,
     include_deleted: bool = False,
     cursor: str | None = None,
     limit: Limit = 100,
@@ -66,6 +75,7 @@ async def list_sandboxes(
         states=states or (),
         name=name,
         metadata=inputs.parse_metadata_filter(metadata),
+        words=search or (),
         include_deleted=include_deleted,
     )
     return cursors.page_of(region, found, limit, partial(_shown, caller))

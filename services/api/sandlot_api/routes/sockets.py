@@ -13,7 +13,7 @@ from litestar.params import Parameter
 
 from sandlot_api import sandbox_client
 from sandlot_api.http import inputs
-from sandlot_api.http.caller import Caller, authenticate, caller_of
+from sandlot_api.http.caller import Caller, admit_key, caller_of, key_of
 from sandlot_api.http.inputs import Port
 from sandlot_api.http.problems import problem_of
 from sandlot_api.http.scopes import USE
@@ -24,6 +24,10 @@ Socket = WebSocket[Any, Any, Any]
 
 # An error closes the socket with this code plus its HTTP status.
 _REFUSED = 4000
+# A browser cannot give a WebSocket a header, and URLs end up in logs. So it offers two
+# subprotocols: ours, which the answer repeats, and its key behind this prefix.
+_SUBPROTOCOL = "sandlot"
+_KEY_PREFIX = "key."
 
 
 @websocket("/sandboxes/{sandbox:str}/commands/{command_id:str}/terminal", opt=USE)
@@ -82,10 +86,12 @@ async def tcp(socket: Socket, sandbox: str, port: Port) -> None:
 @asynccontextmanager
 async def _accepted(socket: Socket) -> AsyncIterator[Caller]:
     """Accepts the socket before authenticating, so that an error can be sent as a last message."""
-    await socket.accept()
+    offered = socket.scope["subprotocols"]
+    keys = (each.removeprefix(_KEY_PREFIX) for each in offered if each.startswith(_KEY_PREFIX))
+    await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in offered else None)
     code = 1000
     try:
-        await authenticate(socket)
+        await admit_key(socket, next(keys, None) or key_of(socket))
         inputs.check_no_nul(socket)
         async with caller_of(socket).request.until_revoked():
             yield caller_of(socket)

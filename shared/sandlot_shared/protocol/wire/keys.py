@@ -33,6 +33,16 @@ class KeyInfo(Struct, kw_only=True):
     revoked_at: datetime | None
 
 
+class Identity(Struct, kw_only=True):
+    """Whose the calling key is, and what it may do."""
+
+    tenant: Annotated[str, Meta(description="The tenant's name.")]
+    region: Annotated[str, Meta(description="The region that has answered.")]
+    key_id: str
+    label: str
+    scopes: list[str]
+
+
 class NewKey(KeyInfo, kw_only=True):
     key: Annotated[str, Meta(description="It cannot be shown again.")]
 

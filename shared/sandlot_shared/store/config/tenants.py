@@ -159,6 +159,16 @@ async def keys_of(
     return [msgspec.convert(dict(row), wire.KeyInfo) for row in rows]
 
 
+async def identity_of(store: Store, key_id: str) -> wire.Identity:
+    query = """
+        SELECT name AS tenant, api_keys.id AS key_id, label, scopes
+        FROM api_keys JOIN tenants ON tenants.id = tenant_id WHERE api_keys.id = $1
+    """
+    if (row := await store.pool.fetchrow(query, key_id)) is None:
+        raise key_refused()
+    return wire.Identity(region=store.region, **row)
+
+
 async def revoke_key(
     store: Store,
     key_id: str,

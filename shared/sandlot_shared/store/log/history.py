@@ -17,7 +17,7 @@ from sandlot_shared.protocol.subscriptions import (
     StoredEvent,
 )
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.paging import Conditions, batch_of, within_bytes
+from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
 from sandlot_shared.store.pool import Connection
 
 EVERYTHING = Filter()
@@ -66,18 +66,7 @@ async def scan(
     max_bytes: int | None = None,
 ) -> Scan:
     await number_committed(store, tenant_id)
-    where = Conditions()
-    where.add("tenant_id = {}", tenant_id)
-    where.add("position > {}", after.position)
-    where.add("subject = {}", wanted.sandbox_id)
-    where.add("stream_id = {}", wanted.target_id)
-    where.add("operation_id = {}", wanted.operation_id)
-    where.add("actor = {}", wanted.actor)
-    where.add("type = ANY({})", list(wanted.exact_types) or None)
-    where.add(
-        "subject IN (SELECT id FROM sandboxes WHERE tenant_id = $1 AND metadata @> {})",
-        wanted.metadata or None,
-    )
+    where = _matching(tenant_id, wanted, after)
     query = f"""
         SELECT * FROM history WHERE {where} ORDER BY position LIMIT {limit + 1:d} OFFSET {skipped:d}
     """
@@ -104,6 +93,35 @@ async def scan(
         removed > after.position and removed_horizon > after.horizon
     )
     return Scan(events, Place(end, horizon), has_gap, events.has_more, rows[0]["last_kept"])
+
+
+async def scan_back(
+    store: Store, tenant_id: str, wanted: Filter, before: int | None, *, limit: int, max_bytes: int
+) -> Batch[StoredEvent]:
+    """The events before a position, newest first. It passes over whatever has expired."""
+    await number_committed(store, tenant_id)
+    where = _matching(tenant_id, wanted, START)
+    where.add("position < {}", before)
+    query = f"SELECT * FROM history WHERE {where} ORDER BY position DESC LIMIT {limit + 1:d}"
+    query = within_bytes(query, "position DESC", "data", max_bytes)
+    return batch_of(await store.pool.fetch(query, *where.values), limit, from_row)
+
+
+def _matching(tenant_id: str, wanted: Filter, after: Place) -> Conditions:
+    """The tenant is `$1`, and the position `$2`."""
+    where = Conditions()
+    where.add("tenant_id = {}", tenant_id)
+    where.add("position > {}", after.position)
+    where.add("subject = {}", wanted.sandbox_id)
+    where.add("stream_id = {}", wanted.target_id)
+    where.add("operation_id = {}", wanted.operation_id)
+    where.add("actor = {}", wanted.actor)
+    where.add("type = ANY({})", list(wanted.exact_types) or None)
+    where.add(
+        "subject IN (SELECT id FROM sandboxes WHERE tenant_id = $1 AND metadata @> {})",
+        wanted.metadata or None,
+    )
+    return where
 
 
 async def newest(store: Store) -> Place:

@@ -36,6 +36,12 @@ _UPSERT = """
         active_since, document, stage, due_at, at_rest, idle_timeout_s, checkpoint_every, saved_as
     ) = ($5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
 """
+_HAS_WORD = """(
+    starts_with(id, {0}) OR strpos(lower(concat_ws(
+        chr(10), name, document->'spec'->>'template', document->'failure'->>'cause',
+        (SELECT string_agg(key || '=' || value, chr(10)) FROM jsonb_each_text(metadata))
+    )), lower({0})) > 0
+)"""
 
 
 class SandboxAggregate(Aggregate[Sandbox]):
@@ -138,6 +144,7 @@ async def search(
     states: Sequence[str] = (),
     name: str | None = None,
     metadata: dict[str, str] | None = None,
+    words: Sequence[str] = (),
     include_deleted: bool = False,
     template: str | None = None,
     created_since: datetime | None = None,
@@ -151,6 +158,8 @@ async def search(
     where.add("{} IN (document->'spec'->>'template', document->'spec'->>'snapshot_id')", template)
     where.add("created_at >= {}", created_since)
     where.add("metadata @> {}", metadata or None)
+    for word in words:
+        where.add(_HAS_WORD, word)
     if not include_deleted and "deleted" not in states:
         where.add("state <> 'deleted'")
     clause = where.page(before, limit + 1, oldest_first)
