@@ -49,8 +49,11 @@ async def test_pages_from_the_newest_event_are_the_history_reversed(api):
 async def test_any_key_learns_whose_it_is(api):
     key, region = await new_key(api, "read", label="wall"), api.backend.store.region
     assert (await api.http.get("/v1/whoami", headers=headers_of(key))).json() == {
-        **{"tenant": f"of-{region}", "region": region},
-        **{"key_id": key["id"], "label": "wall", "scopes": ["read"]},
+        "tenant": f"of-{region}",
+        "region": region,
+        "key_id": key["id"],
+        "label": "wall",
+        "scopes": ["read"],
     }
 
 
