@@ -21,7 +21,7 @@ _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
 _LONGEST_FIRST = (
     *("snapshots", "e2b", "egress", "microvm", "chaos", "pressure"),
     *("templates", "snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
-    *("guest", "test_installs", "observability", "test_eks"),
+    *("guest", "test_installs", "observability", "console", "test_eks"),
     *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),
     *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
     *("test_refusals", "test_install_firecracker", "store", "bus", "limits", "unit"),

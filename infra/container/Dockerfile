@@ -10,6 +10,9 @@ RUN apt-get -q update \
 FROM python AS installed
 RUN apt-get -q update && apt-get -q -y install --no-install-recommends python3-venv
 COPY . /source
+# For a build behind package mirrors.
+ARG PIP_INDEX_URL
+ARG npm_config_registry
 RUN python3 -m venv /opt/sandlot \
     && /opt/sandlot/bin/pip install --quiet --constraint /source/constraints.txt /source
 
