@@ -103,7 +103,10 @@ def _mount_root() -> None:
 
 def _grow_filesystem() -> None:
     with open(_DISK, "rb", buffering=0) as disk:
-        blocks = disk.seek(0, os.SEEK_END) // os.statvfs(_NEW_ROOT).f_bsize
+        size_bytes = disk.seek(0, os.SEEK_END)
+    if size_bytes > protocol.MAX_ROOT_DISK_BYTES:
+        return
+    blocks = size_bytes // os.statvfs(_NEW_ROOT).f_bsize
     root = os.open(_NEW_ROOT, os.O_RDONLY)
     fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
     os.close(root)

@@ -22,6 +22,9 @@ VERSION = 5
 # From this version on, the agent answers a change of files only once that is on the disk.
 DURABLE_SINCE = 5
 
+# The largest `disk_mib`. A larger disk is a builder's, which has more on it than the root.
+MAX_ROOT_DISK_BYTES = 1024**4
+
 # What a template's commands start with: the fields user, folder, start command, NAME=VALUEs.
 DEFAULTS_FILE = b"/etc/sandlot/defaults"
 DEFAULTS_FORMAT = b"1\n"

@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 import stat
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-_FICLONE = 0x40049409
+_FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D
 _CHUNK_BYTES = 1024 * 1024
 
 
@@ -18,6 +19,11 @@ def reflink(source: Path, target: Path) -> None:
 
 def share_extents(source_fd: int, target_fd: int) -> None:
     fcntl.ioctl(target_fd, _FICLONE, source_fd)
+
+
+def share_range(source_fd: int, offset: int, size_bytes: int, target_fd: int, at: int) -> None:
+    """Reflinks a part of a file into another. All three numbers are multiples of the block size."""
+    fcntl.ioctl(target_fd, _FICLONERANGE, struct.pack("qQQQ", source_fd, offset, size_bytes, at))
 
 
 def data_chunks(fd: int) -> Iterator[tuple[int, bytes]]:
