@@ -13,11 +13,13 @@ PROGRAMS = ("sh", "cat", "id", "ls", "mkdir", "od", "sleep", "stat", "wget", "ht
 
 
 def tar_of(*members):
-    """Each is a name, a type, and a file's content or a link's target."""
+    """Each is a name, a type, a file's content or a link's target, and perhaps more fields."""
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
-        for name, kind, content in members:
+        for name, kind, content, *more in members:
             member = tarfile.TarInfo(name)
             member.type, member.mode = kind, 0o755
+            for field, value in dict(*more).items():
+                setattr(member, field, value)
             if kind == REGTYPE:
                 member.size = len(content)
             else:

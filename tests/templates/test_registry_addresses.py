@@ -13,7 +13,7 @@ import pytest
 from sandlot_shared.domain.errors import Failed
 from sandlot_shared.domain.images import parse_image
 from sandlot_worker.builds import registry_proxy
-from sandlot_worker.builds.puller import Puller
+from sandlot_worker.builds.puller import Puller, RegistryUnavailable
 
 REFUSED = "is not public, and not in SANDLOT_PRIVATE_REGISTRIES"
 CONFIG = b'{"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": []}}'
@@ -105,8 +105,8 @@ async def test_a_registry_cannot_send_the_worker_to_a_private_address(tmp_path, 
         # skopeo asks the registry for a layer whose URL fails, and reports only that second error.
         is_untold = (way, host) == ("layer", "127.0.0.1")
         with pytest.raises(Failed, match="404" if is_untold else f"{host}:{inner.port} {REFUSED}"):
-            await puller.find(parse_image(f"{registry}/image"), None)
-            await puller.make_disk(tmp_path / "disk", 64)
+            await puller.resolve(name := parse_image(f"{registry}/image"), None)
+            await puller.disk_of_image(name, None, tmp_path / "disk", 64)
         assert inner.seen == []
 
 
@@ -116,7 +116,7 @@ async def test_a_redirect_to_a_listed_address_is_followed(tmp_path):
         answer = registry_that_sends_to(f"http://{inner}", "redirect")
         front = f"front.test:{servers.enter_context(serving(answer)).port}"
         puller = Puller(tmp_path, "amd64", [front, inner], lambda: None)
-        digest = await puller.find(parse_image(f"{front}/image"), None)
+        digest = await puller.resolve(parse_image(f"{front}/image"), None)
     assert digest == f"sha256:{hashlib.sha256(manifest()[2]).hexdigest()}"
 
 
@@ -133,7 +133,7 @@ async def test_a_name_that_resolves_differently_the_second_time(tmp_path, names,
         front = servers.enter_context(serving(registry_that_sends_to(url, "redirect")))
         puller = Puller(tmp_path, "amd64", [f"front.test:{front.port}"], lambda: None)
         with pytest.raises(Failed, match=f"fickle.test:{moved.port} {REFUSED}"):
-            await puller.find(parse_image(f"front.test:{front.port}/image"), None)
+            await puller.resolve(parse_image(f"front.test:{front.port}/image"), None)
         assert moved.seen == ["/moved"]
 
 
@@ -142,5 +142,37 @@ async def test_the_operators_proxy_carries_what_passes_the_check(tmp_path, monke
         monkeypatch.setenv("http_proxy", f"127.0.0.1:{proxy.port}")
         puller = Puller(tmp_path, "amd64", ["far.test"], lambda: None)
         with pytest.raises(Failed, match=f"inner.test:81 {REFUSED}"):
-            await puller.find(parse_image("far.test/image"), None)
+            await puller.resolve(parse_image("far.test/image"), None)
     assert proxy.seen == ["http://far.test/v2/", "http://far.test/v2/image/manifests/latest"]
+
+
+def error(status, code, message):
+    body = json.dumps({"errors": [{"code": code, "message": message}]}).encode()
+    return status, {"Content-Type": "application/json", "Retry-After": "0"}, body
+
+
+ANSWERS = {
+    "rate limit": (True, error(429, "TOOMANYREQUESTS", "You have reached your pull rate limit")),
+    "bare rate limit": (True, (429, {"Retry-After": "0"}, b"slow down")),
+    "failure": (True, (503, {}, b"<html>")),
+    "wrong login": (False, error(401, "UNAUTHORIZED", "authentication required")),
+    "no access": (False, error(403, "DENIED", "requested access to the resource is denied")),
+    "gone": (False, error(404, "MANIFEST_UNKNOWN", "manifest unknown")),
+    "gone in its own words": (False, error(404, "TAG_EXPIRED", "Tag 503 has expired")),
+}
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "front.test"])
+async def test_an_outage_is_told_from_a_refusal(tmp_path, host):
+    async def is_outage():
+        with pytest.raises(Failed) as failure:
+            await puller.resolve(parse_image(f"{registry}/image-429:503"), None)
+        return isinstance(failure.value, RegistryUnavailable)
+
+    with serving(lambda path: (200, {}, b"{}") if path == "/v2/" else answer) as server:
+        registry = f"{host}:{server.port}"
+        puller = Puller(tmp_path, "amd64", [registry], lambda: None)
+        for case in ANSWERS:
+            expected, answer = ANSWERS[case]
+            assert await is_outage() == expected, case
+    assert await is_outage()

@@ -95,4 +95,5 @@ class BuildJob:
                 disk, draft = self.scratch / "disk", self.scratch / "kept"
                 defaults = await make(disk, self.order.size.disk_mib)
                 await in_thread(cache.keep, self.order.tenant_id, key, disk, draft, defaults)
+                disk.unlink()
         return FirstDisk(key, cache.disk(key), cache.defaults(key))

@@ -16,7 +16,7 @@ import ssl
 import struct
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import Self
@@ -47,9 +47,9 @@ class RegistryProxy:
         self._exceptions = {each for entry in private_registries for each in _endpoints(entry)}
         self._cleanup = AsyncExitStack()
         self._connections: set[asyncio.Task[None]] = set()
-        self._namespace = -1
         self._refused: str | None = None
         self._unreachable: str | None = None
+        self.namespace_fd = -1
         self.environ: dict[str, str] = {}
         """The variables that point a program in the namespace at the proxy."""
 
@@ -58,8 +58,8 @@ class RegistryProxy:
             cleanup.callback(self._close_connections)
             listeners: list[tuple[socket.socket, Callable[..., Awaitable[Streams]]]] = []
             with inside("net"):
-                self._namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-                cleanup.callback(os.close, self._namespace)
+                self.namespace_fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+                cleanup.callback(os.close, self.namespace_fd)
                 with socket.socket() as control:
                     fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
                 # A listed registry on the host's loopback gets the same address in the namespace.
@@ -78,10 +78,6 @@ class RegistryProxy:
 
     async def __aexit__(self, *_: object) -> None:
         await self._cleanup.aclose()
-
-    def confined(self) -> AbstractContextManager[None]:
-        """A process that the block starts is in the namespace. Never await in it."""
-        return inside("net", self._namespace)
 
     def explain(self, errors: str) -> str:
         """Why skopeo failed. Its own `errors` do not say what became of a connection out here."""

@@ -95,14 +95,20 @@ _ARPHRD_ETHER = 1
 _ARP_PERMANENT = 0x02 | 0x04  # ATF_COM, ATF_PERM
 
 
+def uid_of(namespace_fd: int) -> int:
+    """The uid for a jailed process in this network namespace.
+
+    The kernel gives live namespaces unique numbers, across workers and containers, and the process
+    keeps its namespace alive. So this uid needs no allocator, and is free again once it is gone.
+    """
+    return _FIRST_UID + (os.fstat(namespace_fd).st_ino & _UID_MASK)
+
+
 class Network:
     def __init__(self, namespace_fd: int) -> None:
         self._fd: int | None = namespace_fd
         self._early_listeners: list[socket.socket] = []
-        # The kernel gives live namespaces unique numbers, across workers and containers, and the
-        # VMM keeps its namespace alive. So this uid needs no allocator, and is free again once the
-        # VMM is gone.
-        self.uid = _FIRST_UID + (os.fstat(namespace_fd).st_ino & _UID_MASK)
+        self.uid = uid_of(namespace_fd)
 
     @classmethod
     def create(cls) -> Self:

@@ -86,15 +86,14 @@ def _set_long_time_slice(sched_setattr: int) -> None:
     _libc.syscall(sched_setattr, 0, attributes + bytes(16), 0)
 
 
-def main() -> None:
-    plan = marshal.loads(bytes.fromhex(sys.argv[1]))
+def enter(plan: dict) -> None:  # type: ignore[type-arg]
+    """Puts the calling process, which has one thread, in the jail that `plan` describes."""
     for path in plan["cgroup_files"]:
         with open(path, "wb", buffering=0) as file:
             file.write(b"0")
     with open("/proc/sys/kernel/cap_last_cap", "rb") as limit:
         last_capability = int(limit.read())
     os.umask(0)
-    _set_long_time_slice(plan["sched_setattr"])
     _call("unshare", _NEW_MOUNT_IPC_UTS_CGROUP)
     _call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
     options = f"size={plan['spare_bytes']},nr_inodes=1024,mode=755"
@@ -105,6 +104,12 @@ def main() -> None:
         _change_root(plan["root"])
         _drop_privileges(plan["uid"], last_capability)
     _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def main() -> None:
+    plan = marshal.loads(bytes.fromhex(sys.argv[1]))
+    _set_long_time_slice(plan["sched_setattr"])
+    enter(plan)
     os.execve(plan["command"][0], plan["command"], {})
 
 
