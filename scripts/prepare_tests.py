@@ -4,12 +4,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-_LANES = (["sandlot_worker.microvm.guest_image.science"], ["scripts.tools", "scripts.e2b_clients"])
+_LANES = (
+    ["sandlot_worker.microvm.guest_image base docker science"],
+    ["scripts.tools", "scripts.e2b_clients"],
+)
 
 
 def _all_succeed(modules: list[str]) -> bool:
     return not any(
-        subprocess.call([sys.executable, "-m", each], stdout=subprocess.DEVNULL) for each in modules
+        subprocess.call([sys.executable, "-m", *each.split()], stdout=subprocess.DEVNULL)
+        for each in modules
     )
 
 

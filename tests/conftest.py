@@ -19,7 +19,7 @@ _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
 # Long groups start first, so that none of them is still running alone at the end. xdist hands out
 # a group of one or two tests together with the next group, so such groups stand early and apart.
 _LONGEST_FIRST = (
-    *("snapshots", "e2b", "egress", "microvm", "chaos", "pressure"),
+    *("snapshots", "built_ins", "e2b", "egress", "microvm", "chaos", "pressure"),
     *("templates", "snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
     *("guest", "test_installs", "observability", "console", "test_eks"),
     *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),

@@ -1,8 +1,8 @@
 """Data that is built once for a test run and copied into each stack, so that stacks start quickly.
 
-It is the guest image, a base snapshot, that snapshot's stored objects and an empty PostgreSQL
-cluster. The code that builds them for a user builds them here too. `make chaos` runs outside
-pytest, where `share_volume` and `copy_empty_cluster` do nothing.
+It is the guest image, base snapshots, their stored objects and an empty PostgreSQL cluster. The
+code that builds them for a user builds them here too. `make chaos` runs outside pytest,
+where `share_volume` and `copy_empty_cluster` do nothing.
 """
 
 import fcntl
@@ -10,11 +10,13 @@ import os
 import shutil
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from sandlot import Sandbox
 from sandlot_cli.stack.state.data_folder import DataFolder
 from sandlot_cli.stack.up import postgres
+from sandlot_shared.runtime.files import reflink
 from sandlot_shared.runtime.settings import HostSettings
 from sandlot_worker.microvm.host.volume import mount_volume, unmount_volume
 from sandlot_worker.microvm.layout import Layout
@@ -40,6 +42,17 @@ def use_prebuilt_data(stack):
     # The base snapshot trusts a root certificate that is derived from this key.
     shutil.copy(first.encryption_key, folder.encryption_key)
     shutil.copytree(first.snapshots / "public", folder.snapshots / "public")
+
+
+def use_prebuilt_built_in(stack, template):
+    """Adds a built-in template's disk and base snapshot, after `use_prebuilt_data`.
+
+    The snapshot has the template's default size. A sandbox of another size costs a boot.
+    """
+    made = _made_once(f"built-in-{template}", partial(_make_built_in, template))
+    volume, objects = _layout(stack.data_dir).volume, DataFolder(stack.data_dir).snapshots
+    _add_files(reflink, made / "volume", volume)
+    _add_files(os.link, made / "public", objects / "public")
 
 
 def claim_on_shared_volume(stack, worker_id=None):
@@ -88,6 +101,30 @@ def _make_data_folder(path):
         shutil.rmtree(stack.folder)
     layout = _layout(path)
     mount_volume(layout.volume, layout.volume_image, HostSettings().volume_gib)
+
+
+def _make_built_in(template, path):
+    kept = _layout(_made_once("data", _make_data_folder)).volume / path.name
+    for folder in (path, kept):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+    (path / "volume").symlink_to(kept)
+    with Stack() as stack:
+        use_prebuilt_data(stack)
+        stack.up()
+        with stack.client() as client, Sandbox.create(template=template, client=client) as box:
+            box.suspend()
+        ours = _layout(stack.data_dir)
+        subprocess.run(["cp", "-a", "--reflink", ours.images, ours.bases, kept], check=True)
+        _add_files(os.link, DataFolder(stack.data_dir).snapshots / "public", path / "public")
+
+
+def _add_files(how, source, target):
+    for path in source.rglob("*"):
+        copy = target / path.relative_to(source)
+        if path.is_file() and not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            how(path, copy)
 
 
 def _remove(home):

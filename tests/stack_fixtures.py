@@ -4,21 +4,24 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.prebuilt import use_prebuilt_data
+from tests.prebuilt import use_prebuilt_built_in, use_prebuilt_data
 from tests.stacks import Stack, live_stacks, settings_on
 
 
 @contextmanager
-def running_stack(servers=None, pool=0, from_nothing=False, **settings):
+def running_stack(servers=None, pool=0, from_nothing=False, built_ins=(), **settings):
     """Starts a stack on `servers`, in its own database and region, or else on its own servers.
 
     With `from_nothing` it builds its volume and base snapshot itself, as a user's first start does.
+    `built_ins` names the templates besides `base` that it gets prebuilt.
     """
     if servers:
         settings = settings_on(servers) | settings
     with Stack(**settings) as stack:
         if not from_nothing:
             use_prebuilt_data(stack)
+        for template in built_ins:
+            use_prebuilt_built_in(stack, template)
         stack.up(pool=pool)
         yield stack
 

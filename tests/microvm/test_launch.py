@@ -57,7 +57,7 @@ async def test_a_new_size_boots_and_earns_a_base_by_its_second_launch(host, laun
 
 
 async def test_a_build_from_the_base_needs_no_boot(host):
-    machine = await host.start_for_build(Size(), None, is_of_base=True)
+    machine = await host.start_built_in("base", Size(), print)
     await machine.destroy()
     assert machine.source == "base_snapshot"
 

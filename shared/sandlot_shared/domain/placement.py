@@ -18,6 +18,7 @@ from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Capture, Failure
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.messages import WorkerStatus
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 
 
 class Origin(Struct, frozen=True):
@@ -183,7 +184,9 @@ def place(
         return NoRoom(_incompatible(origin.capture, workers), hopeless=True)
 
     def merit(worker: Worker) -> tuple[bool, bool, int]:
-        has_bytes = origin is not None and worker.id in (holders or [origin.worker_id])
+        has_bytes = demand.template in worker.status.prepared_templates
+        if origin:
+            has_bytes = worker.id in (holders or [origin.worker_id])
         return _has_warm_clone(demand, worker), has_bytes, worker.memory_free_mib
 
     able_ids, binding_disk = {each.id for each in able}, _binding_disk(demand, able)
@@ -220,7 +223,8 @@ def never_fits(size: Size, template: str | None, workers: Sequence[Worker]) -> s
 def _has_warm_clone(demand: Demand, worker: Worker) -> bool:
     if origin := demand.origin:
         return origin.memory and origin.layer_id in worker.status.pooled_layers
-    return demand.size == Size() and worker.status.pool_ready > 0
+    is_pooled = demand.template == DEFAULT_TEMPLATE and demand.size == Size()
+    return is_pooled and worker.status.pool_ready > 0
 
 
 def _suits(size: Size, template: str | None, worker: Worker) -> bool:

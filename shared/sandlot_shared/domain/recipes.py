@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-BuiltIn = Literal["base", "base-science"]
+BuiltIn = Literal["base", "dev", "docker", "science", "base-science"]
 
 # As JSON. With the largest policy and variables, its event and its order still fit the bus.
 MAX_RECIPE_BYTES = 512 * 1024

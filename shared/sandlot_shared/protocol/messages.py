@@ -9,7 +9,7 @@ from msgspec import Struct
 from sandlot_shared.domain.events import Activity, Capture, Failure
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.wire import NO_NETWORK, NetworkPolicy, Source
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE, NO_NETWORK, NetworkPolicy, Source
 
 
 class Phase(StrEnum):
@@ -27,7 +27,7 @@ class Phase(StrEnum):
 class Start(Struct, frozen=True, kw_only=True):
     """What a VM starts from: the first that is set of `layer_id`, `disk_of` and `recipe`.
 
-    `disk_of` names an instance that has ended. If none is set, the VM starts from `base`.
+    `disk_of` names an instance that has ended. If none is set, the VM starts from `template`.
     """
 
     layer_id: str | None = None
@@ -36,6 +36,7 @@ class Start(Struct, frozen=True, kw_only=True):
     new_identity: bool = False
     recipe: Recipe | None = None
     is_create: bool = False
+    template: str = DEFAULT_TEMPLATE
 
     @property
     def brings_state(self) -> bool:
@@ -151,6 +152,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """The total memory that sandboxes may reserve, including overcommit."""
     largest: Size
     templates: tuple[str, ...]
+    """The built-in templates that it knows."""
+    prepared_templates: tuple[str, ...] = (DEFAULT_TEMPLATE,)
+    """Those of them that it need not build first."""
     pool_ready: int
     pool_target: int
     pooled_layers: tuple[str, ...] = ()

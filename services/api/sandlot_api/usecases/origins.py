@@ -1,4 +1,4 @@
-"""What a new sandbox starts from: a snapshot, an image, a tenant's template or the built-in one."""
+"""What a new sandbox starts from: a snapshot, an image, a tenant's template or a built-in one."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sandlot_api.http.caller import Caller
 from sandlot_api.http.inputs import invalid
 from sandlot_api.usecases import recipes, specs
+from sandlot_shared.domain.built_ins import BUILT_INS, built_in_name
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import Snapshot, Spec
 from sandlot_shared.domain.recipes import Recipe
@@ -44,11 +45,15 @@ async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.Network
 
 
 async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Origin:
+    name = built_in_name(body.template)
+    # A tenant's own template hides a built-in one of its name.
+    if name and not await templates.is_in_use(caller.store, caller.tenant_id, body.template):
+        return Origin(replace(spec, template=name, size=specs.size_for_built_in(name, body)))
     try:
         version = await templates.resolve(caller.store, caller.tenant_id, body.template)
     except RequestError:
         own = await templates.describe(caller.store, caller.tenant_id, limit=_NAMES_SHOWN)
-        names = ", ".join([wire.DEFAULT_TEMPLATE, *(each.name for each in own)])
+        names = ", ".join(dict.fromkeys([*BUILT_INS, *(each.name for each in own)]))
         message = f"template: there is none called {body.template}; there is {names}"
         raise RequestError(Code.UNSATISFIABLE, message) from None
     spec, saved = specs.of_template(spec, body, version), version.layer.capture

@@ -6,6 +6,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from sandlot_api.http.inputs import invalid
+from sandlot_shared.domain.built_ins import BUILT_INS, built_in_name
 from sandlot_shared.domain.events import Snapshot, Spec, Timers
 from sandlot_shared.domain.sandbox import Sandbox, commands
 from sandlot_shared.domain.sizes import Size
@@ -22,7 +23,8 @@ def for_create(
         for field, value in given.items():
             if value != getattr(size, field):
                 raise invalid(field, f"must be the snapshot's, {getattr(size, field)}, or left out")
-        if body.template not in (wire.DEFAULT_TEMPLATE, template):
+        named = (body.template, built_in_name(body.template))
+        if wire.DEFAULT_TEMPLATE not in named and template not in named:
             raise invalid("template", f"must be the snapshot's, {template}, or left out")
     elif not body.memory:
         raise invalid("memory", "can be false only with a snapshot_id")
@@ -55,6 +57,14 @@ def of_template(spec: Spec, body: wire.CreateSandbox, version: Snapshot) -> Spec
     if size.disk_mib < version.size.disk_mib:
         raise invalid("disk_mib", f"must be at least the template's, {version.size.disk_mib}")
     return replace(spec, template=version.template, template_version=version.id, size=size)
+
+
+def size_for_built_in(name: str, body: wire.CreateSandbox | wire.BuildTemplate) -> Size:
+    template = BUILT_INS[name]
+    size = replace(template.size, **given_size(body))
+    if size.disk_mib < template.min_disk_mib:
+        raise invalid("disk_mib", f"must be at least {template.min_disk_mib} for {name}")
+    return size
 
 
 def given_size(body: wire.CreateSandbox | wire.BuildTemplate) -> dict[str, int]:

@@ -33,6 +33,11 @@ class WorkerCache:
         known = await self._read()
         return not known or any(loads(capture, each.status) for each in known)
 
+    async def prepared_templates(self) -> set[str]:
+        """The built-in templates that some live worker can start without building them."""
+        live = [worker for worker in await self._read() if worker.live]
+        return {name for worker in live for name in worker.status.prepared_templates}
+
     @property
     def _is_recent(self) -> bool:
         return bool(self._workers) and time.monotonic() < self._read_at + _TTL_S

@@ -25,10 +25,10 @@ async def build(job: BuildJob, upload: Path | None) -> Defaults:
         # The parent template's defaults are on its disk, so the VM must boot before the steps
         # can be planned. Such a build cannot use the step cache.
         await job.use(await host.boot_layer_for_build(order.size, layer_id))
-        key, disk, defaults = FirstDisk("", None, await finish.read_parent_defaults(job.guest))
+        first = FirstDisk("", None, await finish.read_parent_defaults(job.guest))
     else:
-        key, disk, defaults = await _first_disk(job, upload)
-    is_of_base = disk is None
+        first = await _first_disk(job, upload)
+    key, disk, defaults, built_in = first
 
     # Each step's key covers all steps before it. Boot the disk of the last step that is cached.
     steps, cached = [], 0
@@ -45,8 +45,11 @@ async def build(job: BuildJob, upload: Path | None) -> Defaults:
             job.cleanup.enter_context(cache.pinned(key))
 
     job.step = ""
-    if job.machine is None:
-        await job.use(await host.start_for_build(order.size, disk, is_of_base))
+    if built_in and not cached:
+        await job.use(await host.start_built_in(built_in.template, order.size, job.log.write_line))
+    elif disk:
+        inherited = built_in.inheritance if built_in else None
+        await job.use(await host.start_for_build(order.size, disk, inherited))
     executor = StepExecutor(job.guest, job.log, context)
     for number, (step, action, key) in enumerate(steps):
         note = " (has no effect here)" * (step.instruction in WITHOUT_EFFECT)

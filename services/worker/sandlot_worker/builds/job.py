@@ -20,6 +20,7 @@ from sandlot_worker.builds.uploads import Uploads
 from sandlot_worker.egress.controller import EgressController
 from sandlot_worker.microvm.host.blocking import in_thread
 from sandlot_worker.microvm.machine import Machine
+from sandlot_worker.microvm.root_disks import RootDisk
 from sandlot_worker.microvm.vm_host import VmHost
 
 
@@ -43,8 +44,9 @@ class FirstDisk(NamedTuple):
 
     key: str
     path: Path | None
-    """None for the `base` template's."""
     defaults: Defaults
+    built_in: RootDisk | None = None
+    """Set if the disk is a built-in template's."""
 
 
 class BuildJob:

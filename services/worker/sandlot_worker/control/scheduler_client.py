@@ -10,8 +10,8 @@ import structlog
 
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.heartbeats import encode_heartbeat
+from sandlot_shared.domain.built_ins import BUILT_INS
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.messages import (
     ActivityBatch,
     Heartbeat,
@@ -72,7 +72,7 @@ class SchedulerClient:
                 memory_mib=min(memory_mib, offered_mib),
                 disk_mib=min(host_settings.volume_gib * 1024, offered_disk_mib),
             ),
-            templates=(wire.DEFAULT_TEMPLATE,),
+            templates=tuple(BUILT_INS),
             pool_ready=0,
             pool_target=0,
         )
@@ -96,6 +96,7 @@ class SchedulerClient:
     ) -> HeartbeatReply:
         status = msgspec.structs.replace(
             self._status,
+            prepared_templates=self._host.prepared_templates(),
             pool_ready=self._host.pool_ready,
             pool_target=self.pool_target,
             pooled_layers=tuple(self._host.pooled_layers()),

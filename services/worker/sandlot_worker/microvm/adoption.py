@@ -5,9 +5,7 @@ import shutil
 
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
-from sandlot_worker.microvm.guest_image import GuestImage
 from sandlot_worker.microvm.host.blocking import in_thread
-from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.records import MachineFiles
 from sandlot_worker.microvm.resources import MachineResources
@@ -18,7 +16,7 @@ _ATTACH_TIMEOUT_S = 30
 
 
 async def adopt_machines(starter: Starter) -> list[Machine]:
-    """Returns the claimed machines, and erases unclaimed ones, drafts and old guest images."""
+    """Returns the claimed machines, and erases unclaimed ones and drafts."""
     claimed = []
     for files in MachineFiles.all_in(starter.layout):
         if files.id in starter.machines:
@@ -31,7 +29,6 @@ async def adopt_machines(starter: Starter) -> list[Machine]:
     for draft in list(starter.layout.drafts.iterdir()):
         if draft.name not in starter.machines:
             await in_thread(shutil.rmtree, draft, ignore_errors=True)
-    await in_thread(_remove_other_images, starter.layout, starter.image)
     return await asyncio.gather(*(_adopt(starter, files) for files in claimed))
 
 
@@ -51,10 +48,3 @@ async def _adopt(starter: Starter, files: MachineFiles) -> Machine:
             why = "the VMM did not answer the worker that came to adopt it"
     await machine.end(Failed(Cause.VM_LOST, why))
     return machine
-
-
-def _remove_other_images(layout: Layout, current: GuestImage) -> None:
-    """Disks that were reflinked from those images are not affected. Blocking."""
-    for folder in layout.images.iterdir():
-        if folder.name != current.digest:
-            shutil.rmtree(folder)

@@ -14,6 +14,7 @@ from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol import layers
 from sandlot_shared.runtime.crash_points import crash_point
+from sandlot_worker.microvm import boot_script
 from sandlot_worker.microvm.host.cgroups import Priority
 from sandlot_worker.microvm.layers.cache import LayerCacheManager
 from sandlot_worker.microvm.layers.lineage import Ancestry, Inheritance
@@ -26,7 +27,6 @@ from sandlot_worker.microvm.starter import (
     RESTORE_TIMEOUT_S,
     Starter,
     normal_priority_after,
-    retry_if_stalled,
     starting,
 )
 from sandlot_worker.microvm.vmm.interface import SavedState
@@ -186,19 +186,17 @@ class Restorer:
     async def _boot(
         self, sandbox_id: str, instance: str, size: Size, disk: Path, inheritance: Inheritance
     ) -> Machine:
-        async def attempt(timeout_s: float) -> Machine:
-            machine = self._starter.new(size, "boot")
-            async with starting(machine, timeout_s):
-                await self._starter.boot_disk(machine, disk, inheritance)
-                # The hostname and machine id derive from the sandbox's id, so this keeps them for
-                # the same sandbox and changes them for a new one. Those on the disk may never have
-                # been synced.
-                await machine.agent.prepare(sandbox_id)
-                _claim(machine, sandbox_id, instance)
-            return machine
-
         async with self._starter.boot_semaphore:
-            return await retry_if_stalled(attempt)
+            machine = await self._starter.boot_new(size, disk, inheritance)
+        # A tenant chooses how long its script takes, so that must not hold up others' boots.
+        await boot_script.run_on_tenants_disk(machine)
+        async with starting(machine, RESTORE_TIMEOUT_S):
+            # The hostname and machine id derive from the sandbox's id, so this keeps them for the
+            # same sandbox and changes them for a new one. Those on the disk may never have been
+            # synced.
+            await machine.agent.prepare(sandbox_id)
+            _claim(machine, sandbox_id, instance)
+        return machine
 
 
 def _load_timeout_s(size: Size) -> float:

@@ -2,7 +2,7 @@
 
 import resource
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -92,15 +92,20 @@ def import_image(layout: Layout, image: GuestImage) -> GuestImage:
     """
     folder = layout.images / image.digest
     parts = {"kernel": image.kernel, "initramfs": image.initramfs, DISK_FILE: image.rootfs}
-    if not folder.exists():
-        draft = layout.images / "draft"
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        for name, source in parts.items():
-            copy_sparse(source, draft / name)
-        description = Description(id=image.digest, public=True)
-        (draft / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
-        publish_folder(draft, folder)
+    import_layer(folder, parts)
     return msgspec.structs.replace(
         image, kernel=folder / "kernel", initramfs=folder / "initramfs", rootfs=folder / DISK_FILE
     )
+
+
+def import_layer(folder: Path, files: Mapping[str, Path]) -> None:
+    """Makes a public layer of copies of `files`, unless it exists. Its id is the folder's name."""
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        for name, source in files.items():
+            copy_sparse(source, draft / name)
+        description = Description(id=folder.name, public=True)
+        (draft / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+        publish_folder(draft, folder)

@@ -91,14 +91,25 @@ class Starter:
         machine = self.machines[resources.files.id] = Machine(resources, self._forget)
         return machine
 
-    async def boot(
-        self, machine: Machine, disk: Path | None = None, *, priority: Priority = Priority.NORMAL
-    ) -> None:
-        """Boots the guest image's root disk, or a `disk` that derives from it."""
-        digest = self.image.digest
-        ancestry = Ancestry(parent=digest, public=(digest,), kernel=self.platform.kernel)
-        inheritance = Inheritance(ancestry, [self.layout.images / digest])
-        await self.boot_disk(machine, disk or self.image.rootfs, inheritance, priority=priority)
+    def inheritance_from(self, layer_id: str) -> Inheritance:
+        """For a machine that boots the root disk in this public layer."""
+        ancestry = Ancestry(parent=layer_id, public=(layer_id,), kernel=self.platform.kernel)
+        return Inheritance(ancestry, [self.layout.images / layer_id])
+
+    async def boot(self, machine: Machine) -> None:
+        """Boots the guest image's own root disk."""
+        await self.boot_disk(machine, self.image.rootfs, self.inheritance_from(self.image.digest))
+
+    async def boot_new(self, size: Size, disk: Path, inheritance: Inheritance) -> Machine:
+        """Boots an unclaimed machine, twice if it stalls. The caller holds `boot_semaphore`."""
+
+        async def attempt(timeout_s: float) -> Machine:
+            machine = self.new(size, "boot")
+            async with starting(machine, timeout_s):
+                await self.boot_disk(machine, disk, inheritance)
+            return machine
+
+        return await retry_if_stalled(attempt)
 
     async def boot_disk(
         self,

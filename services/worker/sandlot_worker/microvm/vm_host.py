@@ -9,11 +9,15 @@ from typing import Self
 
 import structlog
 
-from sandlot_shared.domain.errors import Failed
+from sandlot_shared.domain.built_ins import BUILT_INS
+from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 from sandlot_shared.runtime.settings import HostSettings
+from sandlot_worker.microvm import boot_script
 from sandlot_worker.microvm.adoption import adopt_machines
 from sandlot_worker.microvm.architectures import host_architecture
+from sandlot_worker.microvm.guest_image.tools import Progress
 from sandlot_worker.microvm.host.blocking import in_thread
 from sandlot_worker.microvm.layers.bases import MAX_BASES, BaseSnapshots
 from sandlot_worker.microvm.layers.cache import LayerCacheManager
@@ -26,9 +30,10 @@ from sandlot_worker.microvm.pool.pool import Pool
 from sandlot_worker.microvm.pressure import PressureMonitor
 from sandlot_worker.microvm.release import unmount_if_read_only
 from sandlot_worker.microvm.restorer import Restorer
+from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
 from sandlot_worker.microvm.setup import set_up
 from sandlot_worker.microvm.space import DiskSpace
-from sandlot_worker.microvm.starter import Starter, retry_if_stalled, starting
+from sandlot_worker.microvm.starter import RESTORE_TIMEOUT_S, Starter, starting
 
 # The programs that VMs need, each with the Debian package that provides it.
 HOST_PACKAGES = {
@@ -48,7 +53,7 @@ class VmHost:
     """Owns the data folder's VMs, base snapshots, warm pools and layer cache."""
 
     def __init__(
-        self, starter: Starter, choice_reason: str, lock_fd: int, cache_gib: float
+        self, starter: Starter, choice_reason: str, lock_fd: int, settings: HostSettings
     ) -> None:
         self.vmm_name = starter.vmm.name
         self.vmm_version = starter.vmm.version
@@ -63,11 +68,14 @@ class VmHost:
         self.pool_changed = asyncio.Event()
         self._starter = starter
         self._lock_fd: int | None = lock_fd
-        self._bases = BaseSnapshots(starter)
-        self._pool = Pool(self._bases.clone_for_pool, self.pool_changed.set, starter.cpus)
         self.space = DiskSpace(starter.layout)
+        self._root_disks = RootDisks(starter, settings, self.space)
+        self._bases = BaseSnapshots(starter, self._root_disks)
+        self._pool = Pool(self._bases.clone_for_pool, self.pool_changed.set, starter.cpus)
         self.monitor = PressureMonitor(starter, self.space)
-        self._cache_manager = LayerCacheManager(starter.layout.layer_cache, self.space, cache_gib)
+        self._cache_manager = LayerCacheManager(
+            starter.layout.layer_cache, self.space, settings.snapshot_cache_gib
+        )
         self._restorer = Restorer(starter, self._cache_manager)
 
     @classmethod
@@ -83,7 +91,7 @@ class VmHost:
         try:
             await in_thread(unmount_if_read_only, layout)
             starter, choice_reason = await set_up(settings, layout, progress)
-            return cls(starter, choice_reason, lock_fd, settings.snapshot_cache_gib)
+            return cls(starter, choice_reason, lock_fd, settings)
         except BaseException:
             os.close(lock_fd)
             raise
@@ -94,22 +102,40 @@ class VmHost:
     async def adopt(self) -> list[Machine]:
         """Returns the previous worker's claimed machines, also ended ones. Clears away the rest."""
         machines = await adopt_machines(self._starter)
+        await in_thread(self._root_disks.remove_outdated)
         await self._bases.evict()
         await self._cache_manager.clear_abandoned_drafts()
         return machines
 
-    async def launch(self, sandbox_id: str, size: Size, instance: str = "") -> Machine:
-        """Starts a sandbox from `base`: from the warm pool, a base snapshot or a boot.
+    async def launch(
+        self,
+        sandbox_id: str,
+        size: Size,
+        instance: str = "",
+        template: str = DEFAULT_TEMPLATE,
+        progress: Progress = lambda step: None,
+    ) -> Machine:
+        """Starts a sandbox from a built-in template: from the warm pool, a base snapshot or a boot.
 
         The machine is running and claimed. After `Failed` or a cancellation, nothing is left of it.
         `instance` tells apart the machines of one sandbox.
         """
+        clone = self._pool.take(size) if template == DEFAULT_TEMPLATE else None
         finish = partial(claim_running, sandbox_id=sandbox_id, instance=instance)
-        return (
-            await claim_pooled(self._pool.take(size), sandbox_id, instance)
-            or await self._clone(size, finish)
-            or await self._boot(size, finish)
+        return await claim_pooled(clone, sandbox_id, instance) or await self._start_built_in(
+            template, size, progress, finish
         )
+
+    async def start_built_in(self, template: str, size: Size, progress: Progress) -> Machine:
+        """Like `launch`, but the machine is unclaimed."""
+        return await self._start_built_in(template, size, progress, _leave_unclaimed)
+
+    async def built_in_disk(self, template: str, progress: Progress) -> RootDisk:
+        """Builds the disk if this worker lacks it. Raises `Failed`."""
+        return await self._root_disks.ensure(template, progress)
+
+    def prepared_templates(self) -> tuple[str, ...]:
+        return self._root_disks.prepared()
 
     async def capture(
         self,
@@ -162,32 +188,24 @@ class VmHost:
         return await self._restorer.boot_disk_of(dead, instance)
 
     async def start_for_build(
-        self, size: Size, disk: Path | None, is_of_base: bool, inherited: Inheritance | None = None
+        self,
+        size: Size,
+        disk: Path,
+        inherited: Inheritance | None = None,
+        *,
+        run_boot_script: bool = True,
     ) -> Machine:
-        """Starts an unclaimed machine on `disk`, or without one on the `base` template's.
-
-        `is_of_base` says that `disk` derives from the guest image, which can then be its parent
-        layer.
-        """
-        if disk is None and (clone := await self._clone(size)):
-            return clone
-
-        async def attempt(timeout_s: float) -> Machine:
-            machine = self._starter.new(size, "boot")
-            async with starting(machine, timeout_s):
-                if disk is None or is_of_base:
-                    await self._starter.boot(machine, disk)
-                else:
-                    orphan = Inheritance(Ancestry(kernel=self.platform.kernel), [])
-                    await self._starter.boot_disk(machine, disk, inherited or orphan)
-            return machine
-
+        """Boots an unclaimed machine. `inherited` names the layer that `disk` derives from."""
+        orphan = Inheritance(Ancestry(kernel=self.platform.kernel), [])
         async with self._starter.boot_semaphore:
-            return await retry_if_stalled(attempt)
+            machine = await self._starter.boot_new(size, disk, inherited or orphan)
+        if run_boot_script:
+            await boot_script.run_on_tenants_disk(machine)
+        return machine
 
     async def boot_layer_for_build(self, size: Size, layer_id: str) -> Machine:
         with self._restorer.disk_of(layer_id) as (disk, inherited):
-            return await self.start_for_build(size, disk, False, inherited)
+            return await self.start_for_build(size, disk, inherited)
 
     def layers(self) -> list[str]:
         """The ids of the tenants' layers in the layer cache."""
@@ -196,7 +214,7 @@ class VmHost:
     def public_layers(self) -> list[str]:
         """The public layers that this host has, or that a machine or a layer here descends from."""
         held = {
-            self._starter.image.digest,
+            *self._root_disks.layer_ids(),
             *self._bases.digests(),
             *self._cache_manager.public_layers(),
         }
@@ -224,8 +242,8 @@ class VmHost:
     async def prepare_base(self, size: Size) -> None:
         await self._bases.ensure(size)
 
-    def has_base(self, size: Size) -> bool:
-        return self._bases.find(size) is not None
+    def has_base(self, size: Size, template: str = DEFAULT_TEMPLATE) -> bool:
+        return self._bases.find(template, size) is not None
 
     def set_pool(self, size: Size, count: int) -> None:
         self._pool.set_targets({size: count})
@@ -249,6 +267,7 @@ class VmHost:
         try:
             await self._pool.close()
             await self._bases.close()
+            await self._root_disks.close()
             await self._restorer.close()
             for machine in list(self._starter.machines.values()):
                 await machine.detach()
@@ -258,32 +277,43 @@ class VmHost:
     def _is_low(self) -> bool:
         return self.space.gauge().is_low or self.monitor.memory().is_low
 
-    async def _clone(self, size: Size, finish: _Finish | None = None) -> Machine | None:
+    async def _start_built_in(
+        self, template: str, size: Size, progress: Progress, finish: _Finish
+    ) -> Machine:
+        if size.disk_mib < (least_mib := BUILT_INS[template].min_disk_mib):
+            raise Failed(Cause.START_FAILED, f"{template} needs a disk_mib of {least_mib} or more")
+        root = await self._root_disks.ensure(template, progress)
+        if not (template == DEFAULT_TEMPLATE or self._is_low()):
+            await self._bases.build_at_first_use(root, size, progress)
+        return await self._clone(template, size, finish) or await self._boot(root, size, finish)
+
+    async def _clone(self, template: str, size: Size, finish: _Finish) -> Machine | None:
         """Restores a clone of the base snapshot. Returns None if there is none, or if it fails."""
-        if not self.has_base(size):
+        if not self.has_base(size, template):
             return None
         async with self._starter.restore_semaphore:
-            if (base := self._bases.find(size)) is None:
+            if (base := self._bases.find(template, size)) is None:
                 return None
             try:
                 async with self._bases.clone(base, "base_snapshot") as machine:
-                    return await finish(machine) if finish else machine
+                    return await finish(machine)
             except Failed as failure:
                 log.warning("a restore failed", base=base.digest, why=failure.message)
                 return None
 
-    async def _boot(self, size: Size, finish: _Finish) -> Machine:
-        async def attempt(timeout_s: float) -> Machine:
-            machine = self._starter.new(size, "boot")
-            async with starting(machine, timeout_s):
-                await self._starter.boot(machine)
-                return await finish(machine)
-
-        if not self._is_low():
-            self._bases.count_boot(size)
-        had_base = self.has_base(size)
+    async def _boot(self, root: RootDisk, size: Size, finish: _Finish) -> Machine:
+        if root.template == DEFAULT_TEMPLATE and not self._is_low():
+            self._bases.count_boot(root, size)
+        had_base = self.has_base(size, root.template)
         async with self._starter.boot_semaphore:
             # In a burst, the base snapshot may have been built while this launch waited to boot.
-            if not had_base and (restored := await self._clone(size, finish)):
+            if not had_base and (restored := await self._clone(root.template, size, finish)):
                 return restored
-            return await retry_if_stalled(attempt)
+            machine = await self._starter.boot_new(size, root.path, root.inheritance)
+            await boot_script.run_on_built_in(machine, root.template)
+            async with starting(machine, RESTORE_TIMEOUT_S):
+                return await finish(machine)
+
+
+async def _leave_unclaimed(machine: Machine) -> Machine:
+    return machine

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
-from sandlot_shared.domain.events import Capture, UsageSampled
+from sandlot_shared.domain.events import BuildOutput, Capture, UsageSampled
 from sandlot_shared.protocol import calls
 from sandlot_shared.protocol.messages import Order, Phase, Start
 from sandlot_shared.runtime import telemetry
@@ -27,6 +27,7 @@ class Instances:
         self, context: WorkerContext, machines: list[Machine], on_stop: Callable[[], None]
     ) -> None:
         """`on_stop` is called when a VM ends or is held."""
+        self._activity = context.activity
         self._builder = context.builder
         self._host = context.host
         self._on_stop = on_stop
@@ -108,7 +109,13 @@ class Instances:
                 boot_size=order.size,
             )
         if start.disk_of is None:
-            return await self._host.launch(order.sandbox_id, order.size, instance)
+            return await self._host.launch(
+                order.sandbox_id,
+                order.size,
+                instance,
+                start.template,
+                lambda step: self._activity.add(order.sandbox_id, BuildOutput(f"{step}\n")),
+            )
         if (ended := self.get(start.disk_of)) is None:
             raise Failed(Cause.VM_LOST, "the worker no longer has the sandbox's disk")
         return await self._host.boot_disk_of(ended, instance)

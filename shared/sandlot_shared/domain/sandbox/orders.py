@@ -5,9 +5,11 @@ Orders come from the present state alone, so a replay of history repeats none.
 
 from sandlot_shared.domain.events import RollbackOptions
 from sandlot_shared.domain.operations import Pending
+from sandlot_shared.domain.sandbox.capacity import built_in_template
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.protocol.messages import Order, Start
 from sandlot_shared.protocol.transfers import Transfer
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 
 
 def order_for(sandbox: Sandbox) -> Order | None:
@@ -67,6 +69,7 @@ def _start(sandbox: Sandbox, pending: Pending) -> Start:
         disk_of=None if origin else sandbox.instance,
         memory=pending.restores_memory,
         recipe=sandbox.spec.recipe if pending.kind == "create" else None,
+        template=built_in_template(sandbox.spec) or DEFAULT_TEMPLATE,
         is_create=pending.kind == "create",
         new_identity=pending.kind == "create" or is_foreign,
     )

@@ -4,14 +4,17 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
+from sandlot_shared.domain.built_ins import BOOT_SCRIPT_TIMEOUT_S, PREPARE_TIMEOUT_S
 from sandlot_shared.domain.commands import Expire, Tick
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, Options
-from sandlot_shared.domain.operations import MAX_PENDING_OPERATIONS
+from sandlot_shared.domain.operations import MAX_PENDING_OPERATIONS, Pending
 from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.sandbox.capacity import built_in_template
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.requests import request
 from sandlot_shared.domain.sandbox.state import CAPTURING, Sandbox
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 
 # Long enough for a worker to restart. After it, a delete succeeds without the worker's report.
 DELETE_TIMEOUT_S = 15.0
@@ -78,12 +81,20 @@ def expire(draft: SandboxDraft, command: Expire) -> None:
         return
     if active.kind == "delete":
         command = replace(command, timeout_s=min(command.timeout_s, DELETE_TIMEOUT_S))
-    recipe = draft.state.spec.recipe if active.kind == "create" else None
-    if failure := command.overdue(active, draft.now, recipe.timeout_s if recipe else 0):
+    if failure := command.overdue(active, draft.now, _extra_time_s(draft.state, active)):
         if active.kind == "delete" and active.options.reason != "idle":
             draft.finish_delete()
         else:
             draft.fail(failure)
+
+
+def _extra_time_s(sandbox: Sandbox, active: Pending) -> float:
+    """What a start may take beyond any operation's limit: for a build, or for a boot script."""
+    if active.kind == "create" and sandbox.spec.recipe:
+        return sandbox.spec.recipe.timeout_s
+    if active.kind == "create" and built_in_template(sandbox.spec) not in (None, DEFAULT_TEMPLATE):
+        return PREPARE_TIMEOUT_S + BOOT_SCRIPT_TIMEOUT_S
+    return 0 if active.restores_memory else BOOT_SCRIPT_TIMEOUT_S
 
 
 def _timeout_due(sandbox: Sandbox) -> datetime | None:

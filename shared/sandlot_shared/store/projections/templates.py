@@ -95,6 +95,12 @@ async def resolve(store: Store, tenant_id: str, reference: str) -> Snapshot:
     return version
 
 
+async def is_in_use(store: Store, tenant_id: str, name: str) -> bool:
+    """Whether the tenant has a template of this name, or is building its first version."""
+    query = "SELECT has_versions OR is_building FROM templates WHERE id = $1"
+    return bool(await store.pool.fetchval(query, template_id_of(store.region, tenant_id, name)))
+
+
 async def describe(
     store: Store, tenant_id: str, *, name: str | None = None, after: str = "", limit: int = 1
 ) -> list[wire.TemplateInfo]:

@@ -1,21 +1,24 @@
-"""The root disk of the `base` template."""
+"""Makes the root disk of a built-in template, in two stages that are cached apart.
+
+Installing the packages takes minutes, and gives an archive. Adding our own files and writing the
+disk takes seconds.
+"""
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from msgspec import Struct
+
 from sandlot_guest.protocol import HOST_ADDRESS
-from sandlot_shared.protocol import wire
 from sandlot_worker.microvm.architectures import Architecture
-from sandlot_worker.microvm.guest_image.tools import Progress, bootstrap, run
+from sandlot_worker.microvm.guest_image.tools import SUITE, Progress, bootstrap, run
 
 ROOTFS = "rootfs.ext4"
 
-_PACKAGES = (
-    *("bash", "ca-certificates", "curl", "git", "iproute2", "less", "netbase", "procps", "sudo"),
-    *("python3", "python3-pip", "python3-venv", "python-is-python3", "unzip", "xz-utils"),
-)
+_ARCHIVE = "packages.tar"
+_TAR = ("tar", "--numeric-owner", "--xattrs", "--xattrs-include=*")
 _LEFT_OUT = ("/usr/share/man/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/doc/*")
 
 # The agent is process 1, and powers off on this signal, as BusyBox's init does.
@@ -41,23 +44,36 @@ _FILES = {
     **{f"usr/sbin/{name}": (_POWER_OFF, 0o755) for name in ("poweroff", "halt", "reboot")},
 }
 
-RECIPE = repr((2, _PACKAGES, _LEFT_OUT, _FILES, wire.MIN_DISK_MIB))
+
+class Contents(Struct, frozen=True, kw_only=True):
+    suite: str = SUITE
+    packages: tuple[str, ...]
+    user_groups: tuple[str, ...] = ()
+    files: Mapping[str, tuple[str, int]] = {}
+    """The text and the mode of each file to add, by its path."""
+
+    @property
+    def packages_recipe(self) -> str:
+        return repr((1, self.suite, self.packages, self.user_groups, _LEFT_OUT))
+
+    @property
+    def disk_recipe(self) -> str:
+        return repr((1, self.packages_recipe, _FILES, self.files))
 
 
-def build_rootfs(
+def install_packages(
     target: Path,
+    contents: Contents,
     architecture: Architecture,
     mirror: str | None,
     progress: Progress,
-    launcher: Sequence[str] = (),
-    more_packages: Sequence[str] = (),
-    size_mib: int = wire.MIN_DISK_MIB,
+    launcher: Sequence[str],
 ) -> None:
     tree = target / "tree"
     bootstrap(
         tree,
         variant="minbase",
-        packages=(*_PACKAGES, *more_packages),
+        packages=contents.packages,
         architecture=architecture,
         mirror=mirror,
         progress=progress,
@@ -66,14 +82,31 @@ def build_rootfs(
             "--dpkgopt=path-include=/usr/share/doc/*/copyright",
         ],
         launcher=launcher,
+        suite=contents.suite,
     )
     add_user = ("useradd", "--create-home", "--uid=1000", "--shell=/bin/bash", "user")
-    run([*launcher, "chroot", tree, *add_user])
+    run([*launcher, "chroot", tree, *add_user, "--groups", ",".join(contents.user_groups)])
     # With a locale archive, a program opens one file instead of twelve. That saves an eighth of a
     # shell's start.
     run([*launcher, "chroot", tree, "localedef", "--add-to-archive", "/usr/lib/locale/C.utf8"])
-    _configure(tree)
-    progress("writing the disk")
+    sources = tree / "etc/apt/sources.list"
+    sources.write_text(re.sub(r"://[^/\s]*@", "://", sources.read_text()))
+    run([*_TAR, "--create", "--file", target / _ARCHIVE, "--directory", tree, "."])
+    shutil.rmtree(tree)
+
+
+def write_disk(target: Path, contents: Contents, packages: Path, size_mib: int) -> None:
+    """`packages` is the folder that `install_packages` filled."""
+    tree = target / "tree"
+    tree.mkdir()
+    run([*_TAR, "--extract", "--file", packages / _ARCHIVE, "--directory", tree])
+    for name, (text, mode) in {**_FILES, **contents.files}.items():
+        path = tree / name
+        run(["mkdir", "--parents", path.parent])
+        # The host's resolv.conf may have been copied as a symlink, which must not be followed.
+        path.unlink(missing_ok=True)
+        path.write_text(text)
+        path.chmod(mode)
     run(filesystem_command(tree, target / ROOTFS, size_mib))
     shutil.rmtree(tree)
 
@@ -88,14 +121,3 @@ def filesystem_command(tree: Path, disk: Path, size_mib: int) -> list[str | Path
         *("-E", "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0"),
         *("-d", tree, disk, f"{size_mib}M"),
     ]
-
-
-def _configure(tree: Path) -> None:
-    for name, (text, mode) in _FILES.items():
-        path = tree / name
-        # The host's resolv.conf may have been copied as a symlink, which must not be followed.
-        path.unlink(missing_ok=True)
-        path.write_text(text)
-        path.chmod(mode)
-    sources = tree / "etc/apt/sources.list"
-    sources.write_text(re.sub(r"://[^/\s]*@", "://", sources.read_text()))

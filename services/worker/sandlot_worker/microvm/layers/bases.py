@@ -1,4 +1,4 @@
-"""Base snapshots: freshly booted guests of the `base` template, saved once per size.
+"""Base snapshots: freshly booted guests of a built-in template, saved once per size.
 
 Restoring a clone of one is much faster than a boot, and clones share its memory.
 """
@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -29,8 +29,10 @@ from sandlot_shared.protocol.layers import (
     Platform,
     Range,
 )
-from sandlot_shared.protocol.wire import Source
+from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE, Source
 from sandlot_shared.runtime.files import data_chunks, publish_folder, reflink
+from sandlot_worker.microvm import boot_script
+from sandlot_worker.microvm.guest_image.tools import Progress
 from sandlot_worker.microvm.host.blocking import in_thread
 from sandlot_worker.microvm.host.cgroups import Priority
 from sandlot_worker.microvm.host.extents import changed_ranges
@@ -39,6 +41,7 @@ from sandlot_worker.microvm.layers.lineage import Ancestry, Inheritance
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.pool.warmup import REFILL_BACKGROUND_S, prepare_for_pool, warm_up
 from sandlot_worker.microvm.records import MachineFiles
+from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
 from sandlot_worker.microvm.starter import (
     RESTORE_TIMEOUT_S,
     Starter,
@@ -50,6 +53,7 @@ from sandlot_worker.microvm.vmm.interface import SavedState
 
 _MANIFEST_FILE = "manifest.json"
 _PIECE_BYTES = 1024 * 1024
+# For each template.
 MAX_BASES = 4
 # Larger sizes get no base snapshot unless one is asked for. Clones fill the holes in its memory for
 # good, so it can cost as much as a whole guest.
@@ -57,6 +61,7 @@ _MAX_AUTOMATIC_MEMORY_MIB = 4096
 _MAX_REMEMBERED_SIZES = 256
 _FAILURES_OF_A_DAMAGED_BASE = 3
 _BUILD_PRIORITY_S = 10
+_SAVE_TIMEOUT_S = 300
 
 log = structlog.get_logger()
 
@@ -68,6 +73,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     image_digest: str
     boot_fingerprint: str
     size: Size
+    template: str = DEFAULT_TEMPLATE
+    root_layer_id: str = ""
 
 
 class BaseSnapshot:
@@ -93,15 +100,15 @@ class BaseSnapshot:
 
     @classmethod
     def publish(
-        cls, draft: Path, manifest: Manifest, platform: Platform, image_disk: Path, bases: Path
+        cls, draft: Path, manifest: Manifest, platform: Platform, root_disk: Path, bases: Path
     ) -> Self:
         """Names the draft by its digest and moves it into place as a public layer. Blocking."""
         (draft / _MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
-        changed_disk = changed_ranges(draft / DISK_FILE, image_disk)
+        changed_disk = changed_ranges(draft / DISK_FILE, root_disk)
         description = Description(
             id=_digest(draft, changed_disk),
             public=True,
-            parent=manifest.image_digest,
+            parent=manifest.root_layer_id,
             parent_is_public=True,
             changed={DISK_FILE: changed_disk},
             size=manifest.size,
@@ -140,7 +147,7 @@ class BaseSnapshot:
 
 
 def _digest(draft: Path, changed_disk: list[Range]) -> str:
-    """Hashes only the disk's changed ranges. The image's digest in the manifest covers the rest."""
+    """Hashes only the disk's changed ranges. The manifest's root layer id covers the rest."""
     digest = hashlib.sha256()
 
     def add(name: str, offset: int, data: bytes) -> None:
@@ -162,24 +169,28 @@ def _digest(draft: Path, changed_disk: list[Range]) -> str:
 class BaseSnapshots:
     """Builds base snapshots, keeps a bounded number of them, and restores clones."""
 
-    def __init__(self, starter: Starter) -> None:
+    def __init__(self, starter: Starter, root_disks: RootDisks) -> None:
         self._starter = starter
+        self._root_disks = root_disks
         self._folder = starter.layout.bases
         self._all = [base for base in map(BaseSnapshot.read, self._folder.iterdir()) if base]
-        self._pinned_sizes: set[Size] = set()
+        self._pinned: set[Manifest] = set()
         self._booted_once: set[Size] = set()
-        self._builds: dict[Size, asyncio.Task[BaseSnapshot]] = {}
+        self._builds: dict[Manifest, asyncio.Task[BaseSnapshot]] = {}
 
-    def find(self, size: Size) -> BaseSnapshot | None:
-        return next((b for b in self._all if b.manifest.size == size and self._is_usable(b)), None)
+    def find(self, template: str, size: Size) -> BaseSnapshot | None:
+        return next((base for base in self._usable(template) if base.manifest.size == size), None)
 
     def digests(self) -> list[str]:
         return [base.digest for base in self._all]
 
     async def ensure(self, size: Size) -> BaseSnapshot:
-        """Returns the loaded base snapshot, building it if needed. It is then never evicted."""
-        self._pinned_sizes.add(size)
-        base = self.find(size) or await asyncio.shield(self._build_once(size, Priority.URGENT))
+        """Returns `base`'s loaded snapshot, building it if needed. It is then never evicted."""
+        root = await self._root_disks.ensure(DEFAULT_TEMPLATE, log.info)
+        self._pinned.add(self._manifest(root, size))
+        base = self.find(root.template, size) or await asyncio.shield(
+            self._build_once(root, size, Priority.URGENT)
+        )
         try:
             with base.counting_failures(OSError):
                 await base.load()
@@ -187,14 +198,21 @@ class BaseSnapshots:
             raise Failed(Cause.START_FAILED, f"cannot load the base snapshot: {error}") from error
         return base
 
-    def count_boot(self, size: Size) -> None:
+    def count_boot(self, root: RootDisk, size: Size) -> None:
         """At a size's second boot, builds its base snapshot in the background, one at a time."""
         if size not in self._booted_once:
             if len(self._booted_once) >= _MAX_REMEMBERED_SIZES:
                 self._booted_once.clear()
             self._booted_once.add(size)
-        elif size.memory_mib <= _MAX_AUTOMATIC_MEMORY_MIB and not (self._builds or self.find(size)):
-            self._build_once(size, Priority.BACKGROUND)
+        elif self._may_build(root, size):
+            self._build_once(root, size, Priority.BACKGROUND)
+
+    async def build_at_first_use(self, root: RootDisk, size: Size, progress: Progress) -> None:
+        """For a template whose start costs far more than saving it. If this fails, it can boot."""
+        if self._manifest(root, size) in self._builds or self._may_build(root, size):
+            progress(f"Starting {root.template} in this size for the first time on this worker")
+            with suppress(Failed):
+                await asyncio.shield(self._build_once(root, size, Priority.NORMAL))
 
     @asynccontextmanager
     async def clone(
@@ -225,11 +243,11 @@ class BaseSnapshots:
             await prepare_for_pool(machine)
         return machine
 
-    async def evict(self, room_for: int = 0) -> None:
+    async def evict(self, room_for: int = 0, template: str | None = None) -> None:
         """Removes outdated and damaged base snapshots, then the least recently used over the limit.
 
-        `room_for` lowers the limit. Those in use always stay, and so do usable ones that `ensure`
-        asked for.
+        `room_for` lowers the limit, for `template` or else for all. Those in use always stay, and
+        so do usable ones that `ensure` asked for.
         """
         # Machines that are not adopted yet may be using a base snapshot too.
         files = MachineFiles.all_in(self._starter.layout)
@@ -238,8 +256,9 @@ class BaseSnapshots:
         in_use = {record.base_digest for record in records if record}
         evicted = []
         for base in sorted(self._all, key=lambda base: (self._is_usable(base), base.last_used)):
-            surplus = len(self._all) + room_for > MAX_BASES
-            wanted = base.manifest.size in self._pinned_sizes or not surplus
+            siblings = sum(each.manifest.template == base.manifest.template for each in self._all)
+            is_asked = template in (None, base.manifest.template)
+            wanted = base.manifest in self._pinned or siblings + room_for * is_asked <= MAX_BASES
             if base.digest not in in_use and not (wanted and self._is_usable(base)):
                 self._all.remove(base)
                 base.unload()
@@ -258,71 +277,83 @@ class BaseSnapshots:
             base.unload()
 
     def _inheritance(self, base: BaseSnapshot) -> Inheritance:
-        image_digest = base.manifest.image_digest
+        root_layer_id = base.manifest.root_layer_id
         ancestry = Ancestry(
             parent=base.digest,
-            public=(base.digest, image_digest),
+            public=(base.digest, root_layer_id),
             memory_basis=base.digest,
             kernel=self._starter.platform.kernel,
         )
-        return Inheritance(ancestry, [base.folder, self._starter.layout.images / image_digest])
+        return Inheritance(ancestry, [base.folder, self._starter.layout.images / root_layer_id])
 
-    def _manifest(self, size: Size) -> Manifest:
-        starter = self._starter
+    def _manifest(self, root: RootDisk, size: Size) -> Manifest:
         return Manifest(
-            image_digest=starter.image.digest,
-            boot_fingerprint=starter.vmm.boot_fingerprint,
+            image_digest=self._starter.image.digest,
+            boot_fingerprint=self._starter.vmm.boot_fingerprint,
             size=size,
+            template=root.template,
+            root_layer_id=root.layer_id,
         )
 
     def _is_usable(self, base: BaseSnapshot) -> bool:
-        current = base.manifest == self._manifest(base.manifest.size)
-        return current and base.failures_in_a_row < _FAILURES_OF_A_DAMAGED_BASE
+        root = self._root_disks.find(base.manifest.template)
+        is_current = root is not None and base.manifest == self._manifest(root, base.manifest.size)
+        return is_current and base.failures_in_a_row < _FAILURES_OF_A_DAMAGED_BASE
 
-    def _build_once(self, size: Size, priority: Priority) -> asyncio.Task[BaseSnapshot]:
+    def _usable(self, template: str) -> Iterator[BaseSnapshot]:
+        return (b for b in self._all if b.manifest.template == template and self._is_usable(b))
+
+    def _may_build(self, root: RootDisk, size: Size) -> bool:
+        """Whether to build one that nobody asked for. A template has one such build at a time."""
+        is_busy = any(each.template == root.template for each in self._builds)
+        is_small = size.memory_mib <= _MAX_AUTOMATIC_MEMORY_MIB
+        return is_small and not (is_busy or self.find(root.template, size))
+
+    def _build_once(
+        self, root: RootDisk, size: Size, priority: Priority
+    ) -> asyncio.Task[BaseSnapshot]:
+        manifest = self._manifest(root, size)
+
         def finished(build: asyncio.Task[BaseSnapshot]) -> None:
-            del self._builds[size]
+            del self._builds[manifest]
             if not build.cancelled() and (error := build.exception()):
-                log.warning("no base snapshot was built", size=repr(size), why=str(error))
+                log.warning("no base snapshot was built", manifest=repr(manifest), why=str(error))
 
-        if size not in self._builds:
-            self._builds[size] = asyncio.create_task(self._build(size, priority))
-            self._builds[size].add_done_callback(finished)
-        return self._builds[size]
+        if manifest not in self._builds:
+            self._builds[manifest] = asyncio.create_task(self._build(root, manifest, priority))
+            self._builds[manifest].add_done_callback(finished)
+        return self._builds[manifest]
 
-    async def _build(self, size: Size, priority: Priority) -> BaseSnapshot:
-        await self.evict(room_for=1)
-        if size not in self._pinned_sizes and sum(map(self._is_usable, self._all)) >= MAX_BASES:
+    async def _build(self, root: RootDisk, manifest: Manifest, priority: Priority) -> BaseSnapshot:
+        await self.evict(1, root.template)
+        if manifest not in self._pinned and len(list(self._usable(root.template))) >= MAX_BASES:
             raise Failed(Cause.NO_CAPACITY, f"all {MAX_BASES} base snapshots are in use")
-        return await retry_if_stalled(partial(self._boot_and_save, size, priority))
+        return await retry_if_stalled(partial(self._boot_and_save, root, manifest, priority))
 
     async def _boot_and_save(
-        self, size: Size, priority: Priority, timeout_s: float
+        self, root: RootDisk, manifest: Manifest, priority: Priority, timeout_s: float
     ) -> BaseSnapshot:
-        machine = self._starter.new(size, "boot")
-        draft = self._starter.layout.drafts / machine.resources.files.id
+        starter = self._starter
+        machine = starter.new(manifest.size, "boot")
+        draft = starter.layout.drafts / machine.resources.files.id
         try:
-            async with (
-                starting(machine, timeout_s),
-                normal_priority_after(machine, _BUILD_PRIORITY_S),
-            ):
-                await self._starter.boot(machine, priority=priority)
-                await machine.agent.prepare("sandlot")
-                await warm_up(machine)
-                await in_thread(draft.mkdir)
-                await machine.save(draft, None)
-                await in_thread(reflink, machine.resources.files.disk, draft / DISK_FILE)
-                base = await in_thread(
-                    BaseSnapshot.publish,
-                    draft,
-                    self._manifest(size),
-                    self._starter.platform,
-                    self._starter.image.rootfs,
-                    self._folder,
-                )
+            async with normal_priority_after(machine, _BUILD_PRIORITY_S):
+                async with starting(machine, timeout_s):
+                    await starter.boot_disk(machine, root.path, root.inheritance, priority=priority)
+                await boot_script.run_on_built_in(machine, root.template)
+                async with starting(machine, _SAVE_TIMEOUT_S):
+                    await machine.agent.prepare("sandlot")
+                    await warm_up(machine)
+                    await in_thread(draft.mkdir)
+                    await machine.save(draft, None)
+                    await in_thread(reflink, machine.resources.files.disk, draft / DISK_FILE)
+                    base = await in_thread(
+                        BaseSnapshot.publish,
+                        *(draft, manifest, starter.platform, root.path, self._folder),
+                    )
             self._all.append(base)
             await machine.destroy()
         finally:
             await in_thread(shutil.rmtree, draft, ignore_errors=True)
-        log.info("built a base snapshot", size=repr(size), digest=base.digest)
+        log.info("built a base snapshot", manifest=repr(manifest), digest=base.digest)
         return base
