@@ -32,7 +32,7 @@ _STEPS = {
     "build_from_sandbox": 1,
     "build_from_recipe": 1,
 }
-_RECIPE = {"dockerfile": "FROM base\nRUN : > /built", "use_cache": False, "timeout_s": 90}
+_RECIPE = {"image": "base", "ready": ": > built", "timeout_s": 90}
 
 
 @dataclass

@@ -47,14 +47,16 @@ def test_a_copy_onto_a_template_that_the_worker_must_fetch_first(forgetful):
         assert not list(forgetful.data_dir.glob("worker/volume/shelf/*/memory"))
 
     with forgetful.client() as client:
-        client.templates.build("parent", dockerfile="FROM base\nRUN echo parent > /inherited")
+        client.templates.build(
+            "parent", image="base", ready="echo parent > /var/tmp/inherited; sync"
+        )
         is_evicted()
         context = tar_of(("note", REGTYPE, b"copied"))
         status = build(forgetful, "child", context, fromTemplate="parent")
         assert status["status"] == "ready", status
         assert list(client.events(type="build.fetched"))
         with Sandbox.create("child", client=client) as box:
-            assert box.run("cat /inherited /note").stdout == "parent\ncopied"
+            assert box.run("cat /var/tmp/inherited /note").stdout == "parent\ncopied"
 
 
 @pytest.mark.soak_only

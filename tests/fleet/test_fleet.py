@@ -176,10 +176,10 @@ def test_a_template_starts_on_a_worker_that_did_not_build_it(fleet, api):
     builder, other = fleet.workers
     with Client(fleet.urls[0], fleet.api_key) as client:
         with drained(fleet, other):
-            client.templates.build("roaming", dockerfile="FROM base\nRUN echo built > /note")
+            client.templates.build("roaming", image="base", ready="echo built > note")
         with drained(fleet, builder), Sandbox.create("roaming", client=client) as box:
             assert worker_of(fleet, box.id) is other and box.source == "base_snapshot"
-            assert box.run("cat /note").stdout == "built\n"
+            assert box.run("cat note").stdout == "built\n"
 
 
 def test_an_outage_of_nats_loses_nothing(fleet, api):

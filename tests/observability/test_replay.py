@@ -59,7 +59,7 @@ def test_usage_has_what_the_host_measured_and_what_is_stored(stack, tenant, clie
 
 def test_a_build_counts_as_a_vm_but_not_as_a_sandbox(client, api):
     since = client.usage().until
-    recipe = {"dockerfile": "FROM base\nRUN head -c 8000000 /dev/urandom > /noise"}
+    recipe = {"image": "base", "ready": "head -c 8000000 /dev/urandom > noise"}
     succeeded(api.post("/v1/templates/counted/builds", json=recipe, params=WAIT))
 
     @eventually

@@ -30,9 +30,9 @@ def test_a_sandbox_that_fills_the_volume_alone_can_be_suspended(api):
 
 
 def test_a_build_that_fills_the_volume_fails_and_gives_the_room_back(api, stack):
-    dockerfile = "FROM base\nRUN dd if=/dev/zero of=/var/tmp/large bs=1M count=3380"
+    fill = "dd if=/dev/zero of=/var/tmp/large bs=1M count=3380"
     with stack.client() as client, leaving_free(volume_of(stack), 1900):
         with pytest.raises(SandlotError, match="filling its worker's disk") as failure:
-            client.templates.build("large", dockerfile=dockerfile)
+            client.templates.build("large", image="base", ready=fill, ready_timeout_s=900)
         assert failure.value.code == "host_disk_full"
         api.create()

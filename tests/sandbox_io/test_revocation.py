@@ -96,7 +96,9 @@ def test_the_commands_for_keys_and_links(stack, site):
 
 def test_a_read_key_gets_no_token_and_no_word_of_a_failed_build(stack, client, site):
     with pytest.raises(OperationFailedError, match="from-inside"):
-        client.templates.build("broken", dockerfile="FROM base\nRUN echo from-inside; false")
+        client.templates.build(
+            "broken", image="base", start="echo from-inside; false", ready="false"
+        )
     with http_with(stack, key := client.keys.create(scopes=["read"])) as http:
         assert "Token" not in http.get(f"/sandboxes/{site.id}").raise_for_status().text
         (build,) = http.get("/v1/operations?template=broken").json()["items"]

@@ -7,18 +7,19 @@ import pytest
 from sandlot import Client, Sandbox, SandlotError
 from sandlot_shared.protocol.layers import LayerCache
 from tests.stacks import eventually, footprint
+from tests.templates.images import save_image
 
 
 def test_an_erased_tenant_leaves_no_vm_and_no_bytes(stack, crash_points, tmp_path):
     key = stack.new_tenant("leaving")
     as_tenant = {"env": stack.environ | {"SANDLOT_API_KEY": key}}
     volume, bucket = LayerCache(stack.data_dir).root.parent, stack.data_dir / "snapshots"
-    (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo private > /private\n")
+    archive = save_image(tmp_path / "image.tar")
     with stack.client() as client, Sandbox.create(client=client) as neighbour:
         neighbour.files.write("note", "mine")
         neighbour.suspend()
         vmms, layers = footprint(stack.data_dir).vmms, set(volume.glob("shelf/ly*"))
-        stack.cli("template", "build", "own", tmp_path, **as_tenant)
+        stack.cli("template", "build", "own", "--archive", archive, **as_tenant)
         with Client(stack.url, key) as leaving:
             box = Sandbox.create("own", client=leaving, metadata={"team": "red"})
             table = stack.cli("usage", "--by", "metadata.team", **as_tenant).stdout

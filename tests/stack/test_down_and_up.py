@@ -92,7 +92,7 @@ def start_build(stack, name, step):
     """By HTTP, since the SDK would wait. Returns the operation's id once the step runs."""
     answer = httpx.post(
         f"{stack.url}/v1/templates/{name}/builds",
-        json={"dockerfile": f"FROM base\nRUN echo started-$((1 + 1)); {step}"},
+        json={"image": "base", "start": "echo started-$((1 + 1))", "ready": step},
         headers={"Authorization": f"Bearer {stack.api_key}"},
         trust_env=False,
     )

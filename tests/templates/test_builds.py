@@ -63,7 +63,7 @@ def test_a_dockerfile_as_people_save_it_builds_and_is_cached_by_step(cli, client
 
 
 def test_a_failed_build_says_why_and_changes_nothing(client, stack):
-    client.templates.build("kept", dockerfile="FROM base")
+    client.templates.build("kept", image="base")
     before, log = client.templates.get("kept"), []
     newest_sandbox = client.sandboxes(include_deleted=True, limit=1)
     dockerfile = "FROM base\nRUN echo trying; getent hosts forbidden.test"
@@ -85,7 +85,7 @@ def test_a_failed_build_says_why_and_changes_nothing(client, stack):
 @pytest.mark.parametrize("next_is_placed_first", [False, True])
 def test_a_canceled_build_leaves_no_vm(api, stack, next_is_placed_first):
     """Once the next build is placed, the record no longer names the canceled one's VM."""
-    body = {"dockerfile": "FROM base\nRUN echo begun-$((1 + 1)); sleep 600"}
+    body = {"image": "base", "start": "echo begun-$((1 + 1))", "ready": "sleep 600"}
     build = api.post("/v1/templates/endless/builds", json=body).json()
 
     @eventually
@@ -102,7 +102,7 @@ def test_a_canceled_build_leaves_no_vm(api, stack, next_is_placed_first):
 
     has_begun()
     vms = len(footprint(stack.data_dir).vmms)
-    behind = api.post("/v1/templates/endless/builds", json={"dockerfile": "FROM base"}).json()
+    behind = api.post("/v1/templates/endless/builds", json={"image": "base"}).json()
     os.kill(scheduler := stack.pid("scheduler"), signal.SIGSTOP)
     try:
         assert api.post(f"/v1/operations/{build['id']}/cancel").json()["state"] == "canceled"
@@ -115,7 +115,7 @@ def test_a_canceled_build_leaves_no_vm(api, stack, next_is_placed_first):
 
 
 def test_a_delete_by_id_spares_a_version_whose_tag_is_that_id(client):
-    older, newer = (client.templates.build("alike", dockerfile="FROM base") for _ in range(2))
+    older, newer = (client.templates.build("alike", image="base") for _ in range(2))
     client.templates.tag(newer, older.partition(":")[2])
     client.templates.delete(older)
     assert [f"alike:{each.id}" for each in client.templates.get("alike").versions] == [newer]
@@ -129,11 +129,11 @@ def test_a_name_in_place_of_a_targets_id_is_refused(api, path):
 
 def test_six_builds_of_one_name_all_end_usable(client):
     def build(number):
-        return client.templates.build("raced", dockerfile=f"FROM base\nENV NUMBER={number}")
+        return client.templates.build("raced", image="base", ready=f"echo -n {number} > number")
 
     with ThreadPoolExecutor(6) as threads:
         versions = list(threads.map(build, range(6)))
-    assert [output(client, "echo -n $NUMBER", each) for each in versions] == list("012345")
+    assert [output(client, "cat number", each) for each in versions] == list("012345")
     assert [each.tags for each in client.templates.get("raced").versions] == [["latest"], *[[]] * 5]
     with Sandbox.create("raced", client=client) as box:
         client.templates.delete("raced")
@@ -169,15 +169,11 @@ def test_a_started_application_runs_in_every_sandbox_and_in_the_pool(client, tin
 
 
 def test_a_live_sandbox_and_the_base_template_become_templates(client, stack):
-    version = client.templates.build(
-        "on-base", dockerfile="FROM base\nRUN echo built > /etc/mark\nWORKDIR /app"
-    )
+    version = client.templates.build("on-base", image="base", ready="echo built > mark")
     with Sandbox.create(version, client=client) as box:
         box.run("echo held > /dev/shm/mark")
         client.templates.build("captured", sandbox_id=box.id, tags=["v1"])
-    seen = output(
-        client, "cat /etc/mark /dev/shm/mark > seen; cat /app/seen; whoami", "captured:v1"
-    )
+    seen = output(client, "cat mark /dev/shm/mark; whoami", "captured:v1")
     assert seen == "built\nheld\nuser\n"
 
     key = stack.new_tenant("stranger")
@@ -253,7 +249,7 @@ def test_a_template_that_the_worker_has_evicted_is_fetched_again(start_stack, tm
         assert not [*volume.glob("shelf/*/memory"), *volume.glob("steps/*")]
 
     with stack.client() as client:
-        for source in {"archive": save_image(tmp_path / "image.tar")}, {"dockerfile": "FROM base"}:
+        for source in {"archive": save_image(tmp_path / "image.tar")}, {"image": "base"}:
             client.templates.build("evicted", **source)
             holds_none_of_it()
             with Sandbox.create("evicted", client=client) as box:

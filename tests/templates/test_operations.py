@@ -7,8 +7,10 @@ import signal
 import pytest
 
 from sandlot import AsyncClient, ConflictError, Sandbox
+from tests.templates.images import save_image
 
-ENDLESS = "FROM base\nRUN echo started-$((1 + 1)); sleep 600"
+ENDLESS = {"image": "base", "start": "echo started-$((1 + 1))", "ready": "sleep 600"}
+ENDLESS_FLAGS = [f"--{name}={value}" for name, value in ENDLESS.items()]
 
 
 def read_until(process, text):
@@ -19,16 +21,15 @@ def read_until(process, text):
 
 
 def test_a_second_shell_lists_follows_and_cancels_a_build(cli, client, tmp_path):
-    (tmp_path / "Endless").write_text(ENDLESS)
-    (tmp_path / "Dockerfile").write_text("FROM base\nCOPY Dockerfile /copied")
-    with cli.start("template", "build", "shared", "-f", "Endless") as first:
+    archive = save_image(tmp_path / "image.tar")
+    with cli.start("template", "build", "shared", *ENDLESS_FLAGS) as first:
         read_until(first, "started-2")
         listed = cli.text("operation", "ls", "--target", "shared", "--state", "running", "--json")
         (running,) = json.loads(listed)
         assert (running["kind"], running["sandbox_id"]) == ("build", None)
         assert "started-2" in cli.text("events", "--operation", running["id"])
 
-        with cli.start("template", "build", "shared", ".") as second:
+        with cli.start("template", "build", "shared", "--archive", archive) as second:
             assert running["id"] in read_until(second, "Waiting for an earlier build")
             table = cli.text("operation", "ls", "--kind", "build", "--target", "shared")
             assert [line.split()[2] for line in table.splitlines()] == [
@@ -51,9 +52,8 @@ def test_a_second_shell_lists_follows_and_cancels_a_build(cli, client, tmp_path)
     assert "template.version_added" in cli.text("events", "--target", "shared")
 
 
-def test_ctrl_c_cancels_a_build(cli, client, tmp_path):
-    (tmp_path / "Dockerfile").write_text(ENDLESS)
-    with cli.start("template", "build", "interrupted", ".") as process:
+def test_ctrl_c_cancels_a_build(cli, client):
+    with cli.start("template", "build", "interrupted", *ENDLESS_FLAGS) as process:
         read_until(process, "started-2")
         process.send_signal(signal.SIGINT)
     assert process.returncode == 128 + signal.SIGINT
@@ -74,7 +74,7 @@ async def test_a_canceled_task_cancels_its_build_also_one_from_a_sandbox(stack):
 
     async with AsyncClient(stack.url, stack.api_key) as client:
         with stack.client() as blocking, Sandbox.create(client=blocking) as box:
-            running = await start("tasks", "started-2", dockerfile=ENDLESS)
+            running = await start("tasks", "started-2", **ENDLESS)
             waiting = await start("tasks", "earlier build", sandbox_id=box.id)
             for task in waiting, running:
                 task.cancel()

@@ -341,6 +341,6 @@ def test_templates_start_fall_back_and_take_new_versions(upgraded):
     assert upgraded.other.output(upgraded.other.create(template="tools"), "echo $BUILT") == "other"
 
     api.delete(f"/v1/templates/tools:{first}").raise_for_status()
-    added = build(api, "tools", dockerfile="FROM base\n", tags=["new"])["result"]["version"]
+    added = build(api, "tools", image="base", tags=["new"])["result"]["version"]
     tags = {each["id"]: each["tags"] for each in get(api, "templates/tools")["versions"]}
     assert tags == {added: ["new"], second: ["latest", "stable"]}
