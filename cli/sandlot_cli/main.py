@@ -23,6 +23,7 @@ SANDBOX_COMMANDS = {
     "exec": ("run:exec_", "Run a command in a sandbox."),
     "shell": ("run:shell", "Open a terminal in a sandbox, or in a new one."),
     "ps": ("processes:ps", "List a sandbox's commands."),
+    "logs": ("logs:logs", "Show or follow the record of a sandbox's commands and output."),
     "attach": ("processes:attach", "Show a command's output, and follow it to its end."),
     "kill": ("processes:kill", "Signal a command and all that it started."),
     "cp": ("copy:cp", "Copy a file or a folder into or out of a sandbox."),

@@ -155,6 +155,15 @@ def _unpickle(kind: type[SandlotError], message: str) -> SandlotError:
     return kind.__new__(kind, message)
 
 
+class CommandsDroppedWarning(UserWarning):
+    """A sandbox's record lacks its oldest commands."""
+
+    def __init__(self, count: int) -> None:
+        why = "they have expired, or made room for newer ones"
+        super().__init__(f"the record lacks {count} of its oldest commands: {why}")
+        self.count = count
+
+
 class RegionUnreachableWarning(UserWarning):
     """A list or a subscription over several regions lacks this one's part, for now."""
 

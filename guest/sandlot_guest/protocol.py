@@ -86,6 +86,8 @@ FROM_HOME = 32
 AS_ROOT = 64
 IN_PLACE = 128
 DETAILED = 256
+# A flag of START and ATTACH: DESCRIPTION comes before the output.
+DESCRIBE = 512
 
 # Answers.
 DONE = 64
@@ -100,6 +102,7 @@ ENTRY = 72  # as `pack_entry` has it; if DETAILED, `pack_details` follows
 CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
 EXIT_OUTPUT_OPEN = 75  # as EXIT, while a background process still holds the command's output
+DESCRIPTION = 93  # the folder in which the command started, a NUL, and then as COMMAND
 
 OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset
 GAP_BODY = struct.Struct("!BQQ")  # stream, offset, size

@@ -292,6 +292,7 @@ async def _configure(store, tenant_id, sandbox_id):
         events.SecretDeleted("old"),
         events.QuotaChanged({"sandboxes": 5}),
         events.CeilingChanged("tn", wire.Ceiling(public_ports=[8000])),
+        events.DefaultsChanged("tn", wire.Defaults(record=True)),
         events.WebhookDisabled("old", "deliveries_failed"),
         events.WebhookDeleted("old"),
     ]

@@ -1,4 +1,4 @@
-"""The commands that concern tenants, their quotas and their ceilings."""
+"""The commands that concern tenants, their quotas, their defaults and their ceilings."""
 
 import re
 from collections.abc import Sequence
@@ -92,6 +92,25 @@ def _limit(field: str, text: str) -> float | None:
         wanted = "a number above 0" if is_rate else "a whole number"
         raise CliError(f"--{field.replace('_', '-')} {text}: write {wanted}, or off")
     return float(text) if is_rate else int(text)
+
+
+@tenant.command(name="defaults")
+def set_defaults(
+    name: str,
+    /,
+    *,
+    record: Annotated[
+        bool | None, Parameter(help="Record its sandboxes' commands.", show_default=False)
+    ] = None,
+    data_dir: DataDir = None,
+    json: Json = False,
+) -> None:
+    """Show or change what a tenant's creates get for the options that they leave out."""
+    method, body = ("GET", None) if record is None else ("PUT", wire.Defaults(record))
+    path = f"{tenant_path(name)}/defaults"
+    defaults = with_api(data_dir, lambda api: api.call(method, path, wire.Defaults, body))
+    rows = [("record", "on" if defaults.record else "off")]
+    output.show(defaults, json, ("DEFAULT", "VALUE"), rows)
 
 
 @tenant.command(name="ceiling")

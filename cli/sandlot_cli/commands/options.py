@@ -89,6 +89,12 @@ class NewSandbox:
     on_worker_lost: Annotated[
         wire.LossAction | None, Parameter(help="With restore, it goes back to its last snapshot.")
     ] = None
+    record: Annotated[
+        bool | None,
+        Parameter(
+            help="Keep its commands and their output for `sandlot logs`.", show_default=False
+        ),
+    ] = None
 
     def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
         if self.no_memory and self.snapshot is None:
@@ -108,6 +114,7 @@ class NewSandbox:
                 queue_timeout_s=self.queue_timeout,
                 region=self.region,
                 on_worker_lost=self.on_worker_lost,
+                record=self.record,
                 network=network,
                 wait=wait,
                 on_progress=on_progress,

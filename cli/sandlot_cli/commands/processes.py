@@ -29,7 +29,8 @@ def ps(
     all: Annotated[bool, flag("Include commands that have ended.", short="-a")] = False,
     json: Json = False,
 ) -> None:
-    found = [each for each in Sandbox.get(sandbox).commands() if all or each.outcome is None]
+    known = Sandbox.get(sandbox).commands(source="guest")
+    found = [each for each in known if all or each.outcome is None]
     if json:
         print_json(found)
     else:
@@ -91,7 +92,7 @@ def stats(*sandbox: Reference, json: Json = False) -> int:
 
 
 def _find(box: Sandbox, prefix: str) -> CommandInfo:
-    found = [each for each in box.commands() if each.id.startswith(prefix)]
+    found = [each for each in box.commands(source="guest") if each.id.startswith(prefix)]
     if len(found) != 1:
         how_many = "more than one command" if found else "no command"
         raise CliError(f"{how_many} of {box.id} begins with {prefix}; see `sandlot ps -a`")

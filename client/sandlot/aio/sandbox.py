@@ -23,6 +23,7 @@ from sandlot.aio.client import AsyncClient, reference_of
 from sandlot.aio.commands import AsyncCommand, AsyncOutputStream, OnText, start_call
 from sandlot.aio.files import AsyncFiles
 from sandlot.aio.fork import run_fork
+from sandlot.aio.record import RecordReader
 from sandlot.errors import ConnectionFailedError, ForkFailedError, ProtocolError
 from sandlot.options import (
     CommandOptions,
@@ -249,10 +250,24 @@ class AsyncSandbox:
         """A command that was started earlier, perhaps by another program."""
         return AsyncCommand(self._session, self._path, command_id)
 
-    async def commands(self) -> builtins.list[wire.CommandInfo]:
-        """The running commands and the recently ended ones, oldest first."""
-        call = Call("GET", f"{self._path}/commands", may_wake=True)
-        return (await self._session.fetch(call, wire.Page[wire.CommandInfo])).items
+    async def commands(
+        self, *, source: wire.CommandSource | None = None
+    ) -> builtins.list[wire.CommandInfo]:
+        """Oldest first: its record, or without one those that the guest remembers.
+
+        `source="guest"` asks the guest in any case, which wakes a suspended sandbox.
+        """
+        call = Call("GET", f"{self._path}/commands", {"source": source}, may_wake=True)
+        return await paging.first(self._session, None, call, wire.CommandPage)
+
+    def logs(
+        self, *, follow: bool = False, last: int | None = None, output: wire.OutputFormat = "text"
+    ) -> AsyncGenerator[wire.CommandInfo, None]:
+        """The entries of its record, oldest first, or the `last` so many. It wakes nothing.
+
+        With `follow`, an entry comes again whenever it has changed, until the sandbox is deleted.
+        """
+        return RecordReader(self._session, self._path, output).read(follow, last)
 
     async def metrics(self) -> wire.Metrics:
         return await self._session.fetch(Call("GET", f"{self._path}/metrics"), wire.Metrics)

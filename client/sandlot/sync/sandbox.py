@@ -26,9 +26,11 @@ from sandlot_shared.protocol.wire import (
     DEFAULT_TEMPLATE,
     CloudEvent,
     CommandInfo,
+    CommandSource,
     LinkInfo,
     Metrics,
     Operation,
+    OutputFormat,
     PortInfo,
     PortLink,
     SandboxInfo,
@@ -205,9 +207,21 @@ class Sandbox:
         """A command that was started earlier, perhaps by another program."""
         return Command(self._aio.command(command_id))
 
-    def commands(self) -> builtins.list[CommandInfo]:
-        """The running commands and the recently ended ones, oldest first."""
-        return run_sync(self._aio.commands())
+    def commands(self, *, source: CommandSource | None = None) -> builtins.list[CommandInfo]:
+        """Oldest first: its record, or without one those that the guest remembers.
+
+        `source="guest"` asks the guest in any case, which wakes a suspended sandbox.
+        """
+        return run_sync(self._aio.commands(source=source))
+
+    def logs(
+        self, *, follow: bool = False, last: int | None = None, output: OutputFormat = "text"
+    ) -> Generator[CommandInfo, None, None]:
+        """The entries of its record, oldest first, or the `last` so many. It wakes nothing.
+
+        With `follow`, an entry comes again whenever it has changed, until the sandbox is deleted.
+        """
+        return iterate_sync(self._aio.logs(follow=follow, last=last, output=output))
 
     def metrics(self) -> Metrics:
         return run_sync(self._aio.metrics())

@@ -20,6 +20,7 @@ _FRAME_BYTES = 64 * 1024
 _KILLED = 128 + signal.SIGKILL
 _REMEMBERED_SIGNALS = 16
 _LABEL_BYTES = 1024
+_FOLDER_BYTES = 4096
 
 
 class Command:
@@ -35,6 +36,7 @@ class Command:
         """`label` is its id, its user, its note and its arguments."""
         self.fingerprint = fingerprint
         self.pid = 0
+        self.folder = b""
         self.input: Input | None = None
         self._label = protocol.pack_fields(label)[: _LABEL_BYTES + len(label[2])]
         self._started_ns = time.time_ns()
@@ -57,11 +59,14 @@ class Command:
         self._pending_exit: tuple[int, int] | None = None
         self._drain: Drain | None = None
 
-    def describe(self) -> bytes:
+    def describe(self, with_folder: bool = False) -> bytes:
         is_terminal = bool(self.input and self.input.is_terminal)
         sizes, has_ended = (stream.end for stream in self.streams), bool(self.exit_frame)
         facts = (self.pid, self._started_ns, is_terminal, *sizes, has_ended, *self._ending)
-        return frame(protocol.COMMAND, protocol.COMMAND_HEAD.pack(*facts) + self._label)
+        payload = protocol.COMMAND_HEAD.pack(*facts) + self._label
+        if with_folder:
+            return frame(protocol.DESCRIPTION, self.folder[:_FOLDER_BYTES] + b"\0" + payload)
+        return frame(protocol.COMMAND, payload)
 
     def account_for_exit(self, *, seen: bool = False) -> None:
         """Reports the exit to the host, unless a reader delivers it or already has."""
@@ -151,16 +156,18 @@ class Reader(Exchange):
     """
 
     def __init__(
-        self, loop: Loop, connection: Connection, command: Command, cursors: list[int], follow: bool
+        self, loop: Loop, connection: Connection, command: Command, cursors: list[int], flags: int
     ) -> None:
         self._loop = loop
         self._connection = connection
         self._command = command
         self._cursors = cursors
         self._stop_at = None
-        if not follow and not command.exit_frame:
+        if not flags & protocol.FOLLOW and not command.exit_frame:
             self._stop_at = [stream.end for stream in command.streams]
         self._pending = DONE_FRAME
+        if flags & protocol.DESCRIBE:
+            self._pending += command.describe(with_folder=True)
         connection.exchange = self
         command.readers.append(self)
 

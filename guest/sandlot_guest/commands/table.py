@@ -50,7 +50,7 @@ class Commands:
         if not flags & protocol.FOLLOW:
             connection.send(DONE_FRAME)
             return
-        Reader(self._loop, connection, command, [0, 0], follow=True).pump()
+        Reader(self._loop, connection, command, [0, 0], flags).pump()
 
     def start_templates_command(self) -> None:
         """Starts the template's start command once for each boot.
@@ -71,7 +71,7 @@ class Commands:
             if not 0 <= cursor <= stream.end:
                 message = f"offset {cursor} is outside the {stream.end} bytes written so far"
                 raise RequestError(errors.INVALID_REQUEST, message)
-        Reader(self._loop, connection, command, cursors, bool(int(flags) & protocol.FOLLOW)).pump()
+        Reader(self._loop, connection, command, cursors, int(flags)).pump()
 
     def signal(self, connection: Connection, fields: list[bytes]) -> None:
         command_id, number, key = fields
@@ -162,6 +162,7 @@ class Commands:
         command.until_output_ends = bool(int(flags) & protocol.UNTIL_OUTPUT_ENDS)
         command.on_end = partial(self._remember, command_id)
         cwd = cwd and self._accounts.absolute(account, cwd, int(flags))
+        command.folder = cwd or account.start
         self._cgroups.prepare_for_spawn()
         try:
             given = None if int(flags) & protocol.OPEN_INPUT else stdin

@@ -14,6 +14,7 @@ from sandlot_scheduler.controllers.erasure import Eraser
 from sandlot_scheduler.controllers.garbage import Collector
 from sandlot_scheduler.controllers.layer_keys import LayerKeys
 from sandlot_scheduler.controllers.orders import OrderSender
+from sandlot_scheduler.controllers.record import RecordKeeper
 from sandlot_scheduler.controllers.retention import Retention
 from sandlot_scheduler.controllers.router import SLOW_TICK_S, TICK_S, Controllers
 from sandlot_scheduler.delivery.relay import Listener, Relay
@@ -82,6 +83,7 @@ class Scheduler:
             "encryption", Encryptor(store, bus, LayerKeys(store, key)).sweep, SLOW_TICK_S
         )
         self._eraser = Eraser(settings, store, bus, self._controllers)
+        self._record = RecordKeeper(settings, store, key)
         self._egress = EgressConfigService(store, key)
         self._heartbeats = Heartbeats(settings, store, self._topology, reconciler, self._egress)
 
@@ -109,6 +111,7 @@ class Scheduler:
                 PeriodicTask("lost commands", partial(end_lost, self._store), SLOW_TICK_S).run(),
                 PeriodicTask("tidying", self._tidy, _TIDY_S).run(),
                 Retention(self._settings, self._store).task.run(),
+                self._record.task.run(),
                 self._webhook_dispatcher.task.run(),
                 self._tenant_streams.run(),
                 self._revoked.task.run(),
@@ -158,6 +161,10 @@ class Scheduler:
 
     async def _on_activity(self, subject: str, batch: ActivityBatch) -> None:
         if sender(subject) in self._revoked:
+            return
+        if batch.command_reports:
+            await self._record.receive(sender(subject), batch.command_reports)
+        if not batch.items:
             return
         try:
             await activity.append(self._store, sender(subject), batch.items)

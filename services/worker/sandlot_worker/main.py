@@ -33,6 +33,7 @@ from sandlot_worker.builds.cache import StepCache
 from sandlot_worker.builds.job import BuildServices
 from sandlot_worker.builds.uploads import Uploads
 from sandlot_worker.control.lease import Lease
+from sandlot_worker.control.report_sender import ReportSender
 from sandlot_worker.control.scheduler_client import SchedulerClient
 from sandlot_worker.control.status_files import StatusFiles
 from sandlot_worker.egress.controller import EgressController
@@ -73,6 +74,7 @@ class Worker:
         self._database_id = self._records.database_id()
         self._key = keys.read_key(settings.worker_key_file)
         self._activity = ActivityBuffer(self._scheduler.send_activity)
+        self._reports = ReportSender(self._key, self._scheduler.send_activity)
         self._heartbeat = PeriodicTask("heartbeat", self._send_heartbeat, _HEARTBEAT_S)
         fetch_secrets = partial(self._scheduler.fetch_secrets, self._key)
         self._egress = EgressController(
@@ -99,10 +101,13 @@ class Worker:
             egress=self._egress,
             lease=self._lease,
             activity=self._activity,
+            reports=self._reports,
             records=self._records,
         )
         self._sandboxes = SandboxManager(context, self._scheduler.report)
-        self._call_server = CallServer(self._sandboxes, self._egress, self._uploads, self._key)
+        self._call_server = CallServer(
+            self._sandboxes, self._egress, self._uploads, self._reports, self._key
+        )
         self._certificate = ""
         self._pool_size = 0
         self._status_files = StatusFiles(host_settings.data_dir)
@@ -120,6 +125,7 @@ class Worker:
                 configuration = Configure(signing_seed(self._key), self._certificate)
                 tasks.create_task(self._egress.run(configuration))
                 tasks.create_task(self._activity.run())
+                tasks.create_task(self._reports.task.run())
                 await self._sandboxes.adopt()
                 tasks.create_task(self._exit_to_remount())
                 tasks.create_task(self._host.monitor.watch(self._heartbeat.nudge))
@@ -216,6 +222,7 @@ class Worker:
         self._egress.set_lease(self._lease.until, self._sandboxes.fenced())
         self._egress.set_host_lists(reply.host_lists)
         self._sandboxes.save_activity()
+        self._sandboxes.repair_records(reply.open_commands)
         self._answer_drain(reply.is_drained and not self._sandboxes.live_sizes())
         room = (
             self._scheduler.room_for_pool(self._sandboxes.live_sizes())

@@ -6,6 +6,7 @@ must agree on.
 
 import posixpath
 import re
+import shlex
 from typing import Literal
 
 from msgspec import Struct, field
@@ -55,6 +56,12 @@ class StartCommand(Message, frozen=True):
 
     Another VM might not know that it has already run.
     """
+    describe: bool = False
+    """As in `AttachCommand`."""
+    session: str | None = None
+    """The session or the interpreter's context that runs it."""
+    is_cell: bool = False
+    """`shell` then holds code for the interpreter."""
 
 
 class AttachCommand(Message, frozen=True):
@@ -67,6 +74,8 @@ class AttachCommand(Message, frozen=True):
     stdout_offset: int = 0
     stderr_offset: int = 0
     follow: bool = True
+    describe: bool = False
+    """Whether a `CommandStatus` with `cwd` comes before the output. An older agent sends none."""
 
 
 class SignalCommand(Message, frozen=True):
@@ -107,6 +116,15 @@ class ListCommands(Message, frozen=True):
 
 class WatchExits(Message, frozen=True):
     """Answered by `Done`, then a `CommandStatus` for each command that ends with no reader."""
+
+
+class ReadReports(Message, frozen=True):
+    """Answered by `Done`, a `Chunk` for each encrypted report on these commands, and `Done`.
+
+    The worker answers it also without a VM. It does not count as activity.
+    """
+
+    ids: list[str]
 
 
 class GetMetrics(Message, tag="Measure", frozen=True):
@@ -286,6 +304,17 @@ class CommandStatus(Message, tag="CommandFacts", frozen=True):
     note: str = ""
     stdout_bytes: int = 0
     stderr_bytes: int = 0
+    cwd: str | None = None
+
+    @property
+    def line(self) -> str:
+        """The script of a shell command, or else the quoted arguments. Empty for a login shell."""
+        if self.argv[1:3] == ["-c", "--"] and len(self.argv) == 4:
+            return self.argv[3]
+        return shlex.join(self.argv) if any(self.argv) else ""
+
+    def size_of(self, stream: OutputStream) -> int:
+        return self.stdout_bytes if stream == "stdout" else self.stderr_bytes
 
 
 class Usage(Message, frozen=True):
@@ -319,7 +348,8 @@ _CommandCall = (
 _FolderCall = ReadTree | WriteTree | RemoveTree | ListFolder | MakeFolder
 _WatchCall = WatchFolder | KeepWatch | TakeChanges
 _FileCall = ReadFile | WriteFile | RemoveFile | StatFile | ChangeMode | Move
-Call = _CommandCall | _FolderCall | _FileCall | _WatchCall | GetMetrics | Connect | UploadForBuild
+_WorkerCall = UploadForBuild | ReadReports
+Call = _CommandCall | _FolderCall | _FileCall | _WatchCall | GetMetrics | Connect | _WorkerCall
 Answer = Output | Gap | Exit | Chunk | FileEnd | Done | Entry | Change | CommandStatus | Usage
 # Calls after which the caller goes on sending.
 Uploading = WriteFile | WriteTree | Connect | UploadForBuild

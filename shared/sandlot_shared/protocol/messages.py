@@ -81,6 +81,8 @@ class Order(Struct, frozen=True, kw_only=True):
     last_stored: tuple[str, str] | None = None
     """An instance and its newest stored layer, which its next capture may use as its parent."""
     network: NetworkPolicy = NO_NETWORK
+    record: bool = False
+    """Whether the worker reports what the sandbox's commands print."""
     needs_lease: bool = False
     """The sandbox restarts elsewhere if this worker is lost, so it may run only under a lease."""
     sent_at: datetime | None = None
@@ -204,6 +206,8 @@ class HeartbeatReply(Struct, frozen=True):
     answered_at: datetime | None = None
     disowned: dict[str, int] = {}
     """The epochs of reported sandboxes that the database does not have live on this worker."""
+    open_commands: dict[str, list[str]] = {}
+    """For each sandbox, the commands whose entries in the record still wait for a report."""
     is_drained: bool = False
     is_revoked: bool = False
     """If so, the reply holds nothing else, and no later one will."""
@@ -220,3 +224,5 @@ class ActivityEvent(Struct, frozen=True):
 
 class ActivityBatch(Struct, frozen=True):
     items: list[ActivityEvent]
+    command_reports: list[bytes] = []
+    """Each is encrypted. They go into the record, and never into the history."""

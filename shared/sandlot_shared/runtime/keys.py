@@ -67,20 +67,23 @@ def link_token(key_of_worker: bytes) -> bytes:
     return derive(key_of_worker, "link")
 
 
-def seal_env(key: bytes, sandbox_id: str, env: dict[str, str]) -> bytes:
-    """Encrypts the values.
+def seal(key: bytes, purpose: str, context: str, clear: bytes) -> bytes:
+    """The context is associated data, so the result decrypts in no other."""
+    return _SEALED_FORMAT + Aead(derive(key, purpose)).encrypt(clear, context.encode())
 
-    The sandbox's id is associated data, so they do not decrypt as another sandbox's.
-    """
-    box = Aead(derive(key, "env"))
-    return _SEALED_FORMAT + box.encrypt(msgspec.json.encode(env), sandbox_id.encode())
+
+def unseal(key: bytes, purpose: str, context: str, sealed: bytes) -> bytes:
+    if not sealed.startswith(_SEALED_FORMAT):
+        raise ValueError("these values were sealed by a newer release")
+    return Aead(derive(key, purpose)).decrypt(sealed[1:], context.encode())
+
+
+def seal_env(key: bytes, sandbox_id: str, env: dict[str, str]) -> bytes:
+    return seal(key, "env", sandbox_id, msgspec.json.encode(env))
 
 
 def open_env(key: bytes, sandbox_id: str, sealed: bytes) -> dict[str, str]:
-    if not sealed.startswith(_SEALED_FORMAT):
-        raise ValueError("these values were sealed by a newer release")
-    clear = Aead(derive(key, "env")).decrypt(sealed[1:], sandbox_id.encode())
-    return msgspec.json.decode(clear, type=dict[str, str])
+    return msgspec.json.decode(unseal(key, "env", sandbox_id, sealed), type=dict[str, str])
 
 
 def seal_keys(key: bytes, context: str, named: dict[str, bytes]) -> bytes:

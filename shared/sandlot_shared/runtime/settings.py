@@ -66,6 +66,7 @@ class SchedulerSettings(ControlSettings, kw_only=True, frozen=True):
     collect_after_s: Annotated[float, Meta(ge=0)] = 3600
     activity_retention_s: Annotated[float, Meta(gt=0)] = 30 * 24 * 3600
     history_retention_s: Annotated[float, Meta(gt=0, le=10**10)] | None = None
+    record_limit_mib: Annotated[int, Meta(ge=2, le=10**9)] = 1024
     worker_grace_s: Annotated[float, Meta(ge=10)] = 60
     stream_replicas: Annotated[int, Meta(ge=1, le=5)] = 1
     metrics_listen: Address | None = None

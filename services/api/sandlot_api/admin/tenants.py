@@ -1,4 +1,4 @@
-"""Tenants, with their quotas, ceilings and usage. A tenant is given by its name."""
+"""Tenants, with their quotas, ceilings, defaults and usage. A tenant is given by its name."""
 
 from datetime import UTC, datetime
 
@@ -13,7 +13,7 @@ from sandlot_api.http.openapi import takes
 from sandlot_api.routes.events import Moment
 from sandlot_shared.domain.placement import Quota
 from sandlot_shared.protocol import wire
-from sandlot_shared.store.config import ceilings, quotas, revocations, tenants
+from sandlot_shared.store.config import ceilings, defaults, quotas, revocations, tenants
 from sandlot_shared.store.log import history
 from sandlot_shared.store.log.usage import period_of, usage_of
 
@@ -76,6 +76,21 @@ async def put_ceiling(request: HttpRequest, tenant: str) -> wire.Ceiling:
     return await ceilings.put(operator.store, tenant_id, ceiling, operator.key_id)
 
 
+@get("/tenants/{tenant:str}/defaults")
+async def get_defaults(request: HttpRequest, tenant: str) -> wire.Defaults:
+    store = operator_of(request).store
+    return await defaults.load(store, await tenants.find_tenant(store, tenant))
+
+
+@put("/tenants/{tenant:str}/defaults", operation_class=takes(wire.Defaults))
+async def put_defaults(request: HttpRequest, tenant: str) -> wire.Defaults:
+    """Replaces the defaults, in every region. Sandboxes that exist stay as they are."""
+    operator, body = operator_of(request), await inputs.read_body(request, wire.Defaults)
+    tenant_id = await tenants.find_tenant(operator.store, tenant)
+    await defaults.put(operator.store, tenant_id, body, operator.key_id)
+    return body
+
+
 @get("/tenants/{tenant:str}/usage")
 async def get_tenant_usage(
     request: HttpRequest, tenant: str, since: Moment = None, until: Moment = None
@@ -108,6 +123,8 @@ ROUTES = [
     change_quota,
     get_ceiling,
     put_ceiling,
+    get_defaults,
+    put_defaults,
     get_tenant_usage,
     revoke_stream_credentials,
 ]

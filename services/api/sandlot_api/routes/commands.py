@@ -3,27 +3,43 @@
 import asyncio
 import re
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Annotated, Literal
 
 from litestar import Response, get, post
 from litestar.openapi import ResponseSpec
+from litestar.params import Parameter
 
 from sandlot_api import sandbox_client
-from sandlot_api.http import inputs, sse
-from sandlot_api.http.caller import HttpRequest, caller_of
-from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Wait
+from sandlot_api.http import cursors, inputs, sse
+from sandlot_api.http.caller import Caller, HttpRequest, caller_of
+from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Limit, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import USE
+from sandlot_api.usecases import record
 from sandlot_shared.domain.id_kinds import derived_id
+from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.protocol import calls, wire
 from sandlot_shared.runtime.ids import Kind, is_id, new_id
+from sandlot_shared.store.log.usage import parse_moment
+from sandlot_shared.store.state.record import reading
 
 # The limit for each of stdout and stderr, in a response that is not streamed.
 MAX_TEXT_BYTES = 1024 * 1024
 
-
+_Source = Annotated[
+    wire.CommandSource | None, Parameter(description="By default the record, if there is one.")
+]
+_Ids = Annotated[
+    list[str] | None,
+    Parameter(query="id", max_items=wire.MAX_COMMAND_IDS, description="Only these."),
+]
+_Since = Annotated[
+    str | None, Parameter(description="Only those that run, or have changed since this time.")
+]
 _ENDED = {200: ResponseSpec(wire.Command, description="With `wait`: the command has ended.")}
 
 
@@ -78,9 +94,33 @@ async def run_command(
 async def get_command(
     request: HttpRequest, sandbox: str, command_id: str, wait: Wait = None
 ) -> wire.Command:
+    """The record answers for a command that has ended, unless the guest can tell more."""
+    caller = caller_of(request)
     attach = calls.AttachCommand(inputs.command_id(command_id), follow=bool(wait))
-    answers = await sandbox_client.call(caller_of(request), sandbox, attach)
-    return await _collect(command_id, answers, wait or None)
+    found = await caller.sandbox(sandbox)
+    if found.spec.record and found.state != "running":
+        recorded = await _recorded(caller, found, command_id)
+        if recorded and not (recorded.truncated and found.state == "suspended"):
+            return recorded
+    answers = await sandbox_client.call(caller, found.id, attach)
+    command = await _collect(command_id, answers, wait or None)
+    if found.spec.record and command.truncated and not (command.stdout or command.stderr):
+        return await _recorded(caller, found, command_id) or command
+    return command
+
+
+async def _recorded(caller: Caller, sandbox: Sandbox, command_id: str) -> wire.Command | None:
+    entry = await record.find(caller, sandbox, command_id)
+    if entry is None or entry.outcome is None:
+        return None
+    return wire.Command(
+        id=entry.id,
+        outcome=entry.outcome,
+        exit_code=entry.exit_code,
+        stdout=entry.stdout or "",
+        stderr=entry.stderr or "",
+        truncated=entry.truncated or entry.incomplete,
+    )
 
 
 @get(
@@ -151,12 +191,64 @@ async def resize_terminal(request: HttpRequest, sandbox: str, command_id: str) -
 
 
 @get("/sandboxes/{sandbox:str}/commands", opt=USE)
-async def list_commands(request: HttpRequest, sandbox: str) -> wire.Page[wire.CommandInfo]:
-    """The commands that are running, and the ended ones that the guest remembers, oldest first."""
-    found = await sandbox_client.collect(
-        caller_of(request), sandbox, calls.ListCommands(), calls.CommandStatus
+async def list_commands(
+    request: HttpRequest,
+    sandbox: str,
+    source: _Source = None,
+    ids: _Ids = None,
+    since: _Since = None,
+    output: wire.OutputFormat = "text",
+    order: Literal["oldest", "newest"] = "oldest",
+    cursor: str | None = None,
+    limit: Limit | None = None,
+) -> wire.CommandPage:
+    """The sandbox's record, in any state and without waking it.
+
+    For a sandbox without one: the commands that are running, and those that its guest remembers.
+    """
+    caller = caller_of(request)
+    found, region = await caller.sandbox(sandbox), caller.store.region
+    query = reading.Query(
+        after=cursors.list_place(region, cursor),
+        oldest_first=order == "oldest",
+        ids=ids,
+        since=parse_moment("since", since),
+        output=output,
     )
-    return wire.Page([_info(each) for each in found if is_id(each.id, Kind.COMMAND)], None)
+    listed: Sequence[wire.CommandInfo]
+    if source == "record" or (source is None and found.spec.record):
+        listed = await record.search(caller, found, replace(query, limit=limit or query.limit))
+        dropped = await reading.dropped(caller.store, found.id)
+    else:
+        listed, dropped = await _in_guest(caller, found.id, query), 0
+    page = cursors.page(region, listed, limit or len(listed), _place)
+    return wire.CommandPage(page.items, page.next_cursor, dropped=dropped)
+
+
+async def _in_guest(
+    caller: Caller, sandbox_id: str, query: reading.Query
+) -> list[wire.CommandInfo]:
+    if query.since:
+        raise inputs.invalid("since", "applies only to a sandbox's record")
+    known = await sandbox_client.collect(
+        caller, sandbox_id, calls.ListCommands(), calls.CommandStatus
+    )
+    listed = [_info(each) for each in known if is_id(each.id, Kind.COMMAND)]
+    listed = [each for each in listed if query.ids is None or each.id in query.ids]
+    if not query.oldest_first:
+        listed.reverse()
+    if query.after:
+        # The guest's own order holds, also if its clock has been set back.
+        places = [_place(each) for each in listed]
+        if query.after in places:
+            return listed[places.index(query.after) + 1 :]
+        # The guest has forgotten that command, and so those before it.
+        return listed if query.oldest_first else []
+    return listed
+
+
+def _place(info: wire.CommandInfo) -> tuple[datetime, str]:
+    return info.started_at, info.id
 
 
 def _info(status: calls.CommandStatus) -> wire.CommandInfo:
@@ -169,6 +261,9 @@ def _info(status: calls.CommandStatus) -> wire.CommandInfo:
         started_at=datetime.fromtimestamp(status.started_ns / 1e9, UTC),
         outcome=status.end.outcome if status.end else None,
         exit_code=status.end.exit_code if status.end else None,
+        line=status.line,
+        stdout_bytes=status.stdout_bytes,
+        stderr_bytes=status.stderr_bytes,
     )
 
 

@@ -27,6 +27,7 @@ from sandlot_shared.protocol import calls
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.runtime.retries import with_retries
 from sandlot_shared.store.state import commands
+from sandlot_shared.store.state.record import writing
 
 T = TypeVar("T")
 
@@ -205,7 +206,11 @@ async def _start_once(caller: Caller, sandbox: Sandbox, start: calls.StartComman
 
     If it may have run already in a guest that may have forgotten it, this only attaches to it.
     """
-    if not await commands.claim(caller.store, sandbox, start, caller.key_id):
+    key = caller.backend.encryption_key
+    entry = (
+        [await writing.opening(caller.store, key, sandbox, start)] if sandbox.spec.record else []
+    )
+    if not await commands.claim(caller.store, sandbox, start, caller.key_id, entry):
         if not await commands.find(caller.store, sandbox.id, start.id, start.fingerprint):
             # Another request has just released its claim, so try again.
             raise SandboxMoved

@@ -11,6 +11,7 @@ from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.store.config import defaults
 from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import variables
 
@@ -25,10 +26,14 @@ async def create(caller: Caller, body: wire.CreateSandbox) -> Intent:
     sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
     origin = await origins.choose(caller, body, await policies.checked(caller, body.network))
     layer = origin.snapshot.layer if origin.snapshot else None
+    record = body.record
+    if record is None:
+        record = (await defaults.load(caller.store, caller.tenant_id)).record
+    spec = replace(origin.spec, record=record)
     options, trace = CreateOptions(origin=layer, memory=origin.memory), telemetry.traceparent()
     return Intent(
         sandbox_id,
-        commands.Create(sandbox_id, caller.tenant_id, origin.spec, operation_id, trace, options),
+        commands.Create(sandbox_id, caller.tenant_id, spec, operation_id, trace, options),
         is_new=True,
         guards=operations.borrowing(origin.snapshot),
         alongside=variables.save(caller.backend.encryption_key, sandbox_id, body.env),

@@ -7,6 +7,7 @@ from sandlot_shared.store import Store
 from sandlot_shared.store.config import tenants
 from sandlot_shared.store.log import activity, retention
 from sandlot_shared.store.projections import metering
+from sandlot_shared.store.state.record import trimming
 
 # A usage report has at most this much history to meter by itself.
 _LONGEST_PERIOD_S = 300.0
@@ -24,6 +25,7 @@ class Retention:
         for tenant in await tenants.list_tenants(self._store):
             with error_boundary(tenant.id):
                 await metering.catch_up(self._store, tenant.id)
+        await trimming.drop_expired(self._store, self._activity_s)
         await activity.forget_old(self._store, self._activity_s)
         if self._history_s:
             await retention.remove_old(self._store, self._history_s)

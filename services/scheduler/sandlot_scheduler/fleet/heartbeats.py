@@ -21,6 +21,7 @@ from sandlot_shared.store import Store
 from sandlot_shared.store.config import revocations
 from sandlot_shared.store.projections import layers, sandboxes, templates
 from sandlot_shared.store.state import erasures, workers
+from sandlot_shared.store.state.record import writing
 
 log = structlog.get_logger()
 
@@ -112,6 +113,7 @@ class Heartbeats:
                 reply,
                 discard=await layers.unused(store, heartbeat.layers),
                 erased_tenants=await erasures.among(store, heartbeat.cached_tenants),
+                open_commands=await writing.open_on_worker(store, worker_id),
                 template_pools=await templates.pools(store, self._template_pools),
                 is_drained=heartbeat.status.draining and await workers.is_empty(store, worker_id),
                 lease_s=self._settings.worker_grace_s * _LEASE_SHARE,

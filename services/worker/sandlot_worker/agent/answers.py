@@ -9,6 +9,8 @@ import stat
 import struct
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from sandlot_guest import protocol
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
@@ -81,6 +83,9 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
                 return calls.Change(_CHANGES[payload[0]], payload[1:])
             case protocol.COMMAND if len(payload) <= _MAX_RECORD_BYTES:
                 return _command(payload)
+            case protocol.DESCRIPTION if len(payload) <= _MAX_RECORD_BYTES:
+                folder, _, rest = payload.partition(b"\0")
+                return replace(_command(rest), cwd=_text(folder, _MAX_PATH_BYTES))
             case protocol.USAGE:
                 return _usage(payload)
             case protocol.REFUSED:
@@ -135,9 +140,9 @@ def check_for(call: calls.Call) -> Check | None:
     """The check for the answers after a call's first `Done`, or None if that ends the call."""
     match call:
         case calls.StartCommand(attach=True):
-            return OutputCheck(0, 0, follow=True)
+            return OutputCheck(0, 0, follow=True, describe=call.describe)
         case calls.AttachCommand():
-            return OutputCheck(call.stdout_offset, call.stderr_offset, call.follow)
+            return OutputCheck(call.stdout_offset, call.stderr_offset, call.follow, call.describe)
         case calls.ReadFile():
             return DownloadCheck()
         case calls.ReadTree():
@@ -213,7 +218,10 @@ class TunnelCheck:
 class OutputCheck:
     """Each stream must continue exactly at the offset where it left off."""
 
-    def __init__(self, stdout_offset: int, stderr_offset: int, follow: bool) -> None:
+    def __init__(
+        self, stdout_offset: int, stderr_offset: int, follow: bool, describe: bool
+    ) -> None:
+        self._may_describe = describe
         self._offsets = {"stdout": stdout_offset, "stderr": stderr_offset}
         self._follow = follow
         self._frames = 0
@@ -226,6 +234,8 @@ class OutputCheck:
                 self._advance(answer.stream, answer.offset, len(answer.data))
             case calls.Gap():
                 self._advance(answer.stream, answer.offset, answer.size_bytes)
+            case calls.CommandStatus() if self._may_describe:
+                self._may_describe = False
             case calls.Exit():
                 return True
             case calls.Done() if not self._follow:

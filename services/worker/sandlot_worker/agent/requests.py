@@ -61,7 +61,8 @@ def for_call(call: calls.Call) -> bytes:
         case calls.StartCommand():
             return _request(protocol.START, _start_fields(call))
         case calls.AttachCommand():
-            numbers = (call.stdout_offset, call.stderr_offset, protocol.FOLLOW * call.follow)
+            flags = protocol.FOLLOW * call.follow | protocol.DESCRIBE * call.describe
+            numbers = (call.stdout_offset, call.stderr_offset, flags)
             return _request(protocol.ATTACH, [_text("id", call.id), *(b"%d" % n for n in numbers)])
         case calls.SignalCommand():
             fields = [_text("id", call.id), b"%d" % call.signal, _text("key", call.key or "")]
@@ -111,7 +112,7 @@ def _start_fields(call: calls.StartCommand) -> list[bytes]:
             raise RequestError(Code.INVALID_REQUEST, f"env: {name!r} cannot name a variable")
     from_home = call.from_home or _starts_at_home(_text("cwd", call.cwd))
     flags |= protocol.OPEN_INPUT * call.open_input | protocol.FROM_HOME * from_home
-    flags |= protocol.UNTIL_OUTPUT_ENDS * call.until_output_ends
+    flags |= protocol.UNTIL_OUTPUT_ENDS * call.until_output_ends | protocol.DESCRIBE * call.describe
     return [
         _text("id", call.id),
         _text("fingerprint", call.fingerprint),

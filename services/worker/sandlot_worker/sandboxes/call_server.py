@@ -14,12 +14,14 @@ from weakref import WeakSet
 from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Code, RequestError
-from sandlot_shared.protocol import calls, link
+from sandlot_shared.protocol import calls, command_reports, link
 from sandlot_shared.runtime import keys, telemetry
+from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.agent.client import Pieces
 from sandlot_worker.agent.connection import AgentUnreachable
 from sandlot_worker.builds.uploads import Uploads
+from sandlot_worker.control.report_sender import ReportSender
 from sandlot_worker.egress.controller import EgressController
 from sandlot_worker.microvm.host.blocking import in_thread
 from sandlot_worker.microvm.machine import Machine
@@ -37,11 +39,13 @@ class CallServer:
         sandboxes: SandboxManager,
         egress: EgressController,
         uploads: Uploads,
+        reports: ReportSender,
         worker_key: bytes,
     ) -> None:
         self._sandboxes = sandboxes
         self._egress = egress
         self._uploads = uploads
+        self._reports = reports
         self._key = worker_key
         self._token = keys.link_token(worker_key)
         self._unopened: dict[link.Link, None] = {}
@@ -100,6 +104,8 @@ class CallServer:
         `Moved` tells the api to look the sandbox up again. It is `in_doubt` if the call may have
         taken effect.
         """
+        if isinstance(call, calls.ReadReports):
+            return await self._send_reports(connection, sandbox_id, set(call.ids))
         if (runner := self._sandboxes.get(sandbox_id)) is None:
             return calls.Moved(in_doubt=False)
         if isinstance(call, calls.UploadForBuild):
@@ -135,6 +141,16 @@ class CallServer:
                 return calls.Moved(in_doubt=not isinstance(error, AgentUnreachable))
         return None
 
+    async def _send_reports(
+        self, connection: link.Link, sandbox_id: str, command_ids: set[str]
+    ) -> calls.Done:
+        if (runner := self._sandboxes.get(sandbox_id)) and runner.commands.recorder:
+            await runner.commands.recorder.catch_up(command_ids)
+        await connection.send(calls.Done())
+        for report in self._reports.recent(sandbox_id, command_ids):
+            await connection.send(calls.Chunk(command_reports.seal(self._key, report)))
+        return calls.Done()
+
     async def _sync_claim(self, machine: Machine) -> None:
         """Makes the machine's claim durable before the first call that changes its disk.
 
@@ -157,8 +173,12 @@ class CallServer:
         # The command whose exit may still be missing from the history.
         unread = call if isinstance(call, calls.StartCommand | calls.AttachCommand) else None
         starting = call if isinstance(call, calls.StartCommand) else None
+        if starting and (recorder := runner.commands.recorder) and is_id(starting.id, Kind.COMMAND):
+            answers = recorder.start(starting)
+        else:
+            answers = machine.agent.call(call, pieces)
         try:
-            async with aclosing(machine.agent.call(call, pieces)) as answers:
+            async with aclosing(answers):
                 async for answer in answers:
                     if starting:
                         runner.commands.started(starting)

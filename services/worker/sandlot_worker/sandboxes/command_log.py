@@ -1,4 +1,7 @@
-"""Records the starts and exits of one sandbox's commands as activity events."""
+"""Records the starts and exits of one sandbox's commands as activity events.
+
+For a sandbox with `record`, it also keeps a `Recorder` on the present VM.
+"""
 
 import asyncio
 from collections.abc import Coroutine
@@ -11,7 +14,9 @@ from sandlot_shared.runtime.activity_buffer import ActivityBuffer
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.runtime.rate_limit import TokenBucket
 from sandlot_worker.agent import AgentDisconnected
+from sandlot_worker.control.report_sender import ReportSender
 from sandlot_worker.microvm.machine import Machine
+from sandlot_worker.sandboxes.recorder import Recorder
 
 # The rate limit on exits for which this process saw no start. Root in a guest could send any number
 # of those.
@@ -25,7 +30,9 @@ class CommandLog:
     The store also ends the commands of a VM that is gone, which the worker cannot always do.
     """
 
-    def __init__(self, sandbox_id: str, activity: ActivityBuffer) -> None:
+    def __init__(self, sandbox_id: str, activity: ActivityBuffer, reports: ReportSender) -> None:
+        self.recorder: Recorder | None = None
+        self._reports = reports
         self._sandbox_id = sandbox_id
         self._activity = activity
         self._watched: Machine | None = None
@@ -33,6 +40,13 @@ class CommandLog:
         self._tasks: set[asyncio.Task[None]] = set()
         self._expected_exits = 0
         self._unexpected = TokenBucket(_UNEXPECTED_PER_S, _UNEXPECTED_BURST)
+
+    def record(self, machine: Machine, epoch: int) -> None:
+        if self.recorder and self.recorder.machine is machine:
+            return
+        if self.recorder:
+            self.recorder.stop()
+        self.recorder = Recorder(self._sandbox_id, epoch, machine, self._reports, self.exited)
 
     def started(self, start: calls.StartCommand) -> None:
         if is_id(start.id, Kind.COMMAND):
@@ -44,6 +58,8 @@ class CommandLog:
         if is_id(command_id, Kind.COMMAND):
             event = CommandExited(command_id, end.outcome, end.exit_code)
             self._activity.add(self._sandbox_id, event)
+        if self.recorder:
+            self.recorder.notice_exit(command_id)
         self._expected_exits = max(self._expected_exits - 1, 0)
 
     def watch(self, machine: Machine) -> None:
@@ -68,6 +84,8 @@ class CommandLog:
             self.watch(machine)
 
     def stop_watching(self) -> None:
+        if self.recorder:
+            self.recorder.stop()
         for task in self._tasks:
             task.cancel()
 
@@ -81,6 +99,8 @@ class CommandLog:
             async with aclosing(machine.agent.call(calls.WatchExits())) as answers:
                 async for answer in answers:
                     if isinstance(answer, calls.CommandStatus):
+                        if self.recorder:
+                            self.recorder.adopt(answer.id)
                         await self._take(answer.id, answer.end)
 
     async def _list(self, machine: Machine, command_id: str) -> None:

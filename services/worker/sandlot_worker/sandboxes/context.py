@@ -6,6 +6,7 @@ from sandlot_shared.runtime.activity_buffer import ActivityBuffer
 from sandlot_worker.builds.builder import Builder
 from sandlot_worker.builds.uploads import Uploads
 from sandlot_worker.control.lease import Lease
+from sandlot_worker.control.report_sender import ReportSender
 from sandlot_worker.egress.controller import EgressController
 from sandlot_worker.microvm.vm_host import VmHost
 from sandlot_worker.sandboxes.records import RecordStore
@@ -19,4 +20,5 @@ class WorkerContext:
     egress: EgressController
     lease: Lease
     activity: ActivityBuffer
+    reports: ReportSender
     records: RecordStore

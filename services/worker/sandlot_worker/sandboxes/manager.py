@@ -81,6 +81,11 @@ class SandboxManager:
         for runner in self._runners.values():
             runner.follow_lease()
 
+    def repair_records(self, open_commands: dict[str, list[str]]) -> None:
+        for sandbox_id, command_ids in open_commands.items():
+            if (runner := self._runners.get(sandbox_id)) and runner.commands.recorder:
+                runner.commands.recorder.repair(command_ids)
+
     def save_activity(self) -> None:
         for runner in self._runners.values():
             runner.save_activity()

@@ -46,7 +46,7 @@ class SandboxRunner:
     ) -> None:
         self.record = record
         self.idle = IdleTracker(record.active_at)
-        self.commands = CommandLog(record.order.sandbox_id, context.activity)
+        self.commands = CommandLog(record.order.sandbox_id, context.activity, context.reports)
         self._instances = Instances(context, machines, self.converge)
         self.meter = self._instances.meter
         self._changes = ChangeTracker(self.idle)
@@ -180,6 +180,10 @@ class SandboxRunner:
 
     async def _reach(self, order: Order) -> Capture | None:
         """Takes the steps that the order's goal still needs. Each is safe to repeat."""
+        if (recorder := self.commands.recorder) and (order.goal != Phase.RUNNING or order.start):
+            # The VM is about to stop, perhaps for good.
+            await recorder.catch_up()
+            recorder.save()
         if order.goal == Phase.GONE:
             self._refuse_unless_idle(order)
             crash_point("worker.release")
@@ -194,6 +198,8 @@ class SandboxRunner:
             await self._instances.destroy_all_but(order.instance)
         if (machine := self._instances.alive(order.instance)) is None:
             return None
+        if order.record:
+            self.commands.record(machine, order.epoch)
         await self._egress.enforce(order, machine.resources.network)
         self._release_if_asked(order, machine)
         capture = await self._capture(order, machine, order.capture) if order.capture else None

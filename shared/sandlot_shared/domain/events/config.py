@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from sandlot_shared.domain.events.base import BaseEvent
-from sandlot_shared.protocol.wire import Ceiling
+from sandlot_shared.protocol.wire import Ceiling, Defaults
 
 
 class KeyCreated(BaseEvent, frozen=True, tag="key.created"):
@@ -62,6 +62,13 @@ class CeilingChanged(BaseEvent, frozen=True, tag="ceiling.changed"):
 
     tenant_id: str
     ceiling: Ceiling
+
+
+class DefaultsChanged(BaseEvent, frozen=True, tag="defaults.changed"):
+    """What the tenant's creates get from now on, for the fields that they leave out."""
+
+    tenant_id: str
+    defaults: Defaults
 
 
 class WebhookSet(BaseEvent, frozen=True, tag="webhook.set"):
@@ -189,6 +196,7 @@ ConfigEvent = (
     | LinkRevoked
     | QuotaChanged
     | CeilingChanged
+    | DefaultsChanged
     | WebhookSet
     | WebhookReplayed
     | WebhookDisabled

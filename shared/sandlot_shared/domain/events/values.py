@@ -50,6 +50,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     template_version: str | None = None
     recipe: Recipe | None = None
     """Only for a create from an image."""
+    record: bool = False
 
 
 class Capture(Struct, frozen=True, kw_only=True, omit_defaults=True):

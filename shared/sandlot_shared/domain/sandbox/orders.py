@@ -35,6 +35,7 @@ def order_for(sandbox: Sandbox) -> Order | None:
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
         network=sandbox.network,
+        record=sandbox.spec.record,
         needs_lease=sandbox.spec.on_worker_lost == "restore"
         or bool(starting and sandbox.origin_of(starting)),
         operation_id=current.id if current else None,

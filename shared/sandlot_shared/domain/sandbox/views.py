@@ -28,6 +28,7 @@ def describe(sandbox: Sandbox, region: str) -> wire.SandboxInfo:
         public_ports=list(spec.public_ports),
         port_host=spec.port_host,
         on_worker_lost=spec.on_worker_lost,
+        record=spec.record,
         newest_snapshot_id=sandbox.newest_snapshot_id,
         region=region,
         created_at=sandbox.created_at,

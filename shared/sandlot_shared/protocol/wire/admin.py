@@ -17,6 +17,12 @@ class TenantInfo(Struct):
     created_at: datetime
 
 
+class Defaults(Struct, forbid_unknown_fields=True, frozen=True):
+    """What a tenant's creates get for the fields that they leave out."""
+
+    record: bool = False
+
+
 class QuotaInfo(Struct, kw_only=True):
     """A tenant's limits in this region. One that is null does not apply."""
 

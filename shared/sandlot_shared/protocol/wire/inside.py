@@ -5,13 +5,18 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sandlot_shared.protocol.wire.base import Env, Request, Seconds
+from sandlot_shared.protocol.wire.base import Env, Page, Request, Seconds
 from sandlot_shared.protocol.wire.network import Denial
 
 # Linux's own limit.
 MAX_PATH_BYTES = 4095
 MAX_ARGUMENTS = 65536
+# What the record keeps of a command's line, and of each of its streams.
+MAX_RECORDED_BYTES = 64 * 1024
+MAX_COMMAND_IDS = 100
 
+OutputFormat = Literal["text", "base64", "none"]
+CommandSource = Literal["record", "guest"]
 Argv = Annotated[list[str], Meta(min_length=1, max_length=MAX_ARGUMENTS)]
 _OutputOpen = Annotated[
     bool, Meta(description="A background process still held its output; later output is dropped.")
@@ -57,14 +62,37 @@ class Command(Struct, kw_only=True):
 
 
 class CommandInfo(Struct, kw_only=True):
+    """The fields from `kind` on are complete only in a record."""
+
     id: str
-    pid: int
+    pid: Annotated[int, Meta(description="0 if it is not known, or nothing was started.")]
     user: str
     argv: Annotated[list[str], Meta(description="Cut off after about 1 KiB.")]
     pty: bool
     started_at: datetime
     outcome: str | None
     exit_code: int | None
+    line: Annotated[str, Meta(description="Its script or arguments. Empty for a login shell.")] = ""
+    stdout_bytes: Annotated[int, Meta(description="All that it has printed.")] = 0
+    stderr_bytes: int = 0
+    kind: Annotated[str, Meta(description="`command`, `session` or `code`.")] = "command"
+    session: str | None = None
+    line_truncated: bool = False
+    cwd: str | None = None
+    changed_at: datetime | None = None
+    duration_s: float | None = None
+    stdout: Annotated[str | None, Meta(description="The last 64 KiB.")] = None
+    stderr: str | None = None
+    truncated: Annotated[bool, Meta(description="The start of a stream is missing.")] = False
+    incomplete: Annotated[
+        bool, Meta(description="Its end was not seen, so its last output may be missing.")
+    ] = False
+
+
+class CommandPage(Page[CommandInfo], omit_defaults=False):
+    dropped: Annotated[
+        int, Meta(description="How many older commands have expired or gone over the limit.")
+    ] = 0
 
 
 class CommandStarted(Struct):

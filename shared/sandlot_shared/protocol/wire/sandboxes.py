@@ -57,6 +57,9 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
     network: NetworkPolicy = NO_NETWORK
     port_host: HostHeader | None = None
     on_worker_lost: LossAction = "fail"
+    record: Annotated[
+        bool | None, Meta(description="Keep its commands and their output. Null is the tenant's.")
+    ] = None
     region: Name | None = None
 
 
@@ -107,6 +110,7 @@ class SandboxInfo(Struct, kw_only=True):
     public_ports: list[int] = []
     port_host: str | None = None
     on_worker_lost: str = "fail"
+    record: bool = False
     newest_snapshot_id: Annotated[str | None, Meta(description="Once it has failed.")] = None
     snapshot_id: str | None = None
     parent_id: str | None = None

@@ -52,7 +52,8 @@ async def put(store: Store, tenant_id: str, ceiling: Ceiling, actor: str | None)
         )
         WHERE id = $1 AND ceiling IS DISTINCT FROM $2 RETURNING id
     """
-    await _change(store, Statement(update, (tenant_id, ceiling)), tenant_id, ceiling, actor)
+    changed = events.CeilingChanged(tenant_id, ceiling)
+    await audit.commit_for_both(store, Statement(update, (tenant_id, ceiling)), changed, actor)
     return ceiling
 
 
@@ -62,7 +63,8 @@ async def import_copy(store: Store, tenant_id: str, ceiling: Ceiling, version: i
         UPDATE tenants SET ceiling = $2, ceiling_version = $3
         WHERE id = $1 AND ceiling_version < $3 RETURNING id
     """
-    await _change(store, Statement(update, (tenant_id, ceiling, version)), tenant_id, ceiling, None)
+    change = Statement(update, (tenant_id, ceiling, version))
+    await audit.commit_for_both(store, change, events.CeilingChanged(tenant_id, ceiling), None)
 
 
 async def exposures(store: Store, tenant_id: str, only_placed: bool) -> list[Exposure]:
@@ -81,14 +83,3 @@ async def exposures(store: Store, tenant_id: str, only_placed: bool) -> list[Exp
         Exposure(decode(row[0], type=NetworkPolicy), decode(row[1], type=tuple[int, ...]), row[2])
         for row in rows
     ]
-
-
-async def _change(
-    store: Store, update: Statement, tenant_id: str, ceiling: Ceiling, actor: str | None
-) -> None:
-    changed = events.CeilingChanged(tenant_id, ceiling)
-    async with store.pool.acquire() as connection, connection.transaction():
-        if await connection.fetchval(update.text, *update.values):
-            for history in (tenant_id, audit.OPERATOR):
-                text, values = audit.record(history, changed, actor)
-                await connection.execute(text, *values)

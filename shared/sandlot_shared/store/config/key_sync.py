@@ -1,13 +1,13 @@
-"""Copies tenants, their ceilings and key hashes between regions. A tenant's id names its home."""
+"""Copies tenants, their settings and key hashes between regions. A tenant's id names its home."""
 
 from collections.abc import Sequence
 from datetime import datetime
 
 from msgspec import Struct, json
 
-from sandlot_shared.protocol.wire import Ceiling
+from sandlot_shared.protocol.wire import Ceiling, Defaults
 from sandlot_shared.runtime.ids import Kind, region_of
-from sandlot_shared.store.config import ceilings
+from sandlot_shared.store.config import ceilings, defaults
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.state import erasures
 
@@ -25,6 +25,8 @@ class KeyRecord(Struct, array_like=True):
     """The tenant's ceiling and its version, on the tenant's first record alone."""
     is_erased: bool = False
     """Such a record has no key. It says that the tenant's home region has erased it."""
+    defaults: tuple[Defaults, int] | None = None
+    """As `ceiling`."""
 
 
 async def export_keys(store: Store) -> list[KeyRecord]:
@@ -50,6 +52,10 @@ async def export_keys(store: Store) -> list[KeyRecord]:
     for tenant_id, ceiling, version in await store.pool.fetch(query):
         if tenant_id in first_of:
             first_of[tenant_id].ceiling = json.decode(ceiling, type=Ceiling), version
+    query = "SELECT id, defaults, defaults_version FROM tenants WHERE defaults IS NOT NULL"
+    for tenant_id, stored, version in await store.pool.fetch(query):
+        if tenant_id in first_of:
+            first_of[tenant_id].defaults = json.decode(stored, type=Defaults), version
     return records + [
         KeyRecord(each, "", "", b"", None, is_erased=True)
         for each in sorted(erased)
@@ -86,6 +92,8 @@ async def import_keys(store: Store, home: str, records: list[KeyRecord]) -> None
     for each in theirs:
         if each.ceiling:
             await ceilings.import_copy(store, each.tenant_id, *each.ceiling)
+        if each.defaults:
+            await defaults.import_copy(store, each.tenant_id, *each.defaults)
     await store.pool.executemany(
         """
         WITH changed AS (

@@ -12,6 +12,7 @@ from sandlot_shared.runtime.settings import SettingsError
 from sandlot_shared.store.config import data_keys, secrets, webhooks
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.pool import Connection
+from sandlot_shared.store.state.record import trimming
 
 # Each table that has a `sealed` column, with its primary key and the function that gives a value's
 # sealing context.
@@ -102,6 +103,7 @@ async def discard_secrets(store: Store, key: bytes) -> list[str]:
                 delete = f"DELETE FROM {value.table} WHERE {value.where}"
                 await connection.execute(delete, *value.key)
                 erased.append(value.context)
+        await trimming.drop_unreadable(connection)
         await connection.execute(_RECORD, check_value(key))
     return erased
 

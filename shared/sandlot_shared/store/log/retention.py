@@ -34,6 +34,7 @@ _ROWS = {
     "snapshots": "id",
     "operations": "document->>'target_id'",
     **dict.fromkeys(("commands", "links", "token_holders"), "sandbox_id"),
+    **dict.fromkeys(("command_records", "dropped_commands"), "sandbox_id"),
 }
 # A sample that is not metered yet stays, and expires with other activity.
 _REMOVE_EVENTS = """

@@ -105,15 +105,17 @@ def _with_figures(figures: F, row: asyncpg.Record, digits: int) -> F:
 
 def period_of(since: str | None, until: str | None, now: datetime) -> tuple[datetime, datetime]:
     """The period never reaches into the future. A time without a zone is in UTC."""
-    end = min(_moment("until", until) or now, now)
+    end = min(parse_moment("until", until) or now, now)
     just_before = end - timedelta.resolution
-    start = _moment("since", since) or datetime(just_before.year, just_before.month, 1, tzinfo=UTC)
+    start = parse_moment("since", since) or datetime(
+        just_before.year, just_before.month, 1, tzinfo=UTC
+    )
     if start > end:
         raise RequestError(Code.INVALID_REQUEST, "since: must lie before until, and in the past")
     return start, end
 
 
-def _moment(field: str, text: str | None) -> datetime | None:
+def parse_moment(field: str, text: str | None) -> datetime | None:
     if text is None:
         return None
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The database's record of commands, which makes each command run at most once.
+"""The database's claims on commands, which make each command run at most once.
 
 A guest starts each command id once, but it can forget an id: when it dies, is rolled back, or has
 run many other commands since. So the api records a command before sending it, and resends it only
@@ -6,6 +6,7 @@ to a guest that would still remember it. The same rows ensure that the history h
 exit event for each command.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sandlot_shared.domain.errors import Code, RequestError
@@ -13,6 +14,7 @@ from sandlot_shared.domain.events import CommandExited
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.protocol import calls
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.statements import Statement, as_one
 
 # A worker reports an exit slightly late, so the VM's end can be recorded first. Wait this long
 # before calling a command lost.
@@ -28,10 +30,15 @@ class Recorded:
 
 
 async def claim(
-    store: Store, sandbox: Sandbox, start: calls.StartCommand, actor: str | None = None
+    store: Store,
+    sandbox: Sandbox,
+    start: calls.StartCommand,
+    actor: str | None = None,
+    alongside: Sequence[Statement] = (),
 ) -> bool:
     """Records the command, and returns whether it may be sent to the sandbox's current VM."""
-    is_claimed = await store.pool.fetchval(
+    values = sandbox.id, start.id, calls.program_of(start), start.fingerprint, sandbox.version
+    insert = Statement(
         """
         INSERT INTO commands (sandbox_id, id, program, fingerprint, version, actor)
         VALUES ($1, $2, $3, $4, $5, $6)
@@ -42,14 +49,10 @@ async def claim(
         )
         RETURNING true
         """,
-        sandbox.id,
-        start.id,
-        calls.program_of(start),
-        start.fingerprint,
-        sandbox.version,
-        actor,
+        (*values, actor),
     )
-    return bool(is_claimed)
+    statement = as_one([insert, *alongside])
+    return bool(await store.pool.fetchval(statement.text, *statement.values))
 
 
 async def release(store: Store, sandbox_id: str, command_id: str) -> None:
@@ -58,7 +61,13 @@ async def release(store: Store, sandbox_id: str, command_id: str) -> None:
     async with store.pool.acquire() as connection, connection.transaction():
         where = "WHERE sandbox_id = $1 AND id = $2 AND NOT is_started"
         await connection.execute(f"UPDATE commands SET sends = sends - 1 {where}", *key)
-        await connection.execute(f"DELETE FROM commands {where} AND sends = 0", *key)
+        await connection.execute(
+            f"""
+            WITH unsent AS (DELETE FROM commands {where} AND sends = 0 RETURNING sandbox_id, id)
+            DELETE FROM command_records WHERE (sandbox_id, id) IN (TABLE unsent) AND output IS NULL
+            """,
+            *key,
+        )
 
 
 async def find(

@@ -30,6 +30,8 @@ _SANDBOXES = f"SELECT id FROM sandboxes WHERE {_OWN}"
 # Resources come before events, so an append that holds a resource's row ends before its events go.
 ROWS = {
     "commands": f"sandbox_id IN ({_SANDBOXES})",
+    "command_records": _OWN,
+    "dropped_commands": f"sandbox_id IN ({_SANDBOXES})",
     "unsaved_changes": f"sandbox_id IN ({_SANDBOXES})",
     "fork_children": f"sandbox_id IN ({_SANDBOXES})",
     "sandbox_env": f"sandbox_id IN ({_SANDBOXES})",
