@@ -23,6 +23,7 @@ from bench import (
     encryption,
     idle,
     plot,
+    record,
     release,
     sandbox_io,
     scale,
@@ -49,6 +50,7 @@ Section = Literal[
     "idle",
     "egress",
     "io",
+    "record",
     "e2b",
     "subscribers",
     "ls",
@@ -155,6 +157,8 @@ def _measure(
             egress.measure(samples, env.stack(), env.internet, rounds)
         case "io":
             sandbox_io.measure(samples, env.bare, env.stack(), rounds)
+        case "record":
+            record.measure(samples, env.stack(), rounds)
         case "e2b":
             e2b.measure(samples, env.stack(), rounds)
         case "subscribers":
