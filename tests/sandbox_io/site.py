@@ -36,6 +36,8 @@ class Site(BaseHTTPRequestHandler):
             self.answer(
                 302, Location="http://localhost:3000/home", Set_Cookie="a=b; Domain=localhost"
             )
+        elif self.path == "/forwarded":
+            self.answer(200, self.forwarded())
         elif self.path == "/cut":
             self.answer(200, b"half", Content_Length=100)
             self.close_connection = True
@@ -45,7 +47,13 @@ class Site(BaseHTTPRequestHandler):
             self.answer(200, json.dumps({"path": self.path, **self.headers}).encode())
 
     def do_POST(self):
-        self.answer(200, self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.answer(200, self.forwarded() if self.path == "/forwarded" else body)
+
+    def forwarded(self):
+        return " ".join(
+            value for name, value in self.headers.items() if "forwarded" in name
+        ).encode()
 
     def echo_messages(self):
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
@@ -58,6 +66,7 @@ class Site(BaseHTTPRequestHandler):
             if data == b"bye":
                 self.wfile.write(b"\x88\x05\x0f\xa1bye")
             else:
+                data = self.forwarded() if data == b"forwarded" else data
                 self.wfile.write(bytes([head[0], len(data)]) + data)
 
 

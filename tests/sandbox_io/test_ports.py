@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 
 from sandlot import Sandbox
 from sandlot_api.ports import hostnames
+from sandlot_api.ports.headers import HeaderRewriter
 from sandlot_guest import protocol
 from sandlot_shared.protocol import calls
 from sandlot_worker.agent import requests
@@ -91,6 +92,31 @@ def test_a_development_server_works_as_on_localhost(site):
     with pytest.raises(httpx.RemoteProtocolError):
         fetch(link, "/cut")
     refused(fetch(site.link(3001).url), 502, "port_unreachable", "nothing in the sandbox listens")
+
+
+def test_a_server_learns_the_visitors_address_and_never_from_the_visitor(site):
+    link = site.link(3000).url
+    host = httpx.URL(link).netloc.decode()
+    forged = {
+        **dict.fromkeys(("X-Forwarded-Host", "X_Forwarded_Host"), "other.test"),
+        "X-Forwarded-Proto": "https",
+        "X-Forwarded-Port": "1",
+        "Forwarded": "host=other.test",
+    }
+    for method in ("GET", "POST"):
+        assert fetch(link, "/forwarded", method, forged).text == f"{host} http"
+    with socket_to(link, origin=link, additional_headers=forged) as reloads:
+        reloads.send("forwarded")
+        assert reloads.recv(60) == f"{host} http"
+    assert fetch(link, "/forwarded", "POST", {"Origin": link}).text == "localhost:3000 http"
+    assert hostnames.parse(f"{host}@other.test", "localhost") is None
+
+
+def test_behind_tls_a_server_is_told_so_and_its_redirects_lead_outside():
+    rewriter = HeaderRewriter(b"https://80-sba.test", 80)
+    assert (b"x-forwarded-proto", b"https") in rewriter.for_server("GET", [])
+    answer = rewriter.for_client([(b"location", b"https://localhost:80/docs/")])
+    assert (b"location", b"https://80-sba.test/docs/") in answer
 
 
 def test_the_agent_answers_nobody_who_comes_through_a_port(site):

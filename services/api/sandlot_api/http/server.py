@@ -260,6 +260,8 @@ async def serve(
             # Either side may stop reading for a long time, and a pong would be stuck behind the
             # unread data.
             ws_ping_timeout=None,
+            # uvicorn would let any client on loopback choose the scheme, by X-Forwarded-Proto.
+            proxy_headers=False,
             lifespan="off",
             log_config=None,
             access_log=False,

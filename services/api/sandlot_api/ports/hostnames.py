@@ -10,6 +10,7 @@ import secrets
 from typing import NamedTuple
 
 _LABEL = re.compile(r"([1-9][0-9]{0,4})-(sb[a-z0-9]+)(?:-([a-z2-7]{21}))?")
+_API_PORT = re.compile(r":[0-9]{0,5}$")
 # With the longest sandbox id, a DNS label has no room for a longer token.
 _TOKEN_BYTES = 13
 
@@ -24,7 +25,8 @@ class PortName(NamedTuple):
 
 
 def parse(host: str, domain: str) -> PortName | None:
-    label, _, rest = host.lower().partition(":")[0].removesuffix(".").partition(".")
+    name = _API_PORT.sub("", host.lower())
+    label, _, rest = name.removesuffix(".").partition(".")
     if rest == domain and (found := _LABEL.fullmatch(label)) and int(found[1]) < 2**16:
         return PortName(int(found[1]), found[2], found[3])
     return None

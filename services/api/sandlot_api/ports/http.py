@@ -50,7 +50,8 @@ async def relay(
                 await asyncio.sleep(0)
 
     try:
-        headers = [*rewriter.for_server(scope["headers"]), (b"connection", b"close")]
+        headers = rewriter.for_server(scope["method"], scope["headers"])
+        headers.append((b"connection", b"close"))
         head = h11.Request(method=scope["method"], target=target_of(scope), headers=headers)
         await tunnel.send(http.send(head))
         async with asyncio.TaskGroup() as tasks:

@@ -31,7 +31,7 @@ async def relay(
     request = server.connect()
     request.path = target_of(scope).decode("latin-1")
     del request.headers["Host"]
-    for name, value in rewriter.for_server(scope["headers"]):
+    for name, value in rewriter.for_server("GET", scope["headers"]):
         if not name.startswith(b"sec-websocket-"):
             request.headers[name.decode()] = value.decode("latin-1")
     server.send_request(request)
