@@ -15,6 +15,7 @@ from sandlot_shared.runtime.settings import HostSettings, load
 _PACKAGES = {
     "weed": ["seaweedfs >=4.18,<5"],
     "node": ["nodejs >=22.19,<23"],
+    "java": ["openjdk >=21,<22"],
     "docker-compose": ["docker-compose >=2.24"],
     "helm": ["kubernetes-helm >=4,<5"],
     "etcd": ["etcd >=3.4,<4"],

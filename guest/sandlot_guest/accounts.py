@@ -7,8 +7,9 @@ disk.
 import os
 import stat
 
-from sandlot_guest import errors, protocol
+from sandlot_guest import errors, logins, protocol
 from sandlot_guest.errors import RequestError, printable
+from sandlot_guest.system_files import version
 
 _DEFAULT_USER = b"user"
 _PASSWD, _GROUP = b"/etc/passwd", b"/etc/group"
@@ -89,12 +90,13 @@ class Accounts:
 
     def _refresh(self) -> None:
         # Most guests have no defaults file, and `os.access` is cheaper than catching an exception.
-        defaults = os.access(protocol.DEFAULTS_FILE, os.F_OK) and _version(protocol.DEFAULTS_FILE)
-        versions = (_version(_PASSWD), _version(_GROUP), defaults)
+        defaults = os.access(protocol.DEFAULTS_FILE, os.F_OK) and version(protocol.DEFAULTS_FILE)
+        versions = (version(_PASSWD), version(_GROUP), defaults)
         if versions != self._versions:
             self._known = _read_accounts()
             self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}
             self._user, self._folder, self._start_command, *self._variables = _read_defaults()
+            logins.set_template_variables(self._variables)
             self._versions = versions
 
     def _resolve(self, user: bytes) -> Account:
@@ -120,14 +122,6 @@ def _read_defaults() -> list[bytes]:
     content, mark = _read(protocol.DEFAULTS_FILE), protocol.DEFAULTS_FORMAT
     fields = content[len(mark) :].split(b"\0") if content.startswith(mark) else []
     return fields if len(fields) >= 3 else [b""] * 3
-
-
-def _version(path: bytes) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _read_accounts() -> dict[bytes, Account]:

@@ -9,13 +9,14 @@ import struct
 import sys
 from contextlib import suppress
 
-from sandlot_guest import linux, protocol
+from sandlot_guest import linux, protocol, trust
 from sandlot_guest.linux import MS_NODEV, MS_NOEXEC, MS_NOSUID
 
 INTERFACE = b"eth0"
 
 _DISK = "/dev/vda"
 _NEW_ROOT = "/sysroot"
+_PUBLIC_ROOTS = "/usr/share/public-roots.pem"
 _MODULES = f"/lib/modules/{os.uname().release}"
 _MOUNTS = (
     ("proc", "/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, ""),
@@ -38,6 +39,10 @@ _SYSCTLS = {
     # As in Docker, every user may bind any port, and ping.
     "net/ipv4/ip_unprivileged_port_start": b"0",
     "net/ipv4/ping_group_range": b"0 2147483647",
+    # The kernel derives these from the memory, which leaves a small guest too few for a file
+    # watcher or a busy server.
+    "fs/file-max": b"%d" % (2**63 - 1),
+    "fs/inotify/max_user_watches": b"1048576",
     # The link carries IPv4 alone, and an idle guest should not solicit routers.
     f"net/ipv6/conf/{INTERFACE.decode()}/disable_ipv6": b"1",
 }
@@ -59,6 +64,8 @@ def boot() -> None:
     _leave_initramfs_to_kernel()
     _mount_root()
     modules = os.open(_MODULES, os.O_PATH)
+    with open(_PUBLIC_ROOTS, "rb") as file:
+        public_roots = file.read()
     _switch_root()
     for kind, target, flags, options in _MOUNTS:
         os.makedirs(target, exist_ok=True)
@@ -68,6 +75,9 @@ def boot() -> None:
     linux.mount("", "/", flags=linux.MS_REC | linux.MS_SHARED)
     _make_devices()
     _clear_stale_state()
+    trust.provide_bundle(public_roots)
+    with suppress(OSError):
+        os.symlink("/proc/mounts", "/etc/mtab")
     for name, value in _SYSCTLS.items():
         with open(f"/proc/sys/{name}", "wb") as setting:
             setting.write(value)

@@ -8,10 +8,12 @@ import time
 from contextlib import suppress
 
 from sandlot_guest.connection import DONE_FRAME, Connection
+from sandlot_guest.protocol import GUEST_ADDRESS
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
-_OWN_ADDRESS = b"127.0.1.1"
+# Tells the agent's line of /etc/hosts from those that users add for the same address.
+_OWN_LINE = b"\t# this sandbox"
 _LARGEST_HOSTS_BYTES = 1024 * 1024
 
 
@@ -52,8 +54,8 @@ def _hosts_with(hostname: bytes) -> bytes | None:
             text = os.read(fd, size)
         finally:
             os.close(fd)
-    lines = [line for line in text.splitlines() if line.split()[:1] != [_OWN_ADDRESS]]
-    return b"\n".join([*lines, _OWN_ADDRESS + b"\t" + hostname, b""])
+    lines = [line for line in text.splitlines() if not line.endswith(_OWN_LINE)]
+    return b"\n".join([*lines, b"%b\t%b%b\n" % (GUEST_ADDRESS.encode(), hostname, _OWN_LINE)])
 
 
 def _overwrite(path: bytes, text: bytes) -> None:

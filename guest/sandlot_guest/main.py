@@ -35,7 +35,7 @@ def main() -> None:
     loop = Loop()
     accounts = Accounts()
     keep_awake = KeepAwake()
-    trust = Trust()
+    trust = Trust(accounts)
     commands = Commands(loop, accounts, keep_awake, trust)
     files = Files(accounts)
     identity = Identity()
@@ -45,7 +45,7 @@ def main() -> None:
         identity.prepare(connection, fields)
         commands.start_templates_command()
 
-    _watch_signals(loop, commands)
+    _watch_signals(loop, commands, trust)
     server = Server(
         loop,
         {
@@ -89,7 +89,7 @@ def _sync(connection: Connection, _fields: list[bytes]) -> None:
     connection.send(DONE_FRAME)
 
 
-def _watch_signals(loop: Loop, commands: Commands) -> None:
+def _watch_signals(loop: Loop, commands: Commands, trust: Trust) -> None:
     watched = (signal.SIGCHLD, *_SHUTDOWN_SIGNALS)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, watched)
@@ -99,6 +99,7 @@ def _watch_signals(loop: Loop, commands: Commands) -> None:
         number, code, uid = linux.SIGNAL_INFO.unpack(os.read(fd, linux.SIGNAL_INFO.size))
         if number == signal.SIGCHLD:
             commands.reap()
+            trust.look_for_new_jdks()
         # Check the sender, since a user can signal the agent while it acts as that user.
         elif code == linux.SI_USER and uid == 0:
             linux.power_off()

@@ -37,13 +37,15 @@ async def test_nothing_of_the_build_host_is_inside(guest):
 
 
 async def test_prepare_gives_a_new_identity_and_keeps_the_users_hosts(guest):
-    await guest.sh("echo '192.0.2.1 mine' >> /etc/hosts", user="root")
+    await guest.sh("echo $(hostname -i) mine >> /etc/hosts", user="root")
     await guest.agent.prepare("a-rather-long-first-name")
     first_id = await guest.sh("cat /etc/machine-id")
     await guest.agent.prepare("second")
     assert await guest.sh("hostname; cat /etc/hostname") == "second\nsecond"
     assert await guest.sh("cat /etc/machine-id") != first_id
-    assert (await guest.sh("cat /etc/hosts")).endswith("192.0.2.1 mine\n127.0.1.1\tsecond")
+    assert await guest.sh("hostname -i") == GUEST_ADDRESS
+    named = await guest.sh(f"awk '$1 == \"{GUEST_ADDRESS}\" {{print $2}}' /etc/hosts")
+    assert named.split() == ["mine", "second"]
     result = await guest.run("sudo id -un")
     assert (result.stdout, result.stderr) == (b"root\n", b"")
 

@@ -53,3 +53,12 @@ async def test_a_container_can_have_every_cgroup_controller(own_guest):
         mkdir container; echo $$ > container/cgroup.procs; cat container/cgroup.controllers"""
     assert await own_guest.sh(script, user="root") == "cpuset cpu io memory pids"
     assert await own_guest.sh("echo next") == "next"
+
+
+async def test_a_user_binds_port_80_and_pings(guest):
+    program = """import socket
+socket.socket().bind(("", 80))
+ping = socket.socket(socket.AF_INET, socket.SOCK_DGRAM, socket.IPPROTO_ICMP)
+ping.sendto(b"\\x08" + bytes(7) + b"hello", ("127.0.0.1", 0))
+print(ping.recv(99)[8:].decode())"""
+    assert await guest.sh(None, argv=["python3", "-SIc", program]) == "hello"

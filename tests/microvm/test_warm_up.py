@@ -63,7 +63,8 @@ async def test_a_templates_files_and_processes_show_no_trace_of_it(bench, pooled
     await output_of(template.agent, LOG_HOSTNAMES)
     await output_of(template.agent, "echo 'echo ran >> /dev/shm/hooked' > /tmp/hook")
     defaults = write_defaults(variable="BASH_ENV=/tmp/hook")
-    await output_of(template.agent, f"{defaults}; touch /tmp/saved", user="root")
+    await output_of(template.agent, defaults, user="root")
+    await output_of(template.agent, "touch /tmp/saved; rm /dev/shm/hooked")
     clone = await pooled_clone(await bench.capture(template))
 
     # The hook runs once, for this very command.

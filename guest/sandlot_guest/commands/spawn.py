@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 
-from sandlot_guest import errors
+from sandlot_guest import errors, logins
 from sandlot_guest.accounts import Account
 from sandlot_guest.commands.input import set_size
 from sandlot_guest.commands.output import Outputs
@@ -113,6 +113,7 @@ def _enter(account: Account, cwd: bytes) -> bytes:
 def _environment(account: Account, cwd: bytes, variables: list[bytes]) -> dict[bytes, bytes]:
     environment = {
         b"HOME": account.home,
+        b"HOSTNAME": os.fsencode(os.uname().nodename),
         b"USER": account.name,
         b"LOGNAME": account.name,
         b"SHELL": account.shell,
@@ -123,6 +124,8 @@ def _environment(account: Account, cwd: bytes, variables: list[bytes]) -> dict[b
     for variable in variables:
         name, _, value = variable.partition(b"=")
         environment[name] = value
+        if name == b"PATH" and variable not in account.variables:
+            environment[logins.PATH_VARIABLE] = value
     return environment
 
 

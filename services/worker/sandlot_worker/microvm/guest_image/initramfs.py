@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import sandlot_guest
 from sandlot_worker.microvm.architectures import Architecture
-from sandlot_worker.microvm.guest_image.runtime import MODULES, PYTHON, TREE
+from sandlot_worker.microvm.guest_image.runtime import MODULES, PUBLIC_ROOTS, PYTHON, TREE
 from sandlot_worker.microvm.guest_image.tools import run
 
 INITRAMFS = "initramfs.cpio"
@@ -60,6 +60,7 @@ def build_initramfs(
         )
         run([*launcher, "chroot", tree, f"/usr/bin/{PYTHON}", "-SB", "-c", _COLLECT_MODULES])
         files = _read_files(tree / "out") | _read_files(runtime / MODULES)
+        files[f"usr/share/{PUBLIC_ROOTS}"] = (runtime / PUBLIC_ROOTS).read_bytes()
         files["init"] = _INIT.encode()
         files[f"usr/bin/{PYTHON}"] = (tree / "usr/bin" / PYTHON).read_bytes()
         # The kernel runs this when it needs a module. kmod's would bring 6 MiB of libraries.

@@ -11,10 +11,11 @@ from sandlot_worker.microvm.guest_image.tools import Progress, bootstrap, run
 
 KERNEL = "kernel"
 MODULES = "modules"
+PUBLIC_ROOTS = "public-roots.pem"
 TREE = "tree"
 PYTHON = "python3.11"
 
-_PACKAGES = (f"{PYTHON}-minimal", f"lib{PYTHON}-stdlib", "busybox", "kmod")
+_PACKAGES = (f"{PYTHON}-minimal", f"lib{PYTHON}-stdlib", "busybox", "kmod", "ca-certificates")
 _UNUSED = ("boot", "usr/share", "var")
 
 RECIPE = repr((2, _PACKAGES, modules.RECIPE))
@@ -45,6 +46,10 @@ def build_runtime(
     (target / KERNEL).chmod(0o644)
     progress("packing the modules")
     modules.pack_modules(tree, target / MODULES, launcher)
+    roots = sorted((tree / "usr/share/ca-certificates/mozilla").iterdir())
+    (target / PUBLIC_ROOTS).write_bytes(
+        b"".join(root.read_bytes().strip() + b"\n" for root in roots)
+    )
     for name in _UNUSED:
         shutil.rmtree(tree / name)
 
