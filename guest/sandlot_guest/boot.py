@@ -94,6 +94,8 @@ def _leave_initramfs_to_kernel() -> None:
 
     The kernel then loads modules with the initramfs's modprobe, whatever the root disk holds.
     """
+    # The link is made only now, because a booting kernel asks in vain for several modules.
+    os.symlink("busybox", "/sbin/modprobe")
     os.mkdir("/proc")
     linux.mount("proc", "/proc", "proc")
     linux.unshare_mounts()
@@ -148,6 +150,7 @@ def _share_modules(folder: int) -> None:
 def _make_devices() -> None:
     for name, suffix in _DEVICE_LINKS.items():
         os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+    os.symlink("/proc/kcore", "/dev/core")
     os.mkdir("/dev/net")
     for path, (mode, gid, minor) in _MISC_DEVICES.items():
         os.mknod(path, stat.S_IFCHR, os.makedev(_MISC_MAJOR, minor))

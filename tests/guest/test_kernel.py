@@ -28,6 +28,15 @@ async def test_modules_load_on_demand_without_a_modprobe_on_the_disk(own_guest):
     assert wanted <= set((await own_guest.sh(LOADED)).split())
 
 
+async def test_everyday_programs_ask_for_no_module(own_guest):
+    """Each request runs modprobe. With `audit=0`, sudo would make eight and take thrice as long."""
+    script = """set -e; mount -t tracefs tracefs /sys/kernel/tracing; cd /sys/kernel/tracing
+        echo 1 > events/module/module_request/enable
+        su user -c 'sudo getent hosts localhost; ip address' > /dev/null
+        : < /dev/fuse; grep -o 'module_request: [^ ]*' trace"""
+    assert await own_guest.sh(script, user="root") == "module_request: char-major-10-229"
+
+
 async def test_an_images_own_modprobe_loads_every_module(own_guest, host_settings):
     kmod = ensure_guest_image(host_settings).kernel.parent / runtime.TREE / "bin/kmod"
     await own_guest.write("/sbin/modprobe", kmod.read_bytes(), user="root", mode=0o755)

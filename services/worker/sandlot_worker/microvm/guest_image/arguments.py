@@ -10,7 +10,6 @@ _ALWAYS = (
     "quiet",
     "panic=-1",
     "cryptomgr.notests",
-    "audit=0",
     "hostname=sandlot",
     "cgroup.memory=nosocket,nokmem",
     # Otherwise each command's session gets as much CPU as the agent, whatever its priority.

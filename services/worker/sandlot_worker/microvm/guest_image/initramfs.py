@@ -63,8 +63,8 @@ def build_initramfs(
         files[f"usr/share/{PUBLIC_ROOTS}"] = (runtime / PUBLIC_ROOTS).read_bytes()
         files["init"] = _INIT.encode()
         files[f"usr/bin/{PYTHON}"] = (tree / "usr/bin" / PYTHON).read_bytes()
-        # The kernel runs this when it needs a module. kmod's would bring 6 MiB of libraries.
-        files["sbin/modprobe"] = (tree / "bin/busybox").read_bytes()
+        # It is the kernel's modprobe. kmod's would bring 6 MiB of libraries.
+        files["sbin/busybox"] = (tree / "bin/busybox").read_bytes()
         loader = PurePosixPath(architecture.dynamic_loader)
         files[str(loader)] = _read_library(tree, architecture, loader.name)
         for name in _SHARED_LIBRARIES:
