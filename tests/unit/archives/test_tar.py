@@ -14,6 +14,7 @@ from sandlot_cli.errors import CliError
 from sandlot_cli.stack.host import firecracker_release
 from sandlot_shared.domain.errors import Failed, RequestError
 from sandlot_shared.runtime import tar
+from sandlot_worker.builds import context_index
 from sandlot_worker.builds.context import Context
 from sandlot_worker.builds.plan import Copy
 from tests.templates.images import tar_of
@@ -38,7 +39,7 @@ async def by_the_sdk(archive, folder):
 
 async def as_a_context(archive, folder):
     (folder / "context").write_bytes(archive)
-    Context(folder / "context").close()
+    context_index.read(folder / "context")
 
 
 async def as_a_release(archive, folder):
@@ -136,14 +137,14 @@ def test_a_context_of_too_many_entries_is_refused_before_any_is_parsed(tmp_path,
     (path := tmp_path / "context").write_bytes(many_entries(tar.MAX_CONTEXT_MEMBERS + 1))
     monkeypatch.delattr(tar, "members")
     with pytest.raises(tar.TooLarge, match="more than 200000 entries"):
-        Context(path)
+        context_index.read(path)
     path.unlink()
 
 
 def test_a_copy_finds_its_sources_in_the_archives_order_and_cannot_match_without_end(tmp_path):
     files = [(name, REGTYPE, name.encode()) for name in ("src/z", "src/a", "src2/b", "sr", "t")]
     (path := tmp_path / "context").write_bytes(tar_of(*files, ("src/l", LNKTYPE, "t")))
-    context = Context(path)
+    context = Context(path, context_index.read(path))
 
     def copied(*sources):
         chosen = context.chosen(Copy(list(sources), "/to/", "", None), into_folder=True)

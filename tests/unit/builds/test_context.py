@@ -4,7 +4,7 @@ import tarfile
 import pytest
 
 from sandlot_shared.domain.errors import Failed, RequestError
-from sandlot_worker.builds.context import Context
+from sandlot_worker.builds import context_index
 from sandlot_worker.builds.uploads import Uploads
 from tests.templates.images import tar_of
 from tests.unit.archives.samples import MIB, chunked
@@ -21,11 +21,11 @@ SECOND_HEADER = 2 * tarfile.BLOCKSIZE
 def test_a_damaged_header_is_not_taken_for_the_end(tmp_path, content):
     path = tmp_path / "context.tar"
     path.write_bytes(ARCHIVE)
-    Context(path).close()
+    assert len(context_index.read(path)) == 2
 
     path.write_bytes(content)
     with pytest.raises(tarfile.ReadError, match="damaged"):
-        Context(path)
+        context_index.read(path)
 
 
 async def test_a_build_fails_at_once_when_its_upload_is_refused(tmp_path):

@@ -1,6 +1,6 @@
 """A build context: the files uploaded for COPY, read in place from their tar archive.
 
-All functions here are blocking.
+A confined process parses the archive, and the worker only copies the ranges that it names.
 """
 
 import hashlib
@@ -8,63 +8,60 @@ import os
 import posixpath
 import re
 import stat
-import tarfile
 from bisect import bisect_left
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
 
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.protocol import calls
 from sandlot_shared.runtime import tar
+from sandlot_worker.builds import context_index
+from sandlot_worker.builds.confinement import Call, ConfinedFailure, run_confined
+from sandlot_worker.builds.context_index import Member, normal
+from sandlot_worker.builds.job import BuildJob
 from sandlot_worker.builds.plan import Copy
+from sandlot_worker.microvm.host.blocking import in_thread
 
 _CHUNK_BYTES = 1024 * 1024
-_MAX_NAMES_BYTES = 64 * 1024 * 1024
 # The limit on names that one COPY compares with its sources. A source without a wildcard is
 # compared only with its own files.
 _MAX_COMPARISONS = 25 * tar.MAX_CONTEXT_MEMBERS
 
-
-class Stored(NamedTuple):
-    """A member of the archive. These sort in the archive's order."""
-
-    content_offset: int
-    info: tarfile.TarInfo
+Chosen = list[tuple[str, Member]]
 
 
-Chosen = list[tuple[str, Stored]]
+async def open_context(job: BuildJob, archive: Path) -> "Context":
+    """The context stays open until the build ends."""
+    (index := job.scratch / "context-index").touch()
+    function = f"{context_index.__name__}:save"
+    call = Call(function, ("/context", "/index"), {"/context": archive}, {"/index": index})
+    try:
+        await run_confined(call, job.scratch, job.services.host.space.require_space)
+    except ConfinedFailure as failure:
+        raise Failed(Cause.BUILD_FAILED, str(failure)[-1000:]) from None
+
+    def load() -> Context:
+        with index.open("rb") as file:
+            listed = file.read(context_index.MAX_INDEX_BYTES)
+        return Context(archive, msgspec.msgpack.decode(listed, type=list[Member]))
+
+    job.cleanup.callback((context := await in_thread(load)).close)
+    return context
 
 
 class Context:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
-        self._members: dict[str, Stored] = {}
-        try:
-            self._index()
-        except BaseException:
-            self.close()
-            raise
+    """All its methods are blocking."""
+
+    def __init__(self, archive: Path, members: list[Member]) -> None:
+        self._members = {_text(each.name): each for each in members}
         self._names = sorted(self._members)
+        self._file = archive.open("rb")
 
     def close(self) -> None:
         self._file.close()
-
-    def _index(self) -> None:
-        tar.precheck(self._file, max_members=tar.MAX_CONTEXT_MEMBERS)
-        self._file.seek(0)
-        names_bytes = 0
-        for info, _, offset in tar.members(self._file, max_members=tar.MAX_CONTEXT_MEMBERS):
-            # These can be large, and nothing reads them.
-            info.pax_headers, info.uname, info.gname = {}, "", ""
-            names_bytes += len(info.name + info.linkname)
-            if names_bytes > _MAX_NAMES_BYTES:
-                raise tar.TooLarge(f"its names take more than {_MAX_NAMES_BYTES // 1024**2} MiB")
-            if info.sparse is not None:
-                raise tarfile.ReadError(f"{info.name[:200]!a} is stored as a sparse file")
-            if (name := _normal(info.name)) and not info.isdev():
-                self._members[name] = Stored(offset, info)
 
     def _candidates(self, pattern: str) -> list[str]:
         """The names that start with the pattern's literal prefix, in the archive's order."""
@@ -79,8 +76,9 @@ class Context:
         matches: set[tuple[str, ...]] = set()
         compared = 0
         for source in copy.sources:
-            patterns, count = [part for part in _normal(source).split("/") if part], len(matches)
-            candidates = self._candidates(_normal(source))
+            pattern, count = _text(normal(source)), len(matches)
+            patterns = [part for part in pattern.split("/") if part]
+            candidates = self._candidates(pattern)
             compared += len(candidates)
             if compared > _MAX_COMPARISONS or len(found) > tar.MAX_CONTEXT_MEMBERS:
                 raise Failed(Cause.BUILD_FAILED, "its sources match too many files; use fewer")
@@ -90,7 +88,7 @@ class Context:
                     matches.add((source, *parts[: len(patterns)]))
                     if below := parts[len(patterns) :]:
                         found.append((posixpath.join(copy.destination, *below), member))
-                    elif into_folder and not member.info.isdir():
+                    elif into_folder and not stat.S_ISDIR(member.mode):
                         found.append((posixpath.join(copy.destination, parts[-1]), member))
                     else:
                         found.append((copy.destination, member))
@@ -112,25 +110,16 @@ class Context:
     def pieces(
         self, chosen: Chosen, mode: int | None, owner: tuple[int, int]
     ) -> Iterator[bytes | calls.Entry]:
-        for path, (offset, member) in chosen:
-            if member.islnk() and (original := self._members.get(_normal(member.linkname))):
-                offset, member = original
-            kind = (
-                stat.S_IFDIR if member.isdir() else stat.S_IFLNK if member.issym() else stat.S_IFREG
-            )
-            size_bytes = member.size * member.isreg()
-            bits = kind | (member.mode & 0o7777 if mode is None else mode)
-            target = _raw(member.linkname) * member.issym()
-            modified_s = min(max(member.mtime, 0), 2**33)
-            yield calls.Entry(_raw(_normal(path)), bits, size_bytes, modified_s, target, *owner)
+        for path, member in chosen:
+            if stat.S_ISREG(member.mode) and member.target:
+                member = self._members.get(_text(member.target), member)
+            bits = member.mode if mode is None else stat.S_IFMT(member.mode) | mode
+            size_bytes, target = member.size_bytes, member.target * stat.S_ISLNK(bits)
+            yield calls.Entry(normal(path), bits, size_bytes, member.modified_s, target, *owner)
             for done in range(0, size_bytes, _CHUNK_BYTES):
                 size = min(_CHUNK_BYTES, size_bytes - done)
-                yield os.pread(self._file.fileno(), size, offset + done)
+                yield os.pread(self._file.fileno(), size, member.content_offset + done)
 
 
-def _normal(path: str) -> str:
-    return posixpath.normpath("/" + path.lstrip("/")).lstrip("/")
-
-
-def _raw(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")

@@ -6,7 +6,7 @@ from sandlot_shared.domain.dockerfile import WITHOUT_EFFECT
 from sandlot_shared.domain.recipes import Step
 from sandlot_worker.builds import finish, from_built_in, from_image, plan
 from sandlot_worker.builds.cache import key_of
-from sandlot_worker.builds.context import Context
+from sandlot_worker.builds.context import open_context
 from sandlot_worker.builds.defaults import Defaults
 from sandlot_worker.builds.executor import StepExecutor
 from sandlot_worker.builds.job import BuildJob, FirstDisk
@@ -19,8 +19,7 @@ async def build(job: BuildJob, upload: Path | None) -> Defaults:
     host, cache, order, recipe = job.services.host, job.services.cache, job.order, job.recipe
     context = None
     if upload and recipe.upload == "context":
-        context = await in_thread(Context, upload)
-        job.cleanup.callback(context.close)
+        context = await open_context(job, upload)
     if layer_id := order.start and order.start.layer_id:
         # The parent template's defaults are on its disk, so the VM must boot before the steps
         # can be planned. Such a build cannot use the step cache.
