@@ -8,6 +8,7 @@ from tests.cli.conftest import cli as cli
 from tests.stack_fixtures import running_stack
 from tests.stacks import eventually
 from tests.templates.images import save_image
+from tests.templates.scripted_registry import serving
 
 PASSWORD = "open sesame"
 _BCRYPTED = "$2b$04$yhIsuGM92a.wFXH7ISZB5eknguut6h6Kk2DZS/j9PSavgsMjH7f/S"
@@ -67,8 +68,23 @@ def tiny(registry, tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def stack(servers, registry, locked_registry):
-    with running_stack(servers, private_registries=f"{registry},{locked_registry}") as started:
+def front(registry):
+    """Sends every request on to `registry`, unless its `refusal` is set."""
+
+    def answer(path):
+        if path == "/v2/":
+            return 200, {}, b"{}"
+        return server.refusal or (307, {"Location": f"http://{registry}{path}"}, b"")
+
+    with serving(answer) as server:
+        server.address, server.refusal = f"127.0.0.1:{server.port}", None
+        yield server
+
+
+@pytest.fixture(scope="package")
+def stack(servers, registry, locked_registry, front):
+    registries = f"{registry},{locked_registry},{front.address}"
+    with running_stack(servers, private_registries=registries) as started:
         yield started
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from tarfile import DIRTYPE, REGTYPE, SYMTYPE
 
 PROGRAMS = ("sh", "cat", "id", "ls", "mkdir", "od", "sleep", "stat", "wget", "httpd", "pidof")
+PROGRAMS += ("wc", "env")
 
 
 def tar_of(*members):

@@ -3,10 +3,7 @@
 import hashlib
 import json
 import socket
-import threading
-from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
+from contextlib import ExitStack
 
 import pytest
 
@@ -14,39 +11,10 @@ from sandlot_shared.domain.errors import Failed
 from sandlot_shared.domain.images import parse_image
 from sandlot_worker.builds import registry_proxy
 from sandlot_worker.builds.puller import Puller, RegistryUnavailable
+from tests.templates.scripted_registry import error, serving
 
 REFUSED = "is not public, and not in SANDLOT_PRIVATE_REGISTRIES"
 CONFIG = b'{"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": []}}'
-
-
-@contextmanager
-def serving(answer, host="127.0.0.1"):
-    """`answer` gives the status, headers and body for a path."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def handle(self):
-            if self.connection.recv(1, socket.MSG_PEEK) != b"\x16":  # skopeo tries TLS first.
-                super().handle()
-
-        def do_GET(self):
-            seen.append(self.path)
-            status, headers, body = answer(self.path)
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer((host, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield SimpleNamespace(port=server.server_port, seen=seen)
-        finally:
-            server.shutdown()
 
 
 def manifest(*layers):
@@ -144,11 +112,6 @@ async def test_the_operators_proxy_carries_what_passes_the_check(tmp_path, monke
         with pytest.raises(Failed, match=f"inner.test:81 {REFUSED}"):
             await puller.resolve(parse_image("far.test/image"), None)
     assert proxy.seen == ["http://far.test/v2/", "http://far.test/v2/image/manifests/latest"]
-
-
-def error(status, code, message):
-    body = json.dumps({"errors": [{"code": code, "message": message}]}).encode()
-    return status, {"Content-Type": "application/json", "Retry-After": "0"}, body
 
 
 ANSWERS = {

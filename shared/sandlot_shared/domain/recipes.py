@@ -33,6 +33,8 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     start: str | None = None
     ready: str | None = None
     ready_timeout_s: float = 120
+    entrypoint: bool = False
+    """Whether the image's ENTRYPOINT and CMD run, where there is no `start`."""
     registry_user: str | None = None
     registry_secret: str | None = None
     use_cache: bool = True

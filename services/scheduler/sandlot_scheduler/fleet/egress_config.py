@@ -41,8 +41,10 @@ class EgressConfigService:
     async def _of_sandbox(self, sandbox_id: str, worker_id: str) -> tuple[str, set[str]]:
         sandbox = await sandboxes.load(self._store, sandbox_id)
         rules = (*sandbox.spec.network.inject, *sandbox.network.inject)
-        is_theirs = sandbox.reserved_on == worker_id
-        return sandbox.tenant_id, {each.secret for each in rules if is_theirs}
+        names, recipe = {each.secret for each in rules}, sandbox.spec.recipe
+        if recipe and recipe.registry_secret and sandbox.state == "creating":
+            names.add(recipe.registry_secret)
+        return sandbox.tenant_id, names if sandbox.reserved_on == worker_id else set()
 
     async def _of_build(self, vm_id: str, worker_id: str) -> tuple[str, set[str]]:
         for template in await templates.reserved_on(self._store, worker_id):

@@ -7,11 +7,12 @@ import tarfile
 
 from sandlot_shared.domain.dockerfile import DockerfileError
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
+from sandlot_shared.domain.id_kinds import Kind, kind_of
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.protocol.messages import Order
 from sandlot_shared.runtime import tar
 from sandlot_worker.agent import AgentDisconnected
-from sandlot_worker.builds import from_steps
+from sandlot_worker.builds import from_steps, image_sandbox
 from sandlot_worker.builds.finish import finish
 from sandlot_worker.builds.job import BuildJob, BuildServices
 from sandlot_worker.microvm.host.blocking import in_thread
@@ -74,6 +75,9 @@ async def _build(job: BuildJob) -> None:
     """A source leaves the template's VM running as `job.machine`, and returns its defaults."""
     services = job.services
     services.host.space.require_space()
+    if job.recipe.image and kind_of(job.order.sandbox_id) == Kind.SANDBOX:
+        await image_sandbox.start(job, job.recipe.image)
+        return
     upload = await services.uploads.wait_for(job.order.sandbox_id) if job.recipe.upload else None
     await finish(job, await from_steps.build(job, upload))
 

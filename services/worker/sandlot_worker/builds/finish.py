@@ -1,16 +1,21 @@
 """The end of every build: writes the defaults, runs `start`, and waits until it is ready."""
 
 import asyncio
+import posixpath
 import stat
 import time
 from contextlib import suppress
 from signal import SIGKILL
+
+import msgspec
+from msgspec.structs import replace
 
 from sandlot_guest.protocol import DEFAULTS_FILE, DEFAULTS_FORMAT, pack_defaults
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
 from sandlot_shared.protocol import calls
 from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_worker.builds.defaults import Defaults
+from sandlot_worker.builds.entrypoint import ENTRYPOINT_FILE, Entrypoint
 from sandlot_worker.builds.guest import Guest, follow
 from sandlot_worker.builds.job import BuildJob
 
@@ -21,11 +26,18 @@ _DELAY_PER_PROBE_TIME = 9
 
 
 async def finish(job: BuildJob, defaults: Defaults) -> None:
+    """Without `ready`, the entrypoint is left to each create, which gives it its variables."""
     recipe = job.recipe
-    await _set_defaults(job.guest, defaults, recipe.start)
+    entrypoint = Entrypoint.of(defaults) if recipe.entrypoint and not recipe.start else Entrypoint()
+    await _set_defaults(job.guest, defaults, recipe.start, entrypoint)
     if recipe.start or recipe.ready:
         job.begin("starting")
-        await _start(job, recipe.start, recipe.ready, recipe.ready_timeout_s)
+        command_id, command = new_id(Kind.COMMAND, job.services.region), None
+        if recipe.start:
+            command = calls.StartCommand(command_id, "", shell=recipe.start)
+        elif entrypoint.argv:
+            command = entrypoint.command(command_id, {})
+        await _start(job, command, recipe.ready, recipe.ready_timeout_s)
 
 
 async def read_parent_defaults(guest: Guest) -> Defaults:
@@ -41,27 +53,36 @@ async def read_parent_defaults(guest: Guest) -> Defaults:
     return Defaults(user, workdir, {name: value for name, _, value in pairs})
 
 
-async def _set_defaults(guest: Guest, defaults: Defaults, start: str | None) -> None:
-    """Writes the defaults and the start command to the file that the agent reads."""
+async def _set_defaults(
+    guest: Guest, defaults: Defaults, start: str | None, entrypoint: Entrypoint
+) -> None:
+    """Writes the files that the agent and later workers read, and makes the image's folders."""
     variables = [f"{name}={value}" for name, value in defaults.env.items()]
     fields = [defaults.user, defaults.workdir, start or "", *variables]
     content = pack_defaults([field.replace("\0", "").encode() for field in fields])
-    entry = calls.Entry(DEFAULTS_FILE[1:], stat.S_IFREG | 0o644, len(content), time.time())
-    await guest.write_tree(iter([entry, content]))
+    files = {DEFAULTS_FILE: content, ENTRYPOINT_FILE: msgspec.json.encode(entrypoint)}
+    pieces: list[bytes | calls.Entry] = []
+    for path, data in files.items():
+        pieces += (calls.Entry(path[1:], stat.S_IFREG | 0o644, len(data), time.time()), data)
+    await guest.write_tree(iter(pieces))
     if defaults.workdir:
         await guest.make_folder(defaults.workdir, defaults.user or "root")
+    for volume in defaults.volumes:
+        await guest.make_folder(posixpath.normpath(f"/{volume.lstrip('/')}"), "root")
     # Make one call as the default user, so that an unknown user fails the build and not every
     # later command.
     await guest.call(calls.StatFile(b"/"))
 
 
-async def _start(job: BuildJob, start: str | None, ready: str | None, timeout_s: float) -> None:
+async def _start(
+    job: BuildJob, start: calls.StartCommand | None, ready: str | None, timeout_s: float
+) -> None:
     """Runs the start command, and returns once `ready` succeeds. `start` keeps running."""
     assert job.machine is not None
-    guest, region, starting = job.guest, job.services.region, None
+    guest, starting = job.guest, None
+    what = "the start command" if job.recipe.start else "the image's entrypoint"
     if start:
-        call = calls.StartCommand(new_id(Kind.COMMAND, region), "", shell=start, attach=True)
-        await anext(answers := job.machine.agent.call(call))
+        await anext(answers := job.machine.agent.call(replace(start, attach=True)))
         starting = asyncio.create_task(follow(answers, job.log))
     try:
         async with asyncio.timeout(timeout_s):
@@ -71,7 +92,7 @@ async def _start(job: BuildJob, start: str | None, ready: str | None, timeout_s:
                 began_at = time.monotonic()
                 is_ready = not ready or (await guest.run(None, shell=ready)).exit_code == 0
                 if starting and starting.done() and (code := starting.result().exit_code):
-                    raise Failed(Cause.BUILD_FAILED, f"the start command exited with {code}")
+                    raise Failed(Cause.BUILD_FAILED, f"{what} exited with {code}")
                 if is_ready:
                     return
                 now = time.monotonic()

@@ -77,6 +77,18 @@ class Restorer:
                 self._memory.keep_for(layer_id, machine)
                 return machine
 
+    async def restore_boot(self, folder: Path, size: Size) -> Machine:
+        """The folder is no layer, and is never stored. So the machine's first capture is whole."""
+        ancestry = Ancestry(memory_basis=folder.name, kernel=self._starter.platform.kernel)
+        with self._memory.expecting(folder.name):
+            async with self._starter.restore_semaphore:
+                machine = self._starter.new(size, "base_snapshot")
+                async with starting(machine, _load_timeout_s(size)):
+                    inheritance = Inheritance(ancestry, [folder])
+                    await self._load(machine, folder, inheritance, may_share=True)
+            self._memory.keep_for(folder.name, machine)
+        return machine
+
     @contextmanager
     def disk_of(self, layer_id: str) -> Iterator[tuple[Path, Inheritance]]:
         """Yields a layer's disk, which is protected from eviction during the block."""

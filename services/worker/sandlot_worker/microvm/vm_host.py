@@ -64,6 +64,8 @@ class VmHost:
         self.former_compatibilities = starter.vmm.former_compatibilities
         self.layout = starter.layout
         self.image = starter.image
+        # A saved boot stands for a new one only while these stay the same.
+        self.boot_conditions = (starter.image.digest, starter.vmm.boot_fingerprint)
         # Set whenever `pool_ready` changes. Whoever waits for it clears it.
         self.pool_changed = asyncio.Event()
         self._starter = starter
@@ -202,6 +204,10 @@ class VmHost:
         if run_boot_script:
             await boot_script.run_on_tenants_disk(machine)
         return machine
+
+    async def restore_boot(self, folder: Path, size: Size) -> Machine:
+        """Restores an unclaimed machine that was saved under the present `boot_conditions`."""
+        return await self._restorer.restore_boot(folder, size)
 
     async def boot_layer_for_build(self, size: Size, layer_id: str) -> Machine:
         with self._restorer.disk_of(layer_id) as (disk, inherited):

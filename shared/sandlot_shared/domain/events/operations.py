@@ -38,6 +38,8 @@ class WakeOptions(Options, frozen=True, kw_only=True):
 class CreateOptions(Options, frozen=True, kw_only=True):
     origin: Layer | None = None
     memory: bool = True
+    awaits_entrypoint: bool = False
+    """The origin is a template's memory, in which any entrypoint has yet to start."""
 
 
 class RollbackOptions(Options, frozen=True, kw_only=True):
@@ -46,6 +48,7 @@ class RollbackOptions(Options, frozen=True, kw_only=True):
     memory: bool = True
     is_own: bool = False
     """The snapshot was taken of this sandbox, so the guest keeps its hostname and machine id."""
+    awaits_entrypoint: bool = False
 
 
 class SnapshotOptions(Options, frozen=True, kw_only=True):
