@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 _LANES = (
     ["sandlot_worker.microvm.guest_image base docker science"],
-    ["scripts.tools", "scripts.e2b_clients"],
+    ["scripts.tools", "scripts.e2b_clients", "sandlot_worker.microvm.guest_image dev"],
 )
 
 

@@ -182,6 +182,7 @@ services:
       SANDLOT_WORKER_ADVERTISE_HOST: worker
       SANDLOT_ALLOW_EMULATION: ${SANDLOT_ALLOW_EMULATION:-}
       SANDLOT_DISK_OVERCOMMIT: ${SANDLOT_DISK_OVERCOMMIT:-}
+      SANDLOT_PREPARE_TEMPLATES: ${SANDLOT_PREPARE_TEMPLATES:-}
     volumes:
       - worker-keys:/etc/sandlot/worker:ro
       - cache:/var/cache/sandlot

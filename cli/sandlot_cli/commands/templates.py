@@ -8,6 +8,7 @@ from cyclopts import App, Parameter
 
 from sandlot import Client, OperationFailedError, TemplateInfo
 from sandlot._local_files import read_text_file
+from sandlot_cli.commands import built_in_templates
 from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, flag, parse_env, repeated
 from sandlot_cli.commands.policy import NO_POLICY, Policy
@@ -21,6 +22,8 @@ Version = Annotated[str, Parameter(help="NAME, NAME:TAG or NAME:VERSION.")]
 _COLUMNS = ("NAME", "VERSION", "TAGS", "POOL", "CPUS", "MEMORY", "STORED", "CREATED")
 
 app = App(name="template", help="Build and manage templates.")
+app.command(built_in_templates.built_in)
+app.command(built_in_templates.prepare)
 
 
 @app.command
@@ -99,7 +102,7 @@ def build(
 
 @app.command
 def ls(*, json: Json = False) -> None:
-    """List the versions of your templates."""
+    """List the versions of your templates. `sandlot template built-in` lists the others."""
     found = Client.default().templates.list()
     if json:
         print_json(found)

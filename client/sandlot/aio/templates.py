@@ -19,7 +19,7 @@ from sandlot.aio.commands import OnText
 from sandlot.aio.files import send_stream
 from sandlot.errors import ConflictError, OperationFailedError, SandlotError
 from sandlot.options import BuildOptions, OnProgress
-from sandlot_shared.protocol.wire import Operation, Page, TemplateInfo
+from sandlot_shared.protocol.wire import BuiltInTemplateInfo, Operation, Page, TemplateInfo
 
 if TYPE_CHECKING:
     from sandlot.aio.client import AsyncClient
@@ -75,6 +75,10 @@ class AsyncTemplates:
     async def list(self) -> builtins.list[TemplateInfo]:
         call = Call("GET", _TEMPLATES)
         return await paging.first(self._client._session, None, call, Page[TemplateInfo])
+
+    async def built_in(self) -> builtins.list[BuiltInTemplateInfo]:
+        call = Call("GET", "/v1/built-in-templates")
+        return (await self._session.fetch(call, Page[BuiltInTemplateInfo])).items
 
     async def get(self, name: str) -> TemplateInfo:
         return await self._session.fetch(Call("GET", path_of(_TEMPLATES, name)), TemplateInfo)

@@ -8,7 +8,7 @@ from sandlot.aio.commands import OnText
 from sandlot.aio.templates import AsyncTemplates
 from sandlot.options import BuildOptions, OnProgress
 from sandlot.sync.run_sync import run_sync
-from sandlot_shared.protocol.wire import TemplateInfo
+from sandlot_shared.protocol.wire import BuiltInTemplateInfo, TemplateInfo
 
 
 class Templates:
@@ -38,6 +38,9 @@ class Templates:
 
     def list(self) -> builtins.list[TemplateInfo]:
         return run_sync(self._aio.list())
+
+    def built_in(self) -> builtins.list[BuiltInTemplateInfo]:
+        return run_sync(self._aio.built_in())
 
     def get(self, name: str) -> TemplateInfo:
         return run_sync(self._aio.get(name))

@@ -20,7 +20,8 @@ store:
 pools:
   base: 4
 
-# More SANDLOT_* settings, for all four services.
+# More SANDLOT_* settings, for all four services. SANDLOT_PREPARE_TEMPLATES: "docker,science" has
+# each worker build those templates when it starts.
 settings: {}
 
 api:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.bus.subjects import worker_name
+from sandlot_shared.domain.built_ins import built_in_name
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol import link_tls
@@ -108,6 +109,7 @@ class Worker:
         self._call_server = CallServer(
             self._sandboxes, self._egress, self._uploads, self._reports, self._key
         )
+        self._templates_to_prepare = settings.prepare_templates.replace(",", " ").split()
         self._certificate = ""
         self._pool_size = 0
         self._status_files = StatusFiles(host_settings.data_dir)
@@ -149,6 +151,12 @@ class Worker:
                 raise
             log.warning("starting without a base snapshot", why=failure.message)
 
+    async def _prepare_templates(self) -> None:
+        """A failure is only logged, since the template's first use tries again and reports it."""
+        for name in filter(None, map(built_in_name, self._templates_to_prepare)):
+            with suppress(Failed):
+                await self._host.prepare_built_in(name, log.info)
+
     async def _work(self) -> None:
         """Serves calls and orders. Raises if the scheduler turns out to have another database."""
         tls = link_tls.server_context(self._key) if self._uses_tls else None
@@ -169,6 +177,7 @@ class Worker:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._heartbeat.run())
                 tasks.create_task(self._report_pool_changes())
+                tasks.create_task(self._prepare_templates())
                 tasks.create_task(
                     PeriodicTask("usage", self._sandboxes.sample_usage, _SAMPLE_S).run()
                 )

@@ -112,6 +112,10 @@ class WorkerSettings(ServiceSettings, kw_only=True, frozen=True):
     worker_slots: Annotated[int, Meta(ge=1, le=1024)] = 128
     """Limited because a heartbeat holds a report on each sandbox, and must fit in one message."""
     worker_memory_mib: Positive | None = None
+    prepare_templates: Annotated[
+        str, Meta(pattern=r"^((base|dev|docker|science|base-science)([, ]+|$))*$")
+    ] = ""
+    """The built-in templates that the worker readies once it has started, in their default size."""
     private_registries: str = ""
     build_cache_gib: Annotated[float, Meta(ge=0)] = 20
     memory_overcommit: Annotated[float, Meta(gt=0)] = 3

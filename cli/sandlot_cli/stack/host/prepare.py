@@ -4,6 +4,8 @@
 """
 
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from sandlot_cli.errors import CliError
@@ -13,7 +15,8 @@ from sandlot_cli.stack.host.privileges import tighten_umask
 from sandlot_cli.stack.progress import Progress
 from sandlot_shared.runtime.settings import DEFAULT_DATA_DIR
 from sandlot_worker.microvm.architectures import guest_architecture
-from sandlot_worker.microvm.guest_image import ImageBuildError, ensure_guest_image
+from sandlot_worker.microvm.guest_image import HOST_PACKAGES, ImageBuildError, ensure_guest_image
+from sandlot_worker.microvm.guest_image.image import ensure_root_disk
 
 
 def ensure_packages(missing: list[str], install: bool, progress: Progress) -> None:
@@ -35,6 +38,25 @@ def ensure_image(configuration: Configuration, progress: Progress) -> None:
         ensure_guest_image(configuration.host, progress.step)
     except ImageBuildError as error:
         raise CliError(f"could not build the guest: {error}") from None
+
+
+def prepare_templates(names: Sequence[str], install: bool) -> None:
+    """Builds their root disks, and the kernel and the agent that they boot with."""
+    progress = Progress()
+    tighten_umask()
+    configuration = configure(Path(DEFAULT_DATA_DIR))
+    ensure_packages(packages.absent(HOST_PACKAGES), install, progress)
+    ensure_image(configuration, progress)
+
+    def report(name: str, step: str) -> None:
+        progress.step(f"{name}: {step}")
+
+    for name in names:
+        try:
+            ensure_root_disk(configuration.host, name, partial(report, name))
+        except ImageBuildError as error:
+            raise CliError(f"could not build {name}: {error}") from None
+        report(name, f"ready in {configuration.host.cache_dir}")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from sandlot_api.http.caller import HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Limit, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
+from sandlot_api.routes.built_in_templates import list_built_in_templates
 from sandlot_api.sandbox_client import build_uploads
 from sandlot_api.usecases import template_requests
 from sandlot_api.usecases.operations import Accepted, submit_and_respond
@@ -80,5 +81,5 @@ async def delete_template(
 
 ROUTES = [
     *(build_template, upload_for_build, list_templates, get_template, change_template),
-    delete_template,
+    *(delete_template, list_built_in_templates),
 ]

@@ -68,17 +68,13 @@ class RootDisks:
 
     def prepared(self) -> tuple[str, ...]:
         """The templates whose use needs no build. `sandlot template prepare` may add one."""
-        return tuple(
-            name
-            for name in BUILT_INS
-            if name in self._layer_ids or find_root_disk(self._settings, name)
-        )
+        return tuple(name for name in BUILT_INS if name in self._layer_ids or self._is_cached(name))
 
     async def ensure(self, name: str, progress: Progress) -> RootDisk:
         """Raises `Failed`. A build that has begun goes on if its caller gives up."""
         if found := self.find(name):
             return found
-        if name not in self.prepared():
+        if not self._is_cached(name):
             progress(
                 f"Building the template {name} on this worker, which takes minutes. "
                 f"`sandlot template prepare {name}` does that ahead of time."
@@ -107,6 +103,12 @@ class RootDisks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _is_cached(self, name: str) -> bool:
+        # Each heartbeat asks, and must be sent also while the cache's disk is failing.
+        with suppress(OSError):
+            return find_root_disk(self._settings, name) is not None
+        return False
+
     def _forget(self, name: str) -> None:
         task = self._preparing.pop(name)
         if not task.cancelled() and (error := task.exception()):
@@ -114,7 +116,7 @@ class RootDisks:
 
     async def _prepare(self, name: str) -> None:
         try:
-            if name not in self.prepared():
+            if not self._is_cached(name):
                 async with asyncio.timeout(PREPARE_TIMEOUT_S):
                     await self._build(name)
             if (entry := find_root_disk(self._settings, name)) is None:

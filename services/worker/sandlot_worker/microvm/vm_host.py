@@ -136,6 +136,10 @@ class VmHost:
         """Builds the disk if this worker lacks it. Raises `Failed`."""
         return await self._root_disks.ensure(template, progress)
 
+    async def prepare_built_in(self, template: str, progress: Progress) -> None:
+        """Does all that the first create in the template's default size would wait for."""
+        await self._ready_to_clone(template, BUILT_INS[template].size, progress)
+
     def prepared_templates(self) -> tuple[str, ...]:
         return self._root_disks.prepared()
 
@@ -288,10 +292,15 @@ class VmHost:
     ) -> Machine:
         if size.disk_mib < (least_mib := BUILT_INS[template].min_disk_mib):
             raise Failed(Cause.START_FAILED, f"{template} needs a disk_mib of {least_mib} or more")
-        root = await self._root_disks.ensure(template, progress)
-        if not (template == DEFAULT_TEMPLATE or self._is_low()):
-            await self._bases.build_at_first_use(root, size, progress)
+        root = await self._ready_to_clone(template, size, progress)
         return await self._clone(template, size, finish) or await self._boot(root, size, finish)
+
+    async def _ready_to_clone(self, template: str, size: Size, progress: Progress) -> RootDisk:
+        root = await self._root_disks.ensure(template, progress)
+        # `base` boots so quickly that a size of it gets a snapshot only at its second use.
+        if not (template == DEFAULT_TEMPLATE or self.has_base(size, template) or self._is_low()):
+            await self._bases.build_at_first_use(root, size, progress)
+        return root
 
     async def _clone(self, template: str, size: Size, finish: _Finish) -> Machine | None:
         """Restores a clone of the base snapshot. Returns None if there is none, or if it fails."""

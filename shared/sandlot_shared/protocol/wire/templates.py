@@ -62,3 +62,16 @@ class TemplateInfo(Struct):
     pool_size: int
     versions: list[TemplateVersion]
     id: Annotated[str, Meta(description="The `target_id` of its builds.")]
+
+
+class BuiltInTemplateInfo(Struct, kw_only=True):
+    """The size is that of its sandboxes by default."""
+
+    name: str
+    description: str
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+    min_disk_mib: int
+    prepared: Annotated[bool, Meta(description="Whether a worker has it. If not, a use builds it.")]
+    hidden: Annotated[bool, Meta(description="Whether the name means the tenant's own template.")]

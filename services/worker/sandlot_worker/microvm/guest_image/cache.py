@@ -84,6 +84,9 @@ def digest_of(entry: Path) -> str:
 
 def _hold(entry: Path) -> bool:
     """Marks the entry as in use. Returns False if it does not exist."""
+    with _replacing:
+        if entry in _held and os.fstat(_held[entry]).st_nlink:
+            return True
     marker = entry / _DIGEST
     try:
         descriptor = os.open(marker, os.O_RDONLY)

@@ -82,7 +82,10 @@ def ensure_guest_image(
 
 def find_root_disk(settings: HostSettings, name: str) -> Path | None:
     """The cache's entry for a built-in template, or None if it is not built yet."""
-    return cache_for(settings).find(f"{name}-disk", _disk_recipe(name))
+    cache = cache_for(settings)
+    # The packages are kept too, so that an upgrade that changes only our files needs no network.
+    cache.find(f"{name}-packages", CONTENTS[name].packages_recipe)
+    return cache.find(f"{name}-disk", _disk_recipe(name))
 
 
 def ensure_root_disk(settings: HostSettings, name: str, progress: Progress) -> Path:
