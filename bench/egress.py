@@ -6,24 +6,22 @@ The client runs on the host, since an emulated guest's slowness would hide the g
 import socket
 import ssl
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from bench.processes import status_mib
+from bench.processes import cpu_s, status_mib
 from bench.samples import Samples
 from bench.stack import Stack
 from sandlot import Sandbox
 from sandlot_guest.protocol import HOST_ADDRESS
 from sandlot_worker.microvm.host.namespaces import inside
-from sandlot_worker.microvm.host.network import GATEWAY_PORT
 from sandlot_worker.microvm.host.programs import run_program
-from tests.egress.internet import SHARED, Internet
+from tests.egress.internet import SHARED, Internet, behind_the_gateway
 
 _SITE = "allowed.test"
 _POLICY = {"allow": [_SITE, "*.wild.test"], "deny": ["bad.wild.test"]}
 _DOWNLOAD_MIB = 512
 _DOWNLOADS = 10
+_VERSIONS = ("1.1", "2")
 # The turns are many and short, since a shared host's speed can halve from one second to the next.
 _FLOOD_TURNS = 12
 _FLOOD = f"""
@@ -58,7 +56,11 @@ def _beside_direct(
     gateway_root = box.files.read_text("/usr/local/share/ca-certificates/sandlot.crt")
     roots.write_text(internet.root_certificate + gateway_root)
     tls = ssl.create_default_context(cafile=roots)
-    with _guest_namespace(stack, box) as guest, open("/proc/thread-self/ns/net") as own:
+    gateway_pid = _gateway_pid(stack)
+    with (
+        behind_the_gateway(stack.vmm_pid(box.id)) as guest,
+        open("/proc/thread-self/ns/net") as own,
+    ):
         routes = {"direct": own.fileno(), "gateway": guest}
         stack.wait_for_pool()
         for _ in range(3 * rounds):
@@ -73,23 +75,35 @@ def _beside_direct(
                     with samples.timing(f"{route}: next request") as lap:
                         _request(connection)
                         lap()
-        before_mib = _gateway_memory_mib(stack, "VmRSS")
-        for _ in range(_DOWNLOADS):
+        before_mib = status_mib(gateway_pid, "VmRSS")
+        for version in _VERSIONS * _DOWNLOADS:
+            before_s = cpu_s([gateway_pid])[gateway_pid]
             for route, namespace in routes.items():
-                name = f"{route}: download {_DOWNLOAD_MIB} MiB"
-                with inside("net", namespace), samples.timing(name) as lap:
-                    run_program(
+                with inside("net", namespace), samples.timing(_download(route, version)) as lap:
+                    used = run_program(
                         *("curl", "-qfsS", "--noproxy", "*", "--cacert", roots, "-o", "/dev/null"),
-                        *("--resolve", f"{_SITE}:443:{SHARED}"),
-                        f"https://{_SITE}/big/{_DOWNLOAD_MIB}",
+                        *("--resolve", f"{_SITE}:443:{SHARED}", f"--http{version}"),
+                        *("-w", "%{http_version}", f"https://{_SITE}/big/{_DOWNLOAD_MIB}"),
                     )
+                    assert used == version, used
                     lap()
-    direct, gateway = (
-        samples.percentile(f"{route}: download {_DOWNLOAD_MIB} MiB") for route in routes
-    )
-    samples.judge("download rate: gateway / direct", direct / gateway, at_least=0.3)
-    grown_mib = _gateway_memory_mib(stack, "VmHWM") - before_mib
+            used_s = cpu_s([gateway_pid])[gateway_pid] - before_s
+            samples.add(_cost(version), used_s * 1000 * 1024 / _DOWNLOAD_MIB)
+    for version in _VERSIONS:
+        direct, gateway = (samples.percentile(_download(route, version)) for route in routes)
+        label = f"download rate in HTTP/{version}: gateway / direct"
+        samples.judge(label, direct / gateway, at_least=0.3)
+    samples.compare(_cost("2"), _cost("1.1"), at_most=2.5)
+    grown_mib = status_mib(gateway_pid, "VmHWM") - before_mib
     samples.judge("gateway's growth during the downloads, MiB", grown_mib, at_most=32)
+
+
+def _download(route: str, version: str) -> str:
+    return f"{route}: download {_DOWNLOAD_MIB} MiB in HTTP/{version}"
+
+
+def _cost(version: str) -> str:
+    return f"gateway's CPU for a GiB in HTTP/{version}"
 
 
 def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
@@ -108,20 +122,6 @@ def _beside_a_flood(samples: Samples, stack: Stack, box: Sandbox) -> None:
     samples.compare("true, beside a flooding guest", "true, beside a spinning guest", at_most=1.2)
 
 
-@contextmanager
-def _guest_namespace(stack: Stack, box: Sandbox) -> Iterator[int]:
-    """The sandbox's network namespace, set up so that a host process in it uses the gateway."""
-    with open(f"/proc/{stack.vmm_pid(box.id)}/ns/net") as namespace:
-        with inside("net", namespace.fileno()):
-            run_program("ip", "-batch", "-", stdin=f"link set lo up\nroute add {SHARED} dev tap0")
-            rule = f"ip daddr {SHARED} tcp dport 443 dnat to {HOST_ADDRESS}:{GATEWAY_PORT}"
-            table = (
-                f"table ip bench {{ chain out {{ type nat hook output priority 0; {rule}; }}; }}"
-            )
-            run_program("nft", "-f", "-", stdin=table)
-        yield namespace.fileno()
-
-
 def _connect(tls: ssl.SSLContext) -> ssl.SSLSocket:
     connection = socket.create_connection((SHARED, 443), timeout=60)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -134,8 +134,8 @@ def _request(connection: ssl.SSLSocket) -> None:
     assert answer.startswith(b"HTTP/1.1 200") and answer.endswith(b"\r\n\r\n"), answer
 
 
-def _gateway_memory_mib(stack: Stack, field: str) -> float:
+def _gateway_pid(stack: Stack) -> int:
     worker = stack.pid("worker")
     children = Path(f"/proc/{worker}/task/{worker}/children").read_text().split()
     (pid,) = (p for p in children if b"gateway" in Path(f"/proc/{p}/cmdline").read_bytes())
-    return status_mib(int(pid), field)
+    return int(pid)

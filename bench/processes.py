@@ -19,9 +19,9 @@ def pss_mib(pids: Iterable[int]) -> float:
 
 def percent_of_a_core(pids: Iterable[int], seconds: float) -> dict[int, float]:
     """Watches for `seconds`, and leaves out the processes that end meanwhile."""
-    before = _cpu_s(pids)
+    before = cpu_s(pids)
     time.sleep(seconds)
-    return {pid: (now - before[pid]) / seconds * 100 for pid, now in _cpu_s(before).items()}
+    return {pid: (now - before[pid]) / seconds * 100 for pid, now in cpu_s(before).items()}
 
 
 def is_runnable(pid: int) -> bool:
@@ -30,7 +30,7 @@ def is_runnable(pid: int) -> bool:
     return any((each / "stat").read_text().rpartition(") ")[2][0] == "R" for each in threads)
 
 
-def _cpu_s(pids: Iterable[int]) -> dict[int, float]:
+def cpu_s(pids: Iterable[int]) -> dict[int, float]:
     found = {}
     for pid in pids:
         try:

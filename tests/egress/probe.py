@@ -14,6 +14,9 @@ SILENCE_S = 1
 context = ssl.create_default_context()
 context.load_verify_locations("/run/site-root.pem")
 context.check_hostname = False
+http2_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+http2_context.check_hostname, http2_context.verify_mode = False, ssl.CERT_NONE
+http2_context.set_alpn_protocols(["h2", "http/1.1"])
 held = {}
 
 
@@ -50,6 +53,49 @@ def talk(address, port, *steps, sni=None, until=None):
 
 def https(address, name, request=None, port=443):
     return talk(address, port, request or get(name), sni=name)
+
+
+def stream(authority, path="/", *more, method="GET", scheme="https"):
+    """The fields of an HTTP/2 request. Those that are None are left out."""
+    fields = {":method": method, ":scheme": scheme, ":authority": authority, ":path": path}
+    return [*(each for each in fields.items() if each[1] is not None), *more]
+
+
+def frame(kind, flags, stream_id, body=b""):
+    return len(body).to_bytes(3) + bytes([kind, flags]) + stream_id.to_bytes(4) + body
+
+
+def headers(stream_id, fields, end=True):
+    """Each field is an HPACK literal, of less than 127 bytes."""
+    texts = [[bytes([len(text)]) + text.encode() for text in each] for each in fields]
+    return frame(1, 4 | end, stream_id, b"".join(b"\0" + name + value for name, value in texts))
+
+
+def h2(address, sni, *streams, port=None, late=0, key=None):
+    """Sends each list of fields, or of raw frames, as a stream once the one before has ended.
+
+    Returns the content of all frames that came back. With a `key`, holds the connection from the
+    first DATA on.
+    """
+    connection = dial(address, port or (443 if sni else 80))
+    if sni:
+        connection = http2_context.wrap_socket(connection, server_hostname=sni)
+        if connection.selected_alpn_protocol() != "h2":
+            connection.sendall(get(sni).encode())
+            return connection.makefile(encoding="latin-1").read()
+    time.sleep(late)
+    connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0))
+    heard, reader = b"", connection.makefile("rb")
+    for number, each in enumerate(streams):
+        connection.sendall(each if isinstance(each, bytes) else headers(2 * number + 1, each))
+        while head := reader.read(9):
+            heard += reader.read(int.from_bytes(head[:3]))
+            kind, ends = head[3], head[4] & 1
+            if key and kind == 0:
+                held[key] = connection
+            if key in held or (kind in (0, 1) and ends):
+                break
+    return heard.decode("latin-1")
 
 
 def read_slowly(address, name, mib, sni):

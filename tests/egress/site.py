@@ -13,7 +13,7 @@ from websockets.server import ServerProtocol
 
 GIT_LOGIN = ("x-access-token", "git-token-1234")
 WHEEL = "tiny-1.0-py3-none-any.whl"
-_MIB = bytes(range(256)) * 4096
+MIB = bytes(range(256)) * 4096
 
 
 class Site(BaseHTTPRequestHandler):
@@ -61,10 +61,10 @@ class Site(BaseHTTPRequestHandler):
 
     def serve_big(self):
         mib = int(self.path.rpartition("/")[2])
-        self.answer(b"", size=mib * len(_MIB))
+        self.answer(b"", size=mib * len(MIB))
         self.close_connection = True
         for _ in range(mib):
-            self.wfile.write(_MIB)
+            self.wfile.write(MIB)
 
     def serve_early(self):
         self.answer(b"", 401)

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from ast import literal_eval
 from pathlib import Path
 
 from sandlot_worker.egress.gateway.listeners import MAX_CONNECTIONS
@@ -68,15 +69,16 @@ def test_a_new_policy_closes_only_what_it_denies(new_box):
 
     for name in ("allowed.test", "other.test"):
         box.probe(f"hold({name!r}, {S}, 443, get({name!r}, '/events'), {name!r})")
+        box.probe(f"h2({S}, {name!r}, stream({name!r}, '/events'), key='h2 {name}')")
     for port in (5432, 2222):
         box.probe(f"hold({port}, 'db.test', {port}, 'hi\\n')")
     box.probe("hold('plain', 'other.test', 80, get('other.test', '/events'))")
+    box.probe(f"h2({S}, None, stream('other.test', '/events'), key='plain h2')")
     box.set_network(allow=["*.test", "db.test:2222"], deny=[OTHER])
     states = box.probe("{key: state_of(key) for key in held if key != 'unseen'}")
-    assert states == str(
-        {"allowed.test": "open", "other.test": "closed", 5432: "closed", 2222: "open"}
-        | {"plain": "closed"}
-    )
+    kept = {"allowed.test", "h2 allowed.test", 2222}
+    cut = {"other.test", "h2 other.test", 5432, "plain", "plain h2"}
+    assert literal_eval(states) == dict.fromkeys(kept, "open") | dict.fromkeys(cut, "closed")
     assert box.api.info(box.id)["network"]["deny"] == [OTHER]
     assert len(box.events("sandbox.network_changed")) == 2
 

@@ -32,13 +32,16 @@ def put_files(box, files):
     box.sh("tar xf /tmp/files.tar")
 
 
-def test_curl_passes_bodies_untouched(box):
+@pytest.mark.parametrize("version", ["1.1", "2"])
+def test_curl_passes_bodies_untouched(box, version):
     digest = box.sh("head -c 3M /dev/urandom > blob; sha256sum < blob").split()[0]
     # One curl for all three, which then reads its root certificates once.
-    upload = "-fsS -T blob https://allowed.test/up"
+    options = f"-fsS --http{version} -w %{{http_version}},"
+    upload = f"{options} -T blob https://allowed.test/up"
     chunked = "-H 'Transfer-Encoding: chunked'"
-    download = "-fsS -o big https://allowed.test/big/8"
-    box.sh(f"curl {upload} -o plain --next {upload} {chunked} -o chunked --next {download}")
+    download = f"{options} -o big https://allowed.test/big/8"
+    used = box.sh(f"curl {upload} -o plain --next {upload} {chunked} -o chunked --next {download}")
+    assert used == f"{version}," * 3
     for answer in ("plain", "chunked"):
         assert json.loads(box.sh(f"cat {answer}"))["body"] == digest
     expected = hashlib.sha256(bytes(range(256)) * 4096 * 8).hexdigest()

@@ -43,6 +43,8 @@ def test_a_secret_goes_to_its_host_over_https_and_nowhere_else(new_box, internet
         headers_seen(internet, box, f"https({S}, 'db.test')")["Authorization"] == f"Basic {login}"
     )
     assert f'"at": "{SHARED}"' in box.probe(f"https({OTHER!r}, 'allowed.test')")
+    box.probe(f"h2({S}, 'allowed.test', stream('allowed.test', '/', ('x-key', 'mine')))")
+    assert internet.saw("stream")[0][4:] == [(b"x-key", value.encode())]
 
     internet.seen.clear()
     assert "200 OK" in box.probe(f"https({S}, 'other.test')")
@@ -50,6 +52,9 @@ def test_a_secret_goes_to_its_host_over_https_and_nowhere_else(new_box, internet
     assert "403" in box.probe(f"https({S}, 'allowed.test', get('other.test'))")
     assert "403" in box.probe(f"https({S}, 'allowed.test', get('allowed.test', method='TRACE'))")
     box.probe(f"https({S}, 'other.test', get('allowed.test'))")
+    assert "denied" in box.probe(f"h2({S}, 'allowed.test', stream('other.test'))")
+    assert "TRACE" in box.probe(f"h2({S}, 'allowed.test', stream('allowed.test', method='TRACE'))")
+    assert '"site"' in box.probe(f"h2({S}, None, stream('allowed.test'))")
     assert value not in str(internet.seen)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.api_fixtures import Api
 from tests.egress.conftest import ASK_THE_PROBE, Box
-from tests.egress.internet import CLOSED, OTHER, OWN, RESOLVER, SHARED
+from tests.egress.internet import CLOSED, HTTP1_ONLY, OTHER, OWN, RESOLVER, SHARED
 from tests.stacks import eventually
 
 POLICIES = {
@@ -27,6 +27,7 @@ POLICIES = {
 }
 S, A, F = repr(SHARED), "'allowed.test'", "'forbidden.test'"
 OK, REFUSED, DENIED, RESET = "200 OK", "NXDOMAIN", "403 Forbidden", "ConnectionResetError"
+DENIED_STREAM, SERVED = "Sandlot denied", '"site": "allowed.test'
 NO_ENTRY = "no allow entry matches"
 
 
@@ -54,7 +55,14 @@ def on_db(attempt, rule):
     return Case(attempt, RESET, rule, may_see=("db.test", SHARED))
 
 
+def in_http2(fields, rule, result=DENIED_STREAM):
+    """The gateway has shaken hands with the allowed site by then, to learn its protocols."""
+    return after_allowed(f"h2({S}, {A}, {fields})", rule, result)
+
+
 POST = "method='POST'"
+H2C = "Upgrade: h2c\r\nHTTP2-Settings: \r\nConnection: Upgrade, HTTP2-Settings\r\n"
+PREFACE = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DENIALS = {
     "dns": Case(f"dns({F})", REFUSED, NO_ENTRY),
     "dns over tcp": Case(f"dns({F}, tcp=True)", REFUSED, NO_ENTRY),
@@ -129,8 +137,53 @@ DENIALS = {
         DENIED,
         "Transfer-Encoding",
     ),
-    "http 2": Case(
+    "http 2 where it was not negotiated": Case(
         f"https({S}, {A}, 'PRI * HTTP/2.0\\r\\n\\r\\nSM\\r\\n\\r\\n')", DENIED, "must be a path"
+    ),
+    "h2: sni": Case(f"h2({S}, {F}, stream({A}))", DENIED, NO_ENTRY),
+    "h2: fronting": in_http2(f"stream({F})", NO_ENTRY),
+    "h2: fronting in a later stream": in_http2(f"stream({A}), stream({F})", NO_ENTRY),
+    "h2: fronting an allowed host": in_http2("stream('a.wild.test')", "the SNI"),
+    "h2: a host beside the authority": in_http2(f"stream({A}, '/', ('host', {F}))", "one valid"),
+    "h2: the same in capitals": in_http2(f"stream({A}, '/', ('Host', {F}))", "one valid Host"),
+    "h2: a host and no authority": in_http2(f"stream(None, '/', ('host', {F}))", NO_ENTRY),
+    "h2: no authority": in_http2("stream(None)", "one valid Host"),
+    "h2: two authorities": in_http2(f"stream({F}, '/', (':authority', {A}))", "one valid Host"),
+    "h2: an authority with a user": in_http2("stream('allowed.test@forbidden.test')", "one valid"),
+    "h2: an authority with another port": in_http2("stream('allowed.test:1')", "port"),
+    "h2: an absolute path": in_http2(f"stream({A}, 'https://forbidden.test/')", "must be a path"),
+    "h2: two paths": in_http2(f"stream({A}, '//forbidden.test', (':path', '/'))", "malformed"),
+    "h2: a host in the scheme": in_http2(f"stream({A}, scheme='http://forbidden.test/')", "scheme"),
+    "h2: a target in the method": in_http2(
+        f"stream({A}, method='GET http://forbidden.test/')", "malformed"
+    ),
+    "h2: a line in a value": in_http2(
+        f"stream({A}, '/', ('a', 'b\\r\\nhost: forbidden.test'))", "malformed"
+    ),
+    "h2: a line in a name": in_http2(f"stream({A}, '/', ('a: b\\r\\nhost', {F}))", "malformed"),
+    "h2: chunks": in_http2(
+        f"stream({A}, '/', ('transfer-encoding', 'chunked'))", "transfer-encoding"
+    ),
+    "h2: a length and no body": in_http2(
+        f"stream({A}, '/', ('content-length', '5'), {POST})", "shorter than"
+    ),
+    "h2: connect": in_http2(f"stream({F}, None, method='CONNECT', scheme=None)", "CONNECT"),
+    "h2: extended connect": in_http2(
+        f"stream({A}, '/', (':protocol', 'websocket'), method='CONNECT')", "CONNECT"
+    ),
+    "h2: a broken frame": in_http2("frame(1, 5, 1, b'\\xff')", "not valid HTTP/2"),
+    "h2: a name for a closed address": Case(
+        f"h2({S}, 'closed.wild.test', stream({A}))", DENIED, "reserved", may_see=("closed.wild",)
+    ),
+    "plain h2": Case(f"h2({S}, None, stream({F}))", DENIED_STREAM, NO_ENTRY),
+    "plain h2, later": after_allowed(
+        f"h2({S}, None, stream({A}), stream({F}))", NO_ENTRY, DENIED_STREAM
+    ),
+    "plain h2, another allowed host": after_allowed(
+        f"h2({S}, None, stream({A}), stream('a.wild.test'))", "connection's first", DENIED_STREAM
+    ),
+    "plain h2 after an upgrade": after_allowed(
+        f"talk({S}, 80, get({A}, more={H2C!r}, last=False), 0.5, {PREFACE!r})", "must be a path"
     ),
     "plain http": Case(f"talk({S}, 80, get({F}))", DENIED, NO_ENTRY),
     "plain http to an address": Case(f"talk({S}, 80, get({S}))", DENIED, NO_ENTRY),
@@ -183,6 +236,9 @@ DENIALS = {
     "public: denied dns": Case(f"dns({F})", REFUSED, "deny forbidden.test", "public_but"),
     "public: denied sni": Case(f"https({S}, {F})", DENIED, "deny forbidden.test", "public_but"),
     "public: denied host": Case(f"talk({S}, 80, get({F}))", DENIED, "deny forb", "public_but"),
+    "public: denied authority": Case(
+        f"h2({S}, None, stream({F}))", DENIED_STREAM, "deny forbidden.test", "public_but"
+    ),
     "public: denied address": Case(f"https({OTHER!r}, {A})", DENIED, f"deny {OTHER}", "public_but"),
     "public: denied port": Case(
         f"dns('db.test') and talk({S}, 5432, 'hi\\n', until='echo')",
@@ -212,6 +268,13 @@ PASSES = {
     "the same by address": (f"talk({OTHER!r}, 5432, 'hi', until='hi')", "echo:hi"),
     "a server that speaks first": ("talk('db.test', 2222, until='\\n')", "SSH-2.0-greeting"),
     "both at once": ("talk('db.test', 2222, 'SSH-2.0-x y\\r\\n', until='echo')", "echo:SSH"),
+    "h2": (f"h2({S}, {A}, stream({A}))", SERVED),
+    "h2 with a host": (f"h2({S}, {A}, stream({A}, '/', ('host', 'Allowed.test')))", SERVED),
+    "h2 with only a host": (f"h2({S}, {A}, stream(None, '/', ('host', {A})))", SERVED),
+    "h2 after a denied stream": (f"h2({S}, {A}, stream({F}), stream({A}))", SERVED),
+    "h2 offered to a server without it": (f"h2({S}, {HTTP1_ONLY!r})", f"HTTP/1.1 {OK}"),
+    "plain h2": (f"h2({S}, None, stream({A}, scheme='http'))", SERVED),
+    "an upgrade to h2, which is declined": (f"talk({S}, 80, get({A}, more={H2C!r}))", OK),
     "websocket": (f"websocket({S}, {A})", "echo:hello"),
     "events as they come": (f"talk({S}, 443, get({A}, '/events'), sni={A}, until='a: 3')", "a: 3"),
 }
@@ -236,7 +299,7 @@ def test_denied(boxes, internet, name):
     assert case.result in command["stdout"]
     (denial,) = command["denied"]
     assert case.rule in denial["rule"]
-    if case.result == DENIED:
+    if case.result in (DENIED, DENIED_STREAM):
         assert denial["rule"] in command["stdout"]
     for kind, detail in internet.seen:
         seen = str(detail)
@@ -298,6 +361,7 @@ def test_the_servers_certificate_is_verified(boxes, internet, name):
     result = boxes["allowlist"].probe(f"https({S}, {name!r})")
     assert "502 Bad Gateway" in result and "certificate is not valid" in result
     assert internet.saw("sni") == [name] and not internet.saw("host")
+    assert "certificate is not valid" in boxes["allowlist"].probe(f"h2({S}, {name!r})")
 
 
 def test_tls_is_opened_under_an_allowlist_unless_it_is_to_pass_through(boxes):
@@ -326,6 +390,19 @@ def test_nothing_that_a_server_might_route_by_is_passed_on(boxes, internet):
     ((_, headers),) = internet.saw("request")
     assert (headers["X-Kept"], headers["Connection"]) == ("yes", "close")
     assert "forbidden" not in str(internet.seen)
+
+
+def test_nor_is_it_in_http2(boxes, internet):
+    internet.seen.clear()
+    fields = f"stream({A}, '/', ('x-forwarded-host', {F}), ('x-kept', 'yes'), {POST})"
+    frames = f"headers(1, {fields}, False) + frame(0, 0, 1, b'hi') + headers(1, [('host', {F})])"
+    assert SERVED in boxes["allowlist"].probe(f"h2({S}, {A}, {frames})")
+    assert (b"x-kept", b"yes") in internet.saw("stream")[0]
+    assert "forbidden" not in str(internet.seen)
+
+
+def test_plain_http2_passes_in_public_mode_though_names_are_denied(boxes):
+    assert SERVED in boxes["public_but"].probe(f"h2({S}, None, stream({A}, scheme='http'))")
 
 
 def test_a_download_that_is_cut_does_not_look_whole(boxes, internet):

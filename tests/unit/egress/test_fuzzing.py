@@ -43,15 +43,16 @@ def mutations_of(whole, *pieces):
     return st.lists(edit, max_size=3).map(apply)
 
 
-def client_hello(name):
+def client_hello(name, *protocols):
     outgoing = ssl.MemoryBIO()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(protocols)
     with suppress(ssl.SSLWantReadError):
         context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname=name).do_handshake()
     return outgoing.read()
 
 
-HELLO = client_hello("allowed.test")
+HELLO = client_hello("allowed.test", "http/1.1")
 REQUESTS = mutations_of(
     b"POST /path HTTP/1.1\r\nHost: allowed.test\r\nContent-Length: 0\r\nA: b\r\n\r\n",
     *(b"\r\n", b"\n", b"\r", b" ", b"\t", b":", b"@", b"\r\nHost: forbidden.test"),
@@ -121,7 +122,15 @@ def test_a_hello_gives_no_name_but_one_that_it_holds(data, end):
     if opening and opening.server_name:
         assert opening.server_name.encode() in data
     whole = end == len(HELLO)
-    assert HelloReader().read(HELLO[:end]) == (("tls", "allowed.test") if whole else None)
+    assert HelloReader().read(HELLO[:end]) == (("tls", "allowed.test", False) if whole else None)
+
+
+@pytest.mark.parametrize("protocols", [("h2",), ("grpc-exp", "h2"), ("h2c",), ()], ids=str)
+def test_a_hello_shows_whether_it_offers_http2_however_it_is_split(protocols):
+    whole = client_hello("h2.test", *protocols)
+    parts = (whole[at : at + 50] for at in range(5, len(whole), 50))
+    split = b"".join(whole[:3] + len(part).to_bytes(2) + part for part in parts)
+    assert {HelloReader().read(each).http2 for each in (whole, split)} == {"h2" in protocols}
 
 
 @fuzz

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import ssl
 import struct
 from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
@@ -12,12 +11,13 @@ import h11
 
 from sandlot_shared.domain.egress.entries import WEB_PORTS, Host, parse_host
 from sandlot_shared.protocol.wire import Denial
-from sandlot_worker.egress.gateway import http, sniff, upstream
+from sandlot_worker.egress.gateway import http, http2, sniff, upstream
+from sandlot_worker.egress.gateway.checks import Refusal, RequestChecker
 from sandlot_worker.egress.gateway.guest import Guest
 from sandlot_worker.egress.gateway.routing import Attempt, Denied, Route, require, route
 from sandlot_worker.egress.gateway.sniff import Opening, kind_of
 from sandlot_worker.egress.gateway.streams import Stream, TcpStream, copy
-from sandlot_worker.egress.gateway.tls import Certificates, TlsStream
+from sandlot_worker.egress.gateway.tls import HTTP1, HTTP2, Certificates, TlsStream
 from sandlot_worker.egress.gateway.upstream import Unreachable
 
 # How long to wait for the guest's first bytes. After that, assume a protocol in which the server
@@ -41,10 +41,11 @@ class GuestConnection:
         self._names = guest.names_at(self._address)
         self._opening = _UNKNOWN
         self._route: Route | None = None
-        self._relay: http.HttpRelay | None = None
+        self._checker: RequestChecker | None = None
         self._dialed: tuple[Host, IPv4Address] | None = None
         self._tcp: TcpStream | None = None
         self._stream: Stream | None = None
+        self._protocol = HTTP1
         self._cleanup = ExitStack()
         # Closes the current connection to the server. An HTTP relay may dial many times.
         self._server_cleanup = self._cleanup.enter_context(ExitStack())
@@ -60,6 +61,8 @@ class GuestConnection:
             try:
                 if await self._serve() and self._stream and self._tcp:
                     self._stream.end_writing()
+                    if self._protocol == HTTP2:
+                        await self._linger(self._tcp)
                     await self._tcp.flush_and_close()
                     handle.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes(8))
             except* (OSError, Unreachable, h11.ProtocolError):
@@ -76,8 +79,8 @@ class GuestConnection:
                 led_elsewhere = now.host != self._route.host and rules.mode != "public"
                 if not self._route.intercepted and (now.intercepted or led_elsewhere):
                     return False
-            if self._relay and self._relay.host:
-                require(rules, self._relay.host, self._port)
+            if self._checker and self._checker.host:
+                require(rules, self._checker.host, self._port)
             if self._dialed:
                 host, address = self._dialed
                 self._guest.upstream.reachable(rules, host, [address], self._port)
@@ -92,17 +95,43 @@ class GuestConnection:
             server = await self._sniff()
             self._route = chosen = route(self._guest.rules, self._attempt())
             if chosen.intercepted:
-                stream = await self._take_client(chosen.host)
-                self._relay = http.HttpRelay(
-                    self._guest, stream, chosen.host, self._port, self._dial_for_relay
-                )
-                await self._until_guest_leaves(self._relay.run(self._display_name))
+                await self._intercept(chosen.host)
             else:
                 assert chosen.host is not None
                 await self._tunnel(server or await self._dial(chosen.host))
         except Denied as denied:
             return await self._refuse(denied.denial)
         return True
+
+    async def _intercept(self, sni: Host | None) -> None:
+        """Relays HTTP, in the same version on both sides."""
+        guest, server = self._guest, None
+        self._checker = checker = RequestChecker(guest, sni, self._port, self._display_name)
+        if sni and self._opening.http2:
+            # The server chooses the version, so its handshake must come before the guest's.
+            try:
+                server = await self._dial_tls(sni, offer_http2=True)
+            except Unreachable as error:
+                await self._explain(checker.refuse(error), sni)
+                return
+        stream = await self._take_client(sni, server.protocol if server else HTTP1)
+        if server and server.protocol != self._protocol:
+            server = None
+        relay = http2.Http2Relay if self._protocol == HTTP2 else http.HttpRelay
+        await self._until_guest_leaves(
+            relay(guest, stream, checker, self._dial_for_relay, server).run()
+        )
+
+    async def _linger(self, client: TcpStream) -> None:
+        """Reads until the guest closes.
+
+        An HTTP/2 client sends window updates while it reads. One that met a closed socket would
+        reset the connection, and the guest would lose the end of its answer.
+        """
+        self._server_cleanup.close()
+        async with asyncio.timeout(_FLUSH_TIMEOUT_S):
+            while await client.read():
+                pass
 
     async def _sniff(self) -> socket.socket | None:
         """Finds out the protocol. Returns the connection to the server, if that took dialing it."""
@@ -131,6 +160,9 @@ class GuestConnection:
         if unwatched:
             return server
         await sniff.first_readable(self._client, server)
+        if sniff.greets_in_http2(server):
+            # A gRPC server may speak first, but its client does not wait for that.
+            await asyncio.wait_for(sniff.first_readable(self._client), _WEB_SNIFF_TIMEOUT_S)
         if sniff.has_spoken(self._client):
             self._opening = await sniff.peek(self._client, _OTHER_SNIFF_TIMEOUT_S)
             with suppress(Denied):
@@ -177,32 +209,41 @@ class GuestConnection:
         )
         return server
 
-    async def _dial_for_relay(self, host: Host) -> Stream:
+    async def _dial_tls(self, host: Host, *, offer_http2: bool) -> TlsStream:
         server = await self._take_server(await self._dial(host))
+        return await self._guest.upstream.handshake(server, host, offer_http2=offer_http2)
+
+    async def _dial_for_relay(self, host: Host) -> Stream:
         if self._opening.kind != "tls":
-            return server
-        try:
-            return await TlsStream.over(server, self._guest.upstream.tls, str(host))
-        except ssl.SSLCertVerificationError as error:
-            raise Unreachable(f"its certificate is not valid: {error.verify_message}") from None
-        except OSError as error:
-            raise Unreachable(f"TLS failed: {error}") from None
+            return await self._take_server(await self._dial(host))
+        server = await self._dial_tls(host, offer_http2=self._protocol == HTTP2)
+        if server.protocol != self._protocol:
+            raise Unreachable("it does not speak HTTP/2, and the client offered nothing else")
+        return server
 
     async def _take_server(self, connection: socket.socket) -> TcpStream:
         server = await TcpStream.of(connection)
         self._server_cleanup.callback(server.abort)
         return server
 
-    async def _take_client(self, tls_as: Host | None) -> Stream:
+    async def _take_tcp(self) -> TcpStream:
         self._stream = self._tcp = await TcpStream.of(self._client)
         self._cleanup.callback(self._tcp.abort)
-        if tls_as:
-            self._stream = await TlsStream.over(self._tcp, self._certificates.context_for(tls_as))
-        return self._stream
+        return self._tcp
+
+    async def _take_client(self, tls_as: Host | None, preferred: str = HTTP1) -> Stream:
+        """Takes the guest's connection for HTTP, and settles the version."""
+        tcp = await self._take_tcp()
+        if not tls_as:
+            self._protocol = HTTP2 if self._opening.http2 else HTTP1
+            return tcp
+        tls = await TlsStream.over(tcp, self._certificates.context_for(tls_as, preferred))
+        self._stream, self._protocol = tls, tls.protocol
+        return tls
 
     async def _tunnel(self, server_socket: socket.socket) -> None:
         server = await self._take_server(server_socket)
-        client = await self._take_client(None)
+        client = await self._take_tcp()
 
         async def outwards() -> None:
             seen = b""
@@ -249,10 +290,14 @@ class GuestConnection:
     async def _refuse(self, denial: Denial) -> bool:
         """Reports the denial. Returns whether it could be explained to the guest with a 403."""
         self._guest.report_denial(denial)
-        self._route = self._dialed = None
+        self._route = self._checker = self._dialed = None
         if self._opening.kind not in ("http", "tls") or not self._guest.explanations.take():
             return False
         tls_as = parse_host(self._opening.server_name or "") or self._address
-        stream = await self._take_client(tls_as if self._opening.kind == "tls" else None)
-        await http.refuse(self._guest, stream, denial)
+        await self._explain(Refusal.of(denial), tls_as if self._opening.kind == "tls" else None)
         return True
+
+    async def _explain(self, refusal: Refusal, tls_as: Host | None) -> None:
+        stream = await self._take_client(tls_as)
+        refuse = http2.refuse if self._protocol == HTTP2 else http.refuse
+        await refuse(self._guest, stream, refusal)

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ipaddress import IPv4Address
 from typing import TypeVar
 
@@ -24,6 +25,10 @@ _REPORT_ALLOWED_EVERY_S = 60
 _MAX_SHOWN_LENGTH = 300
 _STEPS_PER_TURN = 32
 _THROTTLE_S = 0.05
+# The share of the gateway's thread that one guest's metered work can take, and how long it can
+# save up.
+_METERED_SHARE = 0.5
+_METERED_BURST_S = 0.04
 _STALE_SECRETS_S = 300
 
 
@@ -42,6 +47,7 @@ class Guest:
         self.explanations = TokenBucket(per_s=20, burst=100)
         self._steps = TokenBucket(per_s=10_000, burst=1000)
         self._steps_taken = 0
+        self._paid_off_at = -math.inf
         self._id = sandbox_id
         self._send = send
         self._names: dict[IPv4Address, tuple[str, ...]] = {}
@@ -55,11 +61,25 @@ class Guest:
 
     async def throttle(self) -> None:
         """Call this before each HTTP event, since one small chunk of input can hold thousands."""
-        while not self._steps.take():
-            await asyncio.sleep(_THROTTLE_S)
         self._steps_taken += 1
         if self._steps_taken % _STEPS_PER_TURN == 0:
             await asyncio.sleep(0)
+        # Nothing yields after this check, or all the guest's connections could pass it together.
+        while self._paid_off_at > time.monotonic() or not self._steps.take():
+            await asyncio.sleep(_THROTTLE_S)
+
+    @contextmanager
+    def metered(self) -> Iterator[None]:
+        """Makes `throttle` wait in return for the time of the block, which must not yield.
+
+        This is for steps whose cost varies widely: an HTTP/2 frame takes from 0.01 to 100 ms.
+        """
+        began_at = time.monotonic()
+        try:
+            yield
+        finally:
+            owed_s = (time.monotonic() - began_at) / _METERED_SHARE
+            self._paid_off_at = max(self._paid_off_at, began_at - _METERED_BURST_S) + owed_s
 
     def names_at(self, address: IPv4Address) -> tuple[str, ...]:
         """The names that this guest's DNS queries resolved to the address, the latest first."""

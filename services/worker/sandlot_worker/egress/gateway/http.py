@@ -8,10 +8,10 @@ from http import HTTPStatus
 import h11
 
 from sandlot_shared.domain.egress.entries import Host
-from sandlot_shared.protocol.wire import Denial, Injection
 from sandlot_worker.egress.gateway import requests
+from sandlot_worker.egress.gateway.checks import Refusal, RequestChecker
 from sandlot_worker.egress.gateway.guest import Guest
-from sandlot_worker.egress.gateway.routing import Denied, require
+from sandlot_worker.egress.gateway.routing import Denied
 from sandlot_worker.egress.gateway.streams import Stream, copy
 from sandlot_worker.egress.gateway.upstream import Unreachable
 
@@ -48,38 +48,28 @@ class HttpPeer:
 
 
 class HttpRelay:
-    """Serves one host per connection: the SNI, or without TLS the first request's Host."""
-
     def __init__(
         self,
         guest: Guest,
         stream: Stream,
-        host: Host | None,
-        port: int,
+        checker: RequestChecker,
         dial: Callable[[Host], Awaitable[Stream]],
+        dialed: Stream | None,
     ) -> None:
-        self.host = host
+        """`dialed` is an unused connection to the server, for the first request."""
         self._guest = guest
-        self._port = port
+        self._checker = checker
         self._dial = dial
-        self._is_tls = host is not None
+        self._dialed = dialed
         self._client = HttpPeer(guest, stream, h11.SERVER)
         self._server: HttpPeer | None = None
 
-    async def run(self, display_name: str) -> None:
-        """`display_name` names the destination in a denial, until a request has named its host."""
+    async def run(self) -> None:
         try:
             while (request := await self._next_request()) and await self._relay_request(request):
                 self._client.http.start_next_cycle()
-        except* (Denied, requests.InvalidRequest) as errors:
-            error = errors.exceptions[0]
-            invalid = Denial(str(self.host or display_name), self._port, str(error))
-            denial = error.denial if isinstance(error, Denied) else invalid
-            self._guest.report_denial(denial)
-            await _answer(self._client, HTTPStatus.FORBIDDEN, explanation(denial))
-        except* Unreachable as errors:
-            text = f"Sandlot could not reach {self.host}:{self._port}: {errors.exceptions[0]}\n"
-            await _answer(self._client, HTTPStatus.BAD_GATEWAY, text)
+        except* (Denied, requests.InvalidRequest, Unreachable) as errors:
+            await _answer(self._client, self._checker.refuse(errors.exceptions[0]))
 
     async def _next_request(self) -> h11.Request | None:
         async with asyncio.timeout(_IDLE_TIMEOUT_S):
@@ -100,18 +90,8 @@ class HttpRelay:
 
     async def _relay_request(self, request: h11.Request) -> bool:
         """Relays a request and its response. Returns whether the connection can take another."""
-        host = requests.host_of(request, self._port)
-        require(self._guest.rules, host, self._port)
-        if self.host not in (None, host):
-            first = "the SNI" if self._is_tls else "the connection's first"
-            raise Denied(Denial(str(host), self._port, f"the Host is not {first}, {self.host}"))
-        self.host = host
-        server = await self._ready_server(host)
-        secrets = await self._guest.secrets() if self._injections(host) else {}
-        # Look the injections up again, since the policy may have changed while the secrets were
-        # fetched.
-        added = requests.secret_headers(self._injections(host), secrets)
-        await server.send(requests.for_upstream(request, added))
+        server = await self._ready_server(self._checker.check(request))
+        await server.send(requests.for_upstream(request, await self._checker.secret_headers()))
         async with asyncio.TaskGroup() as tasks:
             upload = tasks.create_task(self._upload(server))
             switched = await self._download(server)
@@ -124,9 +104,6 @@ class HttpRelay:
             await self._splice(server)
         return not switched and self._client.is_reusable
 
-    def _injections(self, host: Host) -> list[Injection]:
-        return self._guest.rules.injections(host, self._port) if self._is_tls else []
-
     async def _ready_server(self, host: Host) -> HttpPeer:
         server = self._server
         if (
@@ -137,7 +114,10 @@ class HttpRelay:
         ):
             server.http.start_next_cycle()
             return server
-        self._server = HttpPeer(self._guest, await self._dial(host), h11.CLIENT)
+        stream, self._dialed = self._dialed, None
+        if stream is None or stream.has_ended:
+            stream = await self._dial(host)
+        self._server = HttpPeer(self._guest, stream, h11.CLIENT)
         return self._server
 
     async def _upload(self, server: HttpPeer) -> None:
@@ -183,23 +163,18 @@ class HttpRelay:
                 tasks.create_task(copy(source.stream, target.stream))
 
 
-def explanation(denial: Denial) -> str:
-    remedy = f"; to let it through, allow {denial.allow}" if denial.allow else ""
-    return f"Sandlot denied {denial.host}:{denial.port}: {denial.rule}{remedy}\n"
-
-
-async def refuse(guest: Guest, stream: Stream, denial: Denial) -> None:
+async def refuse(guest: Guest, stream: Stream, refusal: Refusal) -> None:
     client = HttpPeer(guest, stream, h11.SERVER)
     with suppress(h11.RemoteProtocolError, TimeoutError):
         async with asyncio.timeout(_LINGER_S):
             await client.receive()
-    await _answer(client, HTTPStatus.FORBIDDEN, explanation(denial))
+    await _answer(client, refusal)
 
 
-async def _answer(client: HttpPeer, status: HTTPStatus, text: str) -> None:
+async def _answer(client: HttpPeer, refusal: Refusal) -> None:
     if client.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         raise ConnectionResetError("the server's answer has begun")
-    body = text.encode()
+    status, body = refusal.status, f"{refusal.text}\n".encode()
     headers = [
         ("Content-Type", "text/plain; charset=utf-8"),
         ("Content-Length", str(len(body))),

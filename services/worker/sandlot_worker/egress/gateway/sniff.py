@@ -6,6 +6,7 @@ import socket
 import ssl
 import struct
 from contextlib import suppress
+from io import BytesIO
 from ipaddress import IPv4Address
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,12 @@ _METHOD = re.compile(rb"[A-Za-z0-9!#$%&'*+.^_`|~-]+(\s|\Z)")
 # This matches more than the relay accepts, because it must catch all that a lenient server would
 # take for HTTP.
 _REQUEST_LINE = re.compile(rb"\sHTTP/|\A\S+\s+(/|\S{0,16}://)", re.IGNORECASE)
+_HTTP2_PREFACE = b"PRI * HTTP/2"
+# The type, flags and stream of the SETTINGS frame with which an HTTP/2 server begins.
+_HTTP2_GREETING = re.compile(rb"\0\0.\x04\0{5}", re.DOTALL)
+_ALPN_EXTENSION = b"\0\x10"
+# Real clients send a few records, and about twenty extensions.
+_MAX_HELLO_PARTS = 64
 _SO_ORIGINAL_DST = 80
 # Each peek parses all bytes so far, and a guest could send them one at a time.
 _MAX_PEEKS = 64
@@ -30,6 +37,8 @@ class Opening(NamedTuple):
 
     kind: Kind
     server_name: str | None = None
+    http2: bool = False
+    """Whether the ClientHello offers HTTP/2, or without TLS, whether the bytes are HTTP/2."""
 
 
 def kind_of(data: bytes) -> Kind:
@@ -71,7 +80,7 @@ class HelloReader:
                 self._context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
             except ssl.SSLWantReadError:
                 return None
-        return Opening("tls", self._name)
+        return Opening("tls", self._name, _offers_http2(data))
 
     def _note(self, _connection: object, name: str | None, _context: object) -> int:
         self._name = name
@@ -79,6 +88,30 @@ class HelloReader:
 
 
 _hellos = HelloReader()
+
+
+def _offers_http2(data: bytes) -> bool:
+    """Looks for `h2` in a ClientHello's ALPN list, which the ssl module does not show.
+
+    No rule depends on this. It only decides what the server is offered.
+    """
+    records, parts = BytesIO(data), list[bytes]()
+    while len(parts) < _MAX_HELLO_PARTS and records.read(3):
+        parts.append(_read_vector(records, 2))
+    # Skip the header, version and random, then the session id, ciphers and compression methods.
+    hello = BytesIO(b"".join(parts)[38:])
+    for length_bytes in (1, 2, 1):
+        _read_vector(hello, length_bytes)
+    extensions = BytesIO(_read_vector(hello, 2))
+    for _ in range(_MAX_HELLO_PARTS):
+        kind, content = extensions.read(2), _read_vector(extensions, 2)
+        if kind == _ALPN_EXTENSION:
+            return b"\x02h2" in content
+    return False
+
+
+def _read_vector(data: BytesIO, length_bytes: int) -> bytes:
+    return data.read(int.from_bytes(data.read(length_bytes)))
 
 
 def original_destination(guest: socket.socket) -> tuple[IPv4Address, int]:
@@ -106,7 +139,7 @@ async def peek(guest: socket.socket, timeout_s: float) -> Opening:
                             deadline.reschedule(_now() + _HELLO_TIMEOUT_S)
     finally:
         guest.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-    return Opening(kind_of(data))
+    return Opening(kind_of(data), http2=data.startswith(_HTTP2_PREFACE))
 
 
 def has_spoken(guest: socket.socket) -> bool:
@@ -115,6 +148,12 @@ def has_spoken(guest: socket.socket) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def greets_in_http2(server: socket.socket) -> bool:
+    with suppress(OSError):
+        return bool(_HTTP2_GREETING.match(server.recv(9, socket.MSG_PEEK)))
+    return False
 
 
 async def first_readable(*sockets: socket.socket) -> None:

@@ -13,10 +13,23 @@ class Stream(Protocol):
     def is_quiet(self) -> bool:
         """Whether there is nothing to read, not even the end of the stream."""
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the peer has closed its side, though some of its data may be unread."""
+
+    @property
+    def unsent_bytes(self) -> int: ...
+
     async def read(self) -> bytes:
         """Returns the next chunk, or no bytes at the end of the stream."""
 
     async def write(self, *chunks: bytes) -> None: ...
+
+    def post(self, data: bytes) -> None:
+        """Writes without waiting."""
+
+    async def drain(self) -> None:
+        """Waits until little is unsent, or the connection is lost."""
 
     def end_writing(self) -> None: ...
 
@@ -46,6 +59,14 @@ class TcpStream(asyncio.Protocol):
     def is_quiet(self) -> bool:
         return not (self._chunks or self._ended)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
+
     async def read(self) -> bytes:
         while self.is_quiet:
             self._readable.clear()
@@ -66,6 +87,9 @@ class TcpStream(asyncio.Protocol):
             raise ConnectionResetError("the connection is closed")
         for chunk in chunks:
             self.post(chunk)
+        await self.drain()
+
+    async def drain(self) -> None:
         await self._writable.wait()
 
     def post(self, data: bytes) -> None:

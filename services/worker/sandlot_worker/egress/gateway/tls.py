@@ -12,6 +12,8 @@ from sandlot_shared.domain.egress.entries import Host
 from sandlot_shared.runtime.authority import Issuer
 from sandlot_worker.egress.gateway.streams import TcpStream
 
+HTTP1, HTTP2 = "http/1.1", "h2"
+
 _REMEMBERED_HOSTS = 1024
 _RENEW_AFTER_S = 24 * 3600
 _HANDSHAKE_TIMEOUT_S = 30
@@ -25,12 +27,13 @@ class Certificates:
         self._issuer = issuer
         self._cached = lru_cache(_REMEMBERED_HOSTS)(self._make)
 
-    def context_for(self, host: Host) -> ssl.SSLContext:
-        return self._cached(host, time.time() // _RENEW_AFTER_S)
+    def context_for(self, host: Host, preferred: str = HTTP1) -> ssl.SSLContext:
+        """The guest gets the `preferred` version of HTTP, unless it offers only the other."""
+        return self._cached(host, preferred, time.time() // _RENEW_AFTER_S)
 
-    def _make(self, host: Host, _period: float) -> ssl.SSLContext:
+    def _make(self, host: Host, preferred: str, _period: float) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols([HTTP2, HTTP1] if preferred == HTTP2 else [HTTP1, HTTP2])
         context.num_tickets = 0
         # OpenSSL loads a key only from a file.
         with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
@@ -69,6 +72,19 @@ class TlsStream:
     def is_quiet(self) -> bool:
         return self._tcp.is_quiet and not (self._ended or self._incoming.pending)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._tcp.has_ended
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._tcp.unsent_bytes
+
+    @property
+    def protocol(self) -> str:
+        """The version of HTTP that the handshake chose."""
+        return self._tls.selected_alpn_protocol() or HTTP1
+
     async def read(self) -> bytes:
         records: list[bytes] = []
         while not (records or self._ended):
@@ -90,6 +106,13 @@ class TlsStream:
         for chunk in filter(None, chunks):
             self._tls.write(chunk)
         await self._tcp.write(self._outgoing.read())
+
+    def post(self, data: bytes) -> None:
+        self._tls.write(data)
+        self._post()
+
+    async def drain(self) -> None:
+        await self._tcp.drain()
 
     def end_writing(self) -> None:
         with suppress(ssl.SSLError):

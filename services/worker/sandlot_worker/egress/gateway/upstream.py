@@ -19,6 +19,8 @@ from sandlot_shared.domain.egress.rules import Rules
 from sandlot_shared.protocol.wire import Denial
 from sandlot_shared.runtime.settings import EgressSettings, SettingsError, split_address
 from sandlot_worker.egress.gateway.routing import Denied
+from sandlot_worker.egress.gateway.streams import TcpStream
+from sandlot_worker.egress.gateway.tls import HTTP1, HTTP2, TlsStream
 
 _RESOLVE_TIMEOUT_S = 4.5
 _CONNECT_TIMEOUT_S = 10
@@ -34,19 +36,29 @@ class Upstream:
     def __init__(self, settings: EgressSettings) -> None:
         """Raises `SettingsError`."""
         self._resolver = _resolver(settings.egress_dns)
-        self.tls = ssl.create_default_context()
-        self.tls.set_alpn_protocols(["http/1.1"])
+        self._tls = ssl.create_default_context()
         try:
             self._opened = parse_ranges(settings.egress_private_cidrs)
         except ValueError as error:
             raise SettingsError(f"SANDLOT_EGRESS_PRIVATE_CIDRS: {error}") from None
         try:
             if settings.egress_ca_file:
-                self.tls.load_verify_locations(settings.egress_ca_file)
+                self._tls.load_verify_locations(settings.egress_ca_file)
         except OSError as error:
             raise SettingsError(
                 f"SANDLOT_EGRESS_CA_FILE={settings.egress_ca_file}: {error}"
             ) from None
+
+    async def handshake(self, server: TcpStream, host: Host, *, offer_http2: bool) -> TlsStream:
+        # A connection copies this list when it is made, which is before anything yields. A second
+        # context would have to load all the roots again.
+        self._tls.set_alpn_protocols([HTTP2, HTTP1] if offer_http2 else [HTTP1])
+        try:
+            return await TlsStream.over(server, self._tls, str(host))
+        except ssl.SSLCertVerificationError as error:
+            raise Unreachable(f"its certificate is not valid: {error.verify_message}") from None
+        except OSError as error:
+            raise Unreachable(f"TLS failed: {error}") from None
 
     async def resolve(self, name: str, kind: dns.rdatatype.RdataType) -> dns.resolver.Answer:
         return await self._resolver.resolve(
