@@ -29,6 +29,7 @@ from sandlot.sync.commands import Command, OutputStream
 from sandlot.sync.files import Files, Watch
 from sandlot.sync.sandbox import Sandbox
 from sandlot_shared.protocol.wire import (
+    BuiltInTemplateInfo,
     CloudEvent,
     CommandInfo,
     Delivery,
@@ -67,6 +68,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncWatch",
     "AuthenticationError",
+    "BuiltInTemplateInfo",
     "ChildFailure",
     "Client",
     "CloudEvent",

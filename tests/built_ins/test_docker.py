@@ -1,10 +1,14 @@
 """Docker in a sandbox. One sandbox serves all tests, since each container costs seconds."""
 
 import json
+import shutil
 
 import httpx
 import pytest
 
+from sandlot import Sandbox
+from sandlot_shared.runtime.settings import HostSettings
+from sandlot_worker.microvm.layout import Layout
 from tests.api_fixtures import WAIT, Api, succeeded
 from tests.built_ins.images import save_curl_image
 from tests.egress.site import Site
@@ -60,7 +64,7 @@ def test_a_container_obeys_the_policy_and_trusts_the_gateway(api, box, internet)
     assert (info["template"], info["memory_mib"], info["disk_mib"]) == ("docker", 2048, 16384)
 
 
-def test_a_build_trusts_the_gateway_and_its_image_keeps_no_trace_of_that(api, box):
+def test_a_build_trusts_the_gateway_and_its_image_keeps_no_trace_of_that(stack, box):
     bundle = "/etc/ssl/certs/ca-certificates.crt"
     dockerfile = f"""
         FROM {IMAGE}
@@ -80,19 +84,24 @@ def test_a_build_trusts_the_gateway_and_its_image_keeps_no_trace_of_that(api, bo
     """
     layers = "{{.GraphDriver.Data.UpperDir}}:{{.GraphDriver.Data.LowerDir}}"
     env = {"DOCKERFILE": dockerfile, "LAYERS": layers}
-    assert api.output(box, script, env=env).splitlines() == [
+    with stack.client() as client:
+        result = Sandbox.get(box, client=client).run(script, env=env)
+    assert result.exit_code == 0, result.stderr
+    assert result.stdout.splitlines() == [
         *("[PATH=/bin]", bundle[1:], "with", "without"),
         *("# its own", "# replaced"),
     ]
 
 
-def test_containers_live_on_in_a_fork_and_start_again_after_a_boot(api, box):
+def test_containers_live_on_in_a_fork_and_start_again_after_a_boot(stack, api, box):
     ask = "curl -fsS --retry 30 --retry-all-errors --retry-delay 1 localhost:8000/passwd"
     (child,) = api.do("fork", box, count=1)["result"]["sandbox_ids"]
     assert "app:x:1200" in api.output(child, ask)
 
     api.do("suspend", child)
-    api.do("wake", child, memory=False)
+    # The SDK waits for as long as it takes, and dockerd's start on a busy host takes minutes.
+    with stack.client() as client:
+        Sandbox.get(child, client=client).wake(memory=False)
     assert api.output(child, "docker ps --format {{.Names}}") == "web"
     assert "app:x:1200" in api.output(child, ask)
 
@@ -101,3 +110,39 @@ def test_a_snapshot_stores_only_what_differs_from_the_template(api, box):
     fresh = api.create(template="docker")
     snapshot_id = api.do("snapshots", fresh)["result"]["snapshot_id"]
     assert api.get(f"/v1/snapshots/{snapshot_id}").json()["stored_bytes"] < 30 * 2**20
+
+
+@pytest.mark.soak_only
+def test_compose_and_unusual_containers_work(stack, box):
+    project = f"""
+        services:
+          site: {{image: {IMAGE}, command: httpd -f -h /etc, init: true}}
+          client:
+            image: {IMAGE}
+            depends_on: [site]
+            read_only: true
+            volumes: ["/dev:/dev:ro", "/etc/hostname:/etc/ssl/cert.pem"]
+            command: >-
+              sh -c 'curl -fsS --retry 9 --retry-all-errors site/passwd https://allowed.test/
+              && grep ^sb $$SSL_CERT_FILE'
+    """
+    with stack.client() as client:
+        sandbox = Sandbox.get(box, client=client)
+        sandbox.files.write("compose.yaml", project)
+        result = sandbox.run("docker compose run --rm -T client && docker compose down -t 0")
+    assert result.exit_code == 0, result.stderr
+    assert all(each in result.stdout for each in ("app:x:1200", "allowed.test", box)), result
+
+
+@pytest.mark.soak_only
+def test_it_wakes_on_a_worker_that_has_nothing_of_the_template(stack, api, box):
+    started_at = api.output(box, "docker inspect -f {{.State.StartedAt}} web")
+    stack.down()
+    layout = Layout(HostSettings(data_dir=str(stack.data_dir)))
+    for folder in (layout.images, layout.bases, layout.layer_cache.root):
+        shutil.rmtree(folder)
+    stack.up()
+    with stack.client() as client:
+        Sandbox.get(box, client=client).wake()
+    assert api.output(box, "docker inspect -f {{.State.StartedAt}} web") == started_at
+    assert "allowed.test" in api.output(box, "docker exec web curl -fsS https://allowed.test/")

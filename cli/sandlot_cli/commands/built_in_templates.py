@@ -4,11 +4,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sandlot import Client
+from sandlot import BuiltInTemplateInfo, Client
 from sandlot_cli.commands.options import Json, flag
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import print_json, print_table
-from sandlot_shared.protocol.wire import BuiltInTemplateInfo
 
 _COLUMNS = ("NAME", "CPUS", "MEMORY", "DISK", "PREPARED", "DESCRIPTION")
 

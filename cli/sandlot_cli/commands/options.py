@@ -12,6 +12,7 @@ from sandlot import Sandbox
 from sandlot.options import Network
 from sandlot_cli.commands.timers import Timers
 from sandlot_cli.errors import CliError
+from sandlot_cli.output import warn
 from sandlot_cli.progress_bar import progress_bar
 from sandlot_shared.protocol import wire
 
@@ -64,7 +65,9 @@ MetadataFilter = Annotated[
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class NewSandbox:
-    template: Annotated[str, Parameter(help="What to start from.")] = wire.DEFAULT_TEMPLATE
+    template: Annotated[str, Parameter(help="base, dev, docker, science or your own.")] = (
+        wire.DEFAULT_TEMPLATE
+    )
     image: Annotated[str | None, Parameter(help="Start from this OCI image.")] = None
     snapshot: Annotated[
         str | None, Parameter(help="Start from this snapshot, with its size and processes.")
@@ -75,10 +78,10 @@ class NewSandbox:
         int | None, Parameter(help=f"Virtual CPUs; {wire.DEFAULT_CPUS} by default.")
     ] = None
     memory_mib: Annotated[
-        int | None, Parameter(help=f"Memory, in MiB; {wire.DEFAULT_MEMORY_MIB} by default.")
+        int | None, Parameter(help="Memory, in MiB; by default the template's.")
     ] = None
     disk_mib: Annotated[
-        int | None, Parameter(help=f"The root disk, in MiB; {wire.DEFAULT_DISK_MIB} by default.")
+        int | None, Parameter(help="The root disk, in MiB; by default the template's.")
     ] = None
     env: Env = ()
     metadata: Annotated[
@@ -118,8 +121,14 @@ class NewSandbox:
                 network=network,
                 wait=wait,
                 on_progress=on_progress,
+                on_log=None if self.template == wire.DEFAULT_TEMPLATE else _show_log,
                 **timers.options(),
             )
+
+
+def _show_log(text: str) -> None:
+    for line in text.splitlines():
+        warn(line)
 
 
 def parse_env(settings: Sequence[str]) -> dict[str, str]:

@@ -216,12 +216,12 @@ class AsyncClient:
     async def _operate(
         self, call: Call, wait: bool, on_progress: OnProgress | None = None
     ) -> Operation:
-        operation = await self._submit(call, wait, on_progress)
+        operation = await self._submit(call, wait, on_progress is not None)
         return await self.wait(operation, on_progress=on_progress) if wait else operation
 
-    async def _submit(self, call: Call, wait: bool, on_progress: OnProgress | None) -> Operation:
+    async def _submit(self, call: Call, wait: bool, shows_progress: bool) -> Operation:
         """Sends the request as a long poll, so that a quick operation needs no second request."""
-        wait_s = _PROGRESS_AFTER_S if on_progress else LONG_POLL_S
+        wait_s = _PROGRESS_AFTER_S if shows_progress else LONG_POLL_S
         return await self._session.fetch(replace(call, wait_s=wait_s if wait else 0), Operation)
 
     async def _cancel(self, operation: Operation | str, *, brief: bool = False) -> Operation:

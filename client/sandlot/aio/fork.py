@@ -24,7 +24,7 @@ class Children(msgspec.Struct):
 async def run_fork(client: AsyncClient, call: Call, on_progress: OnProgress | None) -> Children:
     operation = None
     try:
-        operation = await client._submit(call, True, on_progress)
+        operation = await client._submit(call, True, on_progress is not None)
         return _children(await client.wait(operation, on_progress=on_progress))
     except OperationFailedError:
         raise

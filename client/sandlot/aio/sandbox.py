@@ -21,6 +21,7 @@ from sandlot.aio.awaitable_context import AwaitableContext
 from sandlot.aio.cleanup import clean_up_create, needs_cleanup
 from sandlot.aio.client import AsyncClient, reference_of
 from sandlot.aio.commands import AsyncCommand, AsyncOutputStream, OnText, start_call
+from sandlot.aio.create_log import follow_create
 from sandlot.aio.files import AsyncFiles
 from sandlot.aio.fork import run_fork
 from sandlot.aio.record import RecordReader
@@ -69,26 +70,35 @@ class AsyncSandbox:
         *,
         wait: bool = True,
         on_progress: OnProgress | None = None,
+        on_log: OnText | None = None,
         client: AsyncClient | None = None,
         **options: Unpack[CreateOptions],
     ) -> AwaitableContext[Self]:
         """Returns once the sandbox runs. If it fails or is canceled, no sandbox stays behind.
 
         With `wait=False` it returns at once, and `creation` is the operation to wait for.
+        `on_log` hears what a worker must first build, if that keeps the create waiting.
         """
         check_options(options, CreateOptions.__optional_keys__)
         call = post(SANDBOXES, with_null_timers({"template": template, **options}))
         return AwaitableContext(
-            cls._create(client or AsyncClient.default(), call, wait, on_progress)
+            cls._create(client or AsyncClient.default(), call, wait, on_progress, on_log)
         )
 
     @classmethod
     async def _create(
-        cls, client: AsyncClient, call: Call, wait: bool, on_progress: OnProgress | None
+        cls,
+        client: AsyncClient,
+        call: Call,
+        wait: bool,
+        on_progress: OnProgress | None,
+        on_log: OnText | None,
     ) -> Self:
         session, operation = client._session, None
         try:
-            operation = await client._submit(call, wait, on_progress)
+            operation = await client._submit(call, wait, bool(on_progress or on_log))
+            if wait and on_log:
+                operation = await follow_create(client, operation, on_log, on_progress)
             if wait:
                 operation = await client.wait(operation, on_progress=on_progress)
             return cls(operation.target_id, client, operation)

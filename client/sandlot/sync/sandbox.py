@@ -59,17 +59,24 @@ class Sandbox:
         *,
         wait: bool = True,
         on_progress: OnProgress | None = None,
+        on_log: OnText | None = None,
         client: Client | None = None,
         **options: Unpack[CreateOptions],
     ) -> Self:
         """Returns once the sandbox runs. If it fails or is interrupted, no sandbox stays behind.
 
         With `wait=False` it returns at once, and `creation` is the operation to wait for.
+        `on_log` hears what a worker must first build, if that keeps the create waiting.
         """
         client = client or Client.default()
         made = run_sync(
             AsyncSandbox.create(
-                template, wait=wait, on_progress=on_progress, client=client._aio, **options
+                template,
+                wait=wait,
+                on_progress=on_progress,
+                on_log=on_log,
+                client=client._aio,
+                **options,
             )
         )
         return cls(made.id, client, made.creation)

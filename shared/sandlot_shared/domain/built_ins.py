@@ -16,6 +16,7 @@ class BuiltInTemplate(Struct, frozen=True):
     size: Size
     """The default size of its sandboxes."""
     min_disk_mib: int = 2048
+    min_memory_mib: int = wire.MIN_MEMORY_MIB
 
 
 BUILT_INS = {
@@ -24,7 +25,9 @@ BUILT_INS = {
     ),
     "dev": BuiltInTemplate("base with C and C++ compilers, make and npm", Size(memory_mib=1024)),
     "docker": BuiltInTemplate(
-        "base with Docker running, buildx and Compose", Size(memory_mib=2048, disk_mib=16384)
+        "base with Docker running, buildx and Compose",
+        Size(memory_mib=2048, disk_mib=16384),
+        min_memory_mib=512,
     ),
     "science": BuiltInTemplate(
         "base with IPython, numpy, pandas and matplotlib", Size(memory_mib=1024)

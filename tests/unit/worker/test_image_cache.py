@@ -20,6 +20,19 @@ def test_racing_builders_build_once(tmp_path):
     assert len(builds) == len(entries) == 1
 
 
+def test_a_build_keeps_no_other_entry_waiting_and_is_not_pruned_by_it(tmp_path):
+    cache = Cache(tmp_path)
+
+    def slow(folder):
+        writing("half")(folder)
+        assert cache.find("slow", "1") is None
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(cache.entry, "quick", "1", writing("x")).result()
+
+    assert (cache.entry("slow", "1", slow) / "file").read_text() == "half"
+    assert cache.find("quick", "1") is not None
+
+
 def test_the_digest_follows_the_content(tmp_path):
     cache = Cache(tmp_path)
     one, same, other = (cache.entry("a", str(n), writing(text)) for n, text in enumerate("xxy"))
@@ -33,7 +46,7 @@ def test_a_failed_build_leaves_nothing(tmp_path):
 
     with pytest.raises(RuntimeError):
         Cache(tmp_path).entry("a", "1", fail)
-    assert os.listdir(tmp_path) == ["lock"]
+    assert [path.suffix for path in tmp_path.iterdir()] == [".lock"]
 
 
 def test_only_entries_that_are_old_and_unused_are_pruned(tmp_path):

@@ -64,6 +64,8 @@ def size_for_built_in(name: str, body: wire.CreateSandbox | wire.BuildTemplate) 
     size = replace(template.size, **given_size(body))
     if size.disk_mib < template.min_disk_mib:
         raise invalid("disk_mib", f"must be at least {template.min_disk_mib} for {name}")
+    if size.memory_mib < template.min_memory_mib:
+        raise invalid("memory_mib", f"must be at least {template.min_memory_mib} for {name}")
     return size
 
 

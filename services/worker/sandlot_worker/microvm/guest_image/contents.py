@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sandlot_worker.microvm.guest_image.rootfs import Contents
 
-# If a disk has this program, it runs as root after each boot and before anything else.
+# If a disk has this program, it runs as root after each boot, before the template's `start`.
 BOOT_SCRIPT = "/etc/sandlot/boot"
 
 _BASE = (
