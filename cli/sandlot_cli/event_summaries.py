@@ -237,6 +237,9 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "ceiling.changed": lambda data: _join(
         data["tenant_id"], f"ceiling is {describe(data['ceiling']) or 'lifted'}", separator=": "
     ),
+    "defaults.changed": lambda data: _join(
+        data["tenant_id"], f"defaults are {describe(data['defaults'])}", separator=": "
+    ),
     "webhook.set": "webhook {name} leads to {origin}",
     "webhook.replayed": "webhook {name} replayed",
     "webhook.disabled": "webhook {name} disabled: {reason}",

@@ -63,7 +63,7 @@ def test_every_way_to_run_a_command_is_recorded_and_outlasts_the_sandbox(api, st
     path = f"/v1/sandboxes/{box}/commands"
     line = "echo marked-$((6*7)); echo bad >&2; exit 3 # marked-line"
     hidden = {"env": {"OWN": "value-of-its-own"}, "stdin": "typed-input"}
-    waited = api.run(box, line, cwd="/tmp", user="root", **hidden)["id"]
+    waited = api.run(box, line, cwd="../../tmp/.", user="root", **hidden)["id"]
     first = entry(api, box, waited)
     assert told(first) == ("marked-42\n", "exited", 3, False)
     assert [first[e] for e in ("line", "cwd", "user", "stderr")] == [line, "/tmp", "root", "bad\n"]
@@ -223,3 +223,4 @@ def test_without_a_record_the_guest_lists_its_commands_as_before(api, box):
     rest = record(api, box.id, order="newest", limit=1, cursor=page["next_cursor"])
     assert [each["id"] for each in page["items"] + rest] == ids[::-1]
     refused(api.get(path, params={"source": "record"}), 409, "wrong_state", "no record")
+    refused(api.get(path, params={"limit": 0}), 400, "invalid_request", "limit")

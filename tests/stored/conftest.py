@@ -44,10 +44,18 @@ async def _restore(connection, stored):
     tables = [path.stem for path in (stored / "database").iterdir()]
     # Other tables refer to these.
     for table in sorted(tables, key=lambda name: (name != "tenants", name != "webhooks")):
+        columns = await connection.fetchval(
+            """
+            SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
+            WHERE attrelid = $1::text::regclass AND attnum > 0
+                AND NOT attisdropped AND attgenerated = ''
+            """,
+            table,
+        )
         await connection.execute(
             f"""
-            INSERT INTO {table} OVERRIDING SYSTEM VALUE
-            SELECT * FROM json_populate_recordset(NULL::{table}, $1)
+            INSERT INTO {table} ({columns}) OVERRIDING SYSTEM VALUE
+            SELECT {columns} FROM json_populate_recordset(NULL::{table}, $1)
             """,
             msgspec.json.encode(rows_of(stored, table)).decode(),
         )

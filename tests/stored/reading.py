@@ -14,10 +14,19 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.protocol import layers
 from sandlot_shared.protocol.wire.network import Injection, NetworkPolicy
-from sandlot_shared.store.config import data_keys, host_lists, quotas, secrets, tenants, webhooks
+from sandlot_shared.store.config import (
+    data_keys,
+    defaults,
+    host_lists,
+    quotas,
+    secrets,
+    tenants,
+    webhooks,
+)
 from sandlot_shared.store.projections import operations as operation_store
 from sandlot_shared.store.projections import sandboxes, snapshots, templates
 from sandlot_shared.store.state import variables
+from sandlot_shared.store.state.record import reading
 from sandlot_snapshotter import manifest
 from sandlot_worker.microvm import layout
 from sandlot_worker.microvm.records import MachineFiles
@@ -124,12 +133,15 @@ async def configured_facts(store):
     # Whatever this host's clock says.
     await store.pool.execute("UPDATE webhooks SET due_at = now()")
     (claim,) = await webhooks.claim_due(store, KEY, timedelta(0))
+    web = await sandboxes.resolve(store, tenant_id, "web")
     facts = {
         "quota": (await quotas.account(store, tenant_id)).quota,
         "host_lists": await host_lists.load(store),
         "webhooks": await webhooks.describe_all(store, tenant_id),
         "webhook_secret": claim.secret,
         "deliveries": await webhooks.deliveries(store, tenant_id, "audit", None, 10),
+        "defaults": await defaults.load(store, tenant_id),
+        "record": list(await reading.search(store, KEY, web, reading.Query())),
     }
     return plain(facts)
 

@@ -99,6 +99,9 @@ async def test_the_projections_are_those_that_the_events_alone_give(store, store
             table: [json.loads(row[0]) for row in await store.pool.fetch(query.format(table))]
             for table in TABLES
         }
+        # A stored document lacks the fields that were added since, and reads as their defaults.
+        for row in found["sandboxes"]:
+            row["document"] = plain(await sandboxes.load(store, row["id"]))
         # A holder keeps its row after it has given everything back.
         found["capacity"] = [e for e in found["capacity"] if e["disk_used_mib"]]
         return found

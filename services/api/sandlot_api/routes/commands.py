@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 
 from litestar import Response, get, post
 from litestar.openapi import ResponseSpec
-from litestar.params import Parameter
+from litestar.params import Parameter, QueryParameter
 
 from sandlot_api import sandbox_client
 from sandlot_api.http import cursors, inputs, sse
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
-from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Limit, Wait
+from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import USE
 from sandlot_api.usecases import record
@@ -35,7 +35,10 @@ _Source = Annotated[
 ]
 _Ids = Annotated[
     list[str] | None,
-    Parameter(query="id", max_items=wire.MAX_COMMAND_IDS, description="Only these."),
+    QueryParameter(name="id", max_items=wire.MAX_COMMAND_IDS, description="Only these."),
+]
+_Limit = Annotated[
+    int | None, Parameter(ge=1, le=1000, description="For a record, 1000 if left out.")
 ]
 _Since = Annotated[
     str | None, Parameter(description="Only those that run, or have changed since this time.")
@@ -200,7 +203,7 @@ async def list_commands(
     output: wire.OutputFormat = "text",
     order: Literal["oldest", "newest"] = "oldest",
     cursor: str | None = None,
-    limit: Limit | None = None,
+    limit: _Limit = None,
 ) -> wire.CommandPage:
     """The sandbox's record, in any state and without waking it.
 

@@ -3,6 +3,7 @@
 The structs' field names are a stored format.
 """
 
+import posixpath
 import shlex
 from datetime import datetime
 from typing import TypeVar
@@ -73,7 +74,7 @@ def apply(report: CommandReport, facts: Facts, output: Output) -> None:
     """Changes `facts` and `output` in place. The report must not be of an earlier watch."""
     if status := report.status:
         facts.pid, facts.user, facts.argv = status.pid, status.user, status.argv
-        facts.cwd = status.cwd or facts.cwd
+        facts.cwd = posixpath.normpath(status.cwd) if status.cwd else facts.cwd
     for name, tail in report.tails.items():
         stream = facts.streams.setdefault(name, Stream())
         if status and report.watch > facts.watch:
