@@ -45,6 +45,9 @@ class CreateOptions(TimerOptions, total=False):
     """None or a missing option means the server's default, except that None turns a timer off."""
 
     image: str | None
+    registry_user: str | None
+    registry_secret: str | None
+    entrypoint: bool | None
     snapshot_id: str | None
     memory: bool | None
     name: str | None
@@ -72,6 +75,7 @@ class BuildOptions(TypedDict, total=False):
     start: str | None
     ready: str | None
     ready_timeout_s: float | None
+    entrypoint: bool | None
     registry_user: str | None
     registry_secret: str | None
     use_cache: bool | None

@@ -9,13 +9,14 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def serving(answer, host="127.0.0.1"):
+def serving(answer, host="127.0.0.1", tls=None):
     """`answer` gives the status, headers and body for a path."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
         def handle(self):
-            if self.connection.recv(1, socket.MSG_PEEK) != b"\x16":  # skopeo tries TLS first.
+            # skopeo tries TLS first.
+            if tls or self.connection.recv(1, socket.MSG_PEEK) != b"\x16":
                 super().handle()
 
         def do_GET(self):
@@ -31,6 +32,8 @@ def serving(answer, host="127.0.0.1"):
             pass
 
     with ThreadingHTTPServer((host, 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield SimpleNamespace(port=server.server_port, seen=seen)

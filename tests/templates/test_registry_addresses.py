@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+import ssl
 from contextlib import ExitStack
 
 import pytest
@@ -11,6 +12,7 @@ from sandlot_shared.domain.errors import Failed
 from sandlot_shared.domain.images import parse_image
 from sandlot_worker.builds import registry_proxy
 from sandlot_worker.builds.puller import Puller, RegistryUnavailable
+from tests.certificates import PrivateCa
 from tests.templates.scripted_registry import error, serving
 
 REFUSED = "is not public, and not in SANDLOT_PRIVATE_REGISTRIES"
@@ -86,6 +88,21 @@ async def test_a_redirect_to_a_listed_address_is_followed(tmp_path):
         puller = Puller(tmp_path, "amd64", [front, inner], lambda: None)
         digest = await puller.resolve(parse_image(f"{front}/image"), None)
     assert digest == f"sha256:{hashlib.sha256(manifest()[2]).hexdigest()}"
+
+
+async def test_a_public_registry_needs_a_certificate_that_the_host_trusts(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry_proxy, "_is_public", lambda address: True)
+    (authority := PrivateCa(tmp_path)).issue("front.test")
+    authority.file.chmod(0o644)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(authority.cert_file, authority.key_file)
+    with serving(lambda _: manifest(), tls=tls) as server:
+        name = parse_image(f"front.test:{server.port}/image")
+        puller = Puller(tmp_path, "amd64", [], lambda: None)
+        with pytest.raises(Failed, match="unknown authority"):
+            await puller.resolve(name, None)
+        monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+        assert await puller.resolve(name, None)
 
 
 async def test_a_name_that_resolves_differently_the_second_time(tmp_path, names, monkeypatch):

@@ -40,6 +40,10 @@ Limit = Annotated[
     int | None, Parameter(alias="-n", help="At most this many.", validator=validators.Number(gte=1))
 ]
 NoMemory = Annotated[bool, flag("Boot from the disk alone: files stay, and processes do not.")]
+NoEntrypoint = Annotated[bool, flag("Do not run the image's ENTRYPOINT and CMD.")]
+RegistryLogin = Annotated[
+    str | None, Parameter(help="A user, and the secret with its password.", metavar="USER:SECRET")
+]
 QueueTimeout = Annotated[
     float | None, Parameter(help="How long to wait for capacity.", metavar="SECONDS")
 ]
@@ -69,6 +73,8 @@ class NewSandbox:
         wire.DEFAULT_TEMPLATE
     )
     image: Annotated[str | None, Parameter(help="Start from this OCI image.")] = None
+    registry_login: RegistryLogin = None
+    no_entrypoint: NoEntrypoint = False
     snapshot: Annotated[
         str | None, Parameter(help="Start from this snapshot, with its size and processes.")
     ] = None
@@ -102,10 +108,14 @@ class NewSandbox:
     def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
         if self.no_memory and self.snapshot is None:
             raise CliError("--no-memory goes with --snapshot")
+        user, secret = parse_registry_login(self.registry_login)
         with progress_bar() as on_progress:
             return Sandbox.create(
                 self.template,
                 image=self.image,
+                registry_user=user,
+                registry_secret=secret,
+                entrypoint=False if self.no_entrypoint else None,
                 snapshot_id=self.snapshot,
                 memory=not self.no_memory,
                 name=self.name,
@@ -129,6 +139,16 @@ class NewSandbox:
 def _show_log(text: str) -> None:
     for line in text.splitlines():
         warn(line)
+
+
+def parse_registry_login(login: str | None) -> tuple[str | None, str | None]:
+    """The user, and the secret's name."""
+    if login is None:
+        return None, None
+    user, _, secret = login.rpartition(":")
+    if not (user and secret):
+        raise CliError("--registry-login takes USER:SECRET, where SECRET is a stored secret's name")
+    return user, secret
 
 
 def parse_env(settings: Sequence[str]) -> dict[str, str]:

@@ -104,6 +104,7 @@ class Worker:
             activity=self._activity,
             reports=self._reports,
             records=self._records,
+            worker_key=self._key,
         )
         self._sandboxes = SandboxManager(context, self._scheduler.report)
         self._call_server = CallServer(

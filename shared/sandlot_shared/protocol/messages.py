@@ -36,6 +36,8 @@ class Start(Struct, frozen=True, kw_only=True):
     new_identity: bool = False
     recipe: Recipe | None = None
     is_create: bool = False
+    entrypoint: bool = False
+    """Whether to start the entrypoint that is on the disk, if there is one."""
     template: str = DEFAULT_TEMPLATE
 
     @property

@@ -128,7 +128,8 @@ async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
     )
     await interpreter.ensure_template(caller, reference)
     try:
-        return await sandbox_requests.create(caller, replace(asked, idle_timeout_s=None))
+        asked = replace(asked, idle_timeout_s=None)
+        return await sandbox_requests.create(caller, asked, starts_entrypoint=False)
     except RequestError as refusal:
         if refusal.code == Code.UNSATISFIABLE and refusal.message.startswith("template: "):
             raise E2bError(404, refusal.message) from None

@@ -27,11 +27,9 @@ class Origin(NamedTuple):
 async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.NetworkPolicy) -> Origin:
     """The spec and the snapshot for a create. Refuses a size that no known worker could run."""
     if body.image is not None:
-        if body.snapshot_id or body.template != wire.DEFAULT_TEMPLATE:
-            raise invalid("image", "does not go with a template or a snapshot_id")
-        recipe = Recipe(image=recipes.image_name("image", body.image))
-        spec = specs.for_create(body, None, network)
-        origin = Origin(replace(spec, template=recipe.image, recipe=recipe))
+        origin = await _image(caller, body, body.image, specs.for_create(body, None, network))
+    elif body.registry_user is not None or body.registry_secret:
+        raise invalid("registry_user, registry_secret", "go with an image")
     elif body.snapshot_id:
         snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
         origin = Origin(specs.for_create(body, snapshot, network), snapshot, body.memory)
@@ -42,6 +40,23 @@ async def choose(caller: Caller, body: wire.CreateSandbox, network: wire.Network
     await caller.backend.worker_cache.require_fit(origin.spec.size, built_in_template(origin.spec))
     every_s = caller.backend.checkpoint_every_s
     return origin._replace(spec=specs.with_default_checkpoints(origin.spec, body, every_s))
+
+
+async def _image(caller: Caller, body: wire.CreateSandbox, image: str, spec: Spec) -> Origin:
+    if body.snapshot_id or body.template != wire.DEFAULT_TEMPLATE:
+        raise invalid("image", "does not go with a template or a snapshot_id")
+    image = recipes.image_name("image", image)
+    await recipes.check_login_secret(caller, body.registry_user, body.registry_secret)
+    if body.registry_secret:
+        recipes.check_login(image)
+    # The disk gets the entrypoint in any case, because creates with and without it share a boot.
+    recipe = Recipe(
+        image=image,
+        entrypoint=True,
+        registry_user=body.registry_user,
+        registry_secret=body.registry_secret,
+    )
+    return Origin(replace(spec, template=image, recipe=recipe))
 
 
 async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Origin:
@@ -58,5 +73,7 @@ async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Ori
         raise RequestError(Code.UNSATISFIABLE, message) from None
     spec, saved = specs.of_template(spec, body, version), version.layer.capture
     fits = await caller.backend.worker_cache.can_load(saved)
+    # A build with `ready` alone saves its entrypoint running, so only a boot is without it.
+    is_unwanted = not body.entrypoint and version.ready and not version.start
     # Without its memory, the version's disk boots and its start command runs again.
-    return Origin(spec, version, memory=fits and spec.size == version.size)
+    return Origin(spec, version, memory=fits and spec.size == version.size and not is_unwanted)

@@ -23,12 +23,7 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         raise invalid("dockerfile", f"line {copies[0].line}: this needs the upload `context`")
     if body.upload == "context" and body.dockerfile is None:
         raise invalid("upload", "a context goes with a dockerfile")
-    if (body.registry_user is None) != (body.registry_secret is None):
-        raise invalid("registry_user, registry_secret", "give both or neither")
-    secret = body.registry_secret
-    if secret and not await secrets.existing(caller.store, caller.tenant_id, [secret]):
-        # The name is left out of the message, because the usual mistake is to give the password.
-        raise invalid("registry_secret", "there is no secret of this name; give its name")
+    await check_login_secret(caller, body.registry_user, body.registry_secret)
     field = "image" if body.image else "dockerfile: FROM"
     built_in = next((each for each in get_args(BuiltIn) if each == image), None)
     image = None if built_in or image is None else image_name(field, image)
@@ -47,6 +42,14 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         use_cache=body.use_cache,
         timeout_s=body.timeout_s,
     )
+
+
+async def check_login_secret(caller: Caller, user: str | None, secret: str | None) -> None:
+    if (user is None) != (secret is None):
+        raise invalid("registry_user, registry_secret", "give both or neither")
+    if secret and not await secrets.existing(caller.store, caller.tenant_id, [secret]):
+        # The name is left out of the message, because the usual mistake is to give the password.
+        raise invalid("registry_secret", "there is no secret of this name; give its name")
 
 
 def check_login(image: str | None) -> None:

@@ -16,7 +16,10 @@ from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import variables
 
 
-async def create(caller: Caller, body: wire.CreateSandbox) -> Intent:
+async def create(
+    caller: Caller, body: wire.CreateSandbox, *, starts_entrypoint: bool = True
+) -> Intent:
+    """Without `starts_entrypoint`, one that a template has saved running still runs."""
     region = caller.store.region
     inputs.check_env(body.env)
     if body.region not in (None, region):
@@ -29,8 +32,10 @@ async def create(caller: Caller, body: wire.CreateSandbox) -> Intent:
     record = body.record
     if record is None:
         record = (await defaults.load(caller.store, caller.tenant_id)).record
-    spec = replace(origin.spec, record=record)
-    options, trace = CreateOptions(origin=layer, memory=origin.memory), telemetry.traceparent()
+    spec = replace(origin.spec, record=record, entrypoint=body.entrypoint and starts_entrypoint)
+    awaits = origin.snapshot is not None and origin.snapshot.awaits_entrypoint
+    options = CreateOptions(origin=layer, memory=origin.memory, awaits_entrypoint=awaits)
+    trace = telemetry.traceparent()
     return Intent(
         sandbox_id,
         commands.Create(sandbox_id, caller.tenant_id, spec, operation_id, trace, options),
@@ -65,6 +70,7 @@ async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Inte
         snapshot_id=snapshot.id,
         memory=body.memory,
         is_own=snapshot.sandbox_id == sandbox.id,
+        awaits_entrypoint=snapshot.awaits_entrypoint,
     )
     rollback = command(caller, "rollback", options)
     return Intent(sandbox.id, rollback, guards=operations.borrowing(snapshot))

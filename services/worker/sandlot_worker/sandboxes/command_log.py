@@ -54,6 +54,13 @@ class CommandLog:
             event = CommandStarted(start.id, calls.program_of(start))
             self._activity.add(self._sandbox_id, event)
 
+    def started_unread(self, machine: Machine, start: calls.StartCommand) -> None:
+        """For a command that the worker itself has started, and whose output nobody reads."""
+        self.started(start)
+        if self.recorder:
+            self.recorder.adopt(start.id)
+        self.catch_up(machine, start.id)
+
     def exited(self, command_id: str, end: calls.Exit) -> None:
         if is_id(command_id, Kind.COMMAND):
             event = CommandExited(command_id, end.outcome, end.exit_code)

@@ -22,3 +22,4 @@ class WorkerContext:
     activity: ActivityBuffer
     reports: ReportSender
     records: RecordStore
+    worker_key: bytes

@@ -27,6 +27,7 @@ from sandlot_worker.microvm.restorer import LayerMissing
 from sandlot_worker.sandboxes.changes import ChangeTracker
 from sandlot_worker.sandboxes.command_log import CommandLog
 from sandlot_worker.sandboxes.context import WorkerContext
+from sandlot_worker.sandboxes.entrypoint import start_entrypoint
 from sandlot_worker.sandboxes.idle import IdleTracker
 from sandlot_worker.sandboxes.instances import Instances, flush_files
 from sandlot_worker.sandboxes.records import SandboxRecord
@@ -54,6 +55,7 @@ class SandboxRunner:
         self._records = context.records
         self._egress = context.egress
         self._lease = context.lease
+        self._worker_key = context.worker_key
         self._was_fenced = self.is_fenced
         self._send = send
         self._converging: asyncio.Task[None] | None = None
@@ -201,6 +203,8 @@ class SandboxRunner:
         if order.record:
             self.commands.record(machine, order.epoch)
         await self._egress.enforce(order, machine.resources.network)
+        if order.start and order.start.entrypoint and not machine.paused:
+            await start_entrypoint(order, machine, self.commands, self._worker_key)
         self._release_if_asked(order, machine)
         capture = await self._capture(order, machine, order.capture) if order.capture else None
         self._was_fenced = self.is_fenced

@@ -51,6 +51,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     recipe: Recipe | None = None
     """Only for a create from an image."""
     record: bool = False
+    entrypoint: bool = True
+    """Whether its image's ENTRYPOINT and CMD run."""
 
 
 class Capture(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -108,3 +110,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     start: str | None = None
     ready: str | None = None
     """The start and ready commands of the recipe that built it."""
+
+    @property
+    def awaits_entrypoint(self) -> bool:
+        """Whether it is a template whose build has left any entrypoint to its sandboxes."""
+        return self.kind == "template" and not (self.sandbox_id or self.start or self.ready)

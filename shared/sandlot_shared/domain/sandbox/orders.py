@@ -3,7 +3,7 @@
 Orders come from the present state alone, so a replay of history repeats none.
 """
 
-from sandlot_shared.domain.events import RollbackOptions
+from sandlot_shared.domain.events import CreateOptions, RollbackOptions
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.sandbox.capacity import built_in_template
 from sandlot_shared.domain.sandbox.state import Sandbox
@@ -62,15 +62,19 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
 
 
 def _start(sandbox: Sandbox, pending: Pending) -> Start:
-    origin = sandbox.origin_of(pending)
+    origin, options = sandbox.origin_of(pending), pending.options
     # A rollback may go to the state of another sandbox or a template, which has another hostname.
-    is_foreign = isinstance(pending.options, RollbackOptions) and not pending.options.is_own
+    is_foreign = isinstance(options, RollbackOptions) and not options.is_own
+    recipe = sandbox.spec.recipe if pending.kind == "create" else None
+    awaits = isinstance(options, CreateOptions | RollbackOptions) and options.awaits_entrypoint
+    lacks_entrypoint = recipe is not None or awaits or not pending.restores_memory
     return Start(
         layer_id=origin.id if origin else None,
         disk_of=None if origin else sandbox.instance,
         memory=pending.restores_memory,
-        recipe=sandbox.spec.recipe if pending.kind == "create" else None,
+        recipe=recipe,
         template=built_in_template(sandbox.spec) or DEFAULT_TEMPLATE,
         is_create=pending.kind == "create",
         new_identity=pending.kind == "create" or is_foreign,
+        entrypoint=sandbox.spec.entrypoint and lacks_entrypoint,
     )

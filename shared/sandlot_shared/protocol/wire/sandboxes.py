@@ -46,6 +46,13 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
 
     template: TemplateReference = DEFAULT_TEMPLATE
     image: Annotated[str | None, Meta(description="An OCI image, in place of a template.")] = None
+    registry_user: Annotated[str, Meta(max_length=256)] | None = None
+    registry_secret: Annotated[
+        Name | None, Meta(description="The name of the secret with the registry's password.")
+    ] = None
+    entrypoint: Annotated[
+        bool, Meta(description="False keeps the image's ENTRYPOINT and CMD from running.")
+    ] = True
     snapshot_id: Name | None = None
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
     name: Name | None = None
