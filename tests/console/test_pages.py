@@ -34,7 +34,7 @@ async def test_a_build_shows_its_log_and_can_be_canceled(page, tenant, client):
     await button(page, "Build").click()
     await expect(page.get_by_role("region", name="Log")).to_contain_text("step-42")
     await check_layout(page, "build")
-    await button(page, "Cancel the build").click()
+    await button(page, "Cancel").click()
     await confirm(page, "Cancel the build")
     await expect(state(page)).to_have_text("canceled")
 

@@ -178,6 +178,20 @@ async def abort_reads(route):
     await (route.abort() if route.request.method == "GET" else route.continue_())
 
 
+async def test_a_failed_sandbox_says_why_and_offers_a_way_back(page, tenant, client):
+    box = Sandbox.create(client=client, name="n" * 63)
+    box.snapshot("before")
+    await page.set_viewport_size(PHONE)
+    await sign_in(page, tenant.api_key, f"#{box.id}")
+    box.run("echo o > /proc/sysrq-trigger; sleep 600", user="root")
+    await expect(page.get_by_role("region", name="The guest powered off")).to_be_in_viewport()
+    await expect(timeline_row(page, "The sandbox failed")).to_have_count(1)
+    await check_layout(page, "failed")
+    await button(page, "Roll back to its newest snapshot").click()
+    await confirm(page, "Roll back")
+    await expect(state(page)).to_have_text("running")
+
+
 async def test_it_says_why_a_host_has_paused_a_sandbox(page, tenant, client):
     box = Sandbox.create(client=client, name="writer")
     box.pause()

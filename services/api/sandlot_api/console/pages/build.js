@@ -68,7 +68,7 @@ function Build({ build }) {
     submit: () => cancel(id),
   });
   const actions = may("use") && html`
-    ${!build.finished_at && html`<${Button} act=${stop}>Cancel the build<//>`}
+    ${!build.finished_at && html`<${Button} act=${stop}>Cancel<//>`}
     ${result && html`<a class="button primary" href=${link(["new"], { template: `${name}:${result.version}` })}>New sandbox</a>`}
   `;
   const stored = result?.stored_bytes >= 0 && ` · ${bytes(result.stored_bytes)} stored`;

@@ -12,7 +12,7 @@ import { ImageFields, imageIn, NetworkFields, networkIn, SizeFields, sizeIn } fr
 import { UNPREPARED, useBuiltIns } from "./templates.js";
 
 const SOURCES = { template: "A template", image: "An OCI image", snapshot: "A snapshot" };
-const RECORDING = { "": "The tenant's default", yes: "Record each command and its output", no: "Do not record" };
+const RECORDING = { "": "The tenant's default", yes: "Each command and its output", no: "Off" };
 
 async function create(values) {
   const body = {

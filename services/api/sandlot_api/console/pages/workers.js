@@ -2,7 +2,7 @@
 
 import { call } from "../api/client.js";
 import { useQuery } from "../api/queries.js";
-import { capital, duration, mebibytes, secondsBetween, words } from "../lib/format.js";
+import { capital, count, duration, mebibytes, secondsBetween, words } from "../lib/format.js";
 import { html } from "../lib/preact.js";
 import { Badge, Callout, Empty, Loading, Page } from "../ui/basics.js";
 import { DurationPlot, Meter } from "../ui/plots.js";
@@ -66,7 +66,7 @@ function Creates() {
   const legend = [...new Set(points.map((each) => each.source))].map((source) => {
     const times = points.filter((each) => each.source === source).map((each) => each.seconds).sort((a, b) => a - b);
     const median = duration(times[Math.ceil(times.length / 2) - 1]);
-    return html`<span class="status ${SOURCE_TONES[source]}">${capital(words(source))}: median ${median} of ${times.length}</span>`;
+    return html`<span class="status ${SOURCE_TONES[source]}">${capital(words(source))}: ${count(times.length, "create")}, median ${median}</span>`;
   });
   return html`<${DurationPlot} label="The time of each create, oldest first" points=${points} /><div class="legend">${legend}</div>`;
 }

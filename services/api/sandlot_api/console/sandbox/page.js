@@ -42,7 +42,8 @@ export function SandboxPage({ id, tab = "", query }) {
 
 function Sandbox({ box, tab, query }) {
   const tabs = Object.entries(TABS).map(([name, text]) => [text, link(["sandboxes", box.id, name]), name === tab]);
-  const about = html`<span class="mono">${box.id}</span> · ${box.template} · ${size(box)} · created <${Time} at=${box.created_at} />`;
+  const id = box.name && html`<span class="mono">${box.id}</span> · `;
+  const about = html`${id}${box.template} · ${size(box)} · created <${Time} at=${box.created_at} />`;
   // The timeline and the terminal stay while another tab is open, so that their rows and their shell are kept.
   return html`
     <${Page} title=${nameOf(box)} under=${UNDER} badge=${html`<${Badge} state=${box.state} />`} about=${about}

@@ -5,7 +5,7 @@ import { call } from "../api/client.js";
 import { useQuery } from "../api/queries.js";
 import { may } from "../api/session.js";
 import { bytes, capital, count, secondsBetween, words } from "../lib/format.js";
-import { html } from "../lib/preact.js";
+import { html, useRef } from "../lib/preact.js";
 import { plainOutput } from "../lib/text.js";
 import { Button, Callout, Elapsed } from "../ui/basics.js";
 
@@ -22,16 +22,21 @@ const DOING = {
 };
 
 export function Progress({ targetId }) {
+  const seenId = useRef();
   const load = async (signal) => {
     const { items } = await call("operations", { query: { target_id: targetId, state: ["queued", "running"] }, signal });
+    const isSlow = items.length > 0 && items.at(-1).id === seenId.current;
+    seenId.current = items.at(-1)?.id;
+    // A quick operation would only make the page jump.
+    if (!isSlow) return null;
     // Only a single operation tells how far its transfer has come.
-    const first = items.length ? await call(`operations/${items.at(-1).id}`, { signal }) : null;
-    if (!first || first.finished_at) return null;
+    const first = await call(`operations/${seenId.current}`, { signal });
+    if (first.finished_at) return null;
     const log = await call("events", { query: { sandbox_id: targetId, type: "build.output", order: "newest", limit: 1 }, signal });
     const news = log.items.find((each) => secondsBetween(first.created_at, each.time) >= 0);
     return { ...first, behind: items.length - 1, lastLine: news?.data.text.trim().split("\n").at(-1) };
   };
-  const { data: operation } = useQuery(load, [targetId], { everyMs: (found) => (found ? 750 : 5000) });
+  const { data: operation } = useQuery(load, [targetId], { everyMs: () => (seenId.current ? 750 : 5000) });
   if (!operation) return null;
   const { id, kind, state, progress, behind, lastLine, created_at } = operation;
   const transfer = progress && `${progress.direction === "store" ? "Stored" : "Fetched"} ${bytes(progress.done_bytes)}`;

@@ -9,9 +9,8 @@ import { html, useState } from "../lib/preact.js";
 import { printable } from "../lib/text.js";
 import { Button, Facts, Loading, Output, SandboxLink } from "../ui/basics.js";
 
+const FITS_ITS_ROW = /^.{0,32}$/;
 const KINDS = { session: "A session", code: "The interpreter" };
-
-export const lineOf = (record) => record.line || "(login shell)";
 
 const note = (text) => html`<p class="faint">${text}</p>`;
 const factsOf = ({ id, start }) => [["Time", moment(start.time)], ["Key", start.actor], ["Id", id]];
@@ -30,7 +29,9 @@ function Recorded({ box, row }) {
   if (!record) return note("Its record has expired, or has given way to newer ones.");
   const facts = [["Ran in", KINDS[record.kind]], ["Folder", record.cwd && printable(record.cwd)], ["User", record.user], ...factsOf(row)];
   return html`
-    <pre class="line" tabindex="0" role="region" aria-label="Command">${printable(lineOf(record))}${record.line_truncated && " …"}</pre>
+    ${!FITS_ITS_ROW.test(record.line) && html`
+      <pre class="line" tabindex="0" role="region" aria-label="Command">${printable(record.line)}${record.line_truncated && " …"}</pre>
+    `}
     <${Streams} command=${record} />
     ${record.incomplete && note("It ended unseen, so its last output may be missing.")}
     <${Facts} items=${facts} />

@@ -9,7 +9,7 @@ import { html, useMemo, useRef, useState } from "../lib/preact.js";
 import { printable } from "../lib/text.js";
 import { Button, Elapsed, Empty, Loading } from "../ui/basics.js";
 import { Icon } from "../ui/icons.js";
-import { CommandBody, IncidentBody, lineOf, OperationBody } from "./row-bodies.js";
+import { CommandBody, IncidentBody, OperationBody } from "./row-bodies.js";
 import { rowsOf } from "./rows.js";
 
 const LIFECYCLE = ["operation.*", "sandbox.*", "build.output"];
@@ -67,6 +67,7 @@ function useRecords(box, rows) {
 function Row({ box, row, record, isNewDay }) {
   const [isOpen, setOpen] = useState(false);
   const { kind, tone, start, end } = row;
+  const title = record ? record.line.slice(0, 300) || "(login shell)" : row.title;
   const took = end ? duration(record?.duration_s ?? secondsBetween(start.time, end.time)) : tone === "busy" && html`<${Elapsed} since=${start.time} />`;
   return html`
     <li class="${kind} ${tone}">
@@ -75,7 +76,7 @@ function Row({ box, row, record, isNewDay }) {
         <summary>
           <span class="mark" role="img" aria-label=${tone === "bad" ? "Failed" : null} aria-hidden=${tone !== "bad"}><${Icon} name=${tone} /></span>
           <time datetime=${start.time} title=${moment(start.time)}>${clock(start.time)}</time>
-          <span class="what clip">${printable(record ? lineOf(record).slice(0, 300) : row.title)}</span>
+          <span class="what clip">${printable(title)}</span>
           <span class="outcome clip">${row.outcome}${row.times > 1 && `, ${row.times} times`}</span>
           <span class="took">${took}</span>
         </summary>
