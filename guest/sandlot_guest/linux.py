@@ -23,6 +23,8 @@ _CLONE_NEWNS = 0x20000
 _FALLOC_FL_KEEP_SIZE = 1
 _RB_POWER_OFF = 0x4321FEDC
 _SIGSET_BYTES = 128
+_OPENAT2, _AT_FDCWD, _RESOLVE_NO_XDEV = 437, -100, 1
+_ON_ONE_MOUNT = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_XDEV)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,6 +49,14 @@ def load_module(path: str) -> None:
     with open(path, "rb") as file:
         image = file.read()
     _checked(_libc.init_module(image, ctypes.c_ulong(len(image)), b""), path)
+
+
+def is_on_root_disk(path: bytes) -> bool:
+    """Whether the path exists there. It enters no other mount, where FUSE could make it wait."""
+    fd = _libc.syscall(_OPENAT2, _AT_FDCWD, path, _ON_ONE_MOUNT, ctypes.c_size_t(24))
+    if fd >= 0:
+        os.close(fd)
+    return bool(fd >= 0)
 
 
 def signalfd(signals: tuple[int, ...]) -> int:

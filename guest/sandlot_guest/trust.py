@@ -9,6 +9,7 @@ from itertools import islice
 from sandlot_guest import certificates, logins, system_files
 from sandlot_guest.accounts import Accounts
 from sandlot_guest.connection import DONE_FRAME, Connection
+from sandlot_guest.linux import is_on_root_disk
 
 # update-ca-certificates adds the certificates in this folder to every bundle that it makes.
 _OWN_FILE = b"/usr/local/share/ca-certificates/sandlot.crt"
@@ -85,7 +86,7 @@ class Trust:
         add = partial(certificates.keystore_with, pem=self._certificate)
         for home in self._possible_java_homes():
             for path in (home + b"/lib/security/cacerts", home + b"/jre/lib/security/cacerts"):
-                if os.access(path, os.F_OK) and system_files.version(path) not in self._keystores:
+                if is_on_root_disk(path) and system_files.version(path) not in self._keystores:
                     system_files.edit(path, add)
                     self._keystores.add(system_files.version(path))
 
@@ -115,7 +116,7 @@ class Trust:
                 yield value
             elif name == b"PATH":
                 for folder in value.split(b":"):
-                    if os.access(folder + b"/java", os.X_OK):
+                    if is_on_root_disk(folder + b"/java"):
                         yield os.path.realpath(folder + b"/java").removesuffix(b"/bin/java")
         parents = list(_JDK_PARENTS)
         for home in (b"/root", *_children(b"/home")):
@@ -125,7 +126,8 @@ class Trust:
 
 
 def _children(folder: bytes) -> list[bytes]:
-    if os.access(folder, os.F_OK):
+    if is_on_root_disk(folder):
         with suppress(OSError), os.scandir(folder) as entries:
-            return [entry.path for entry in islice(entries, _MAX_NAMES) if entry.is_dir()]
+            first = islice(entries, _MAX_NAMES)
+            return [entry.path for entry in first if not entry.is_file(follow_symlinks=False)]
     return []

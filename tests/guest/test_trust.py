@@ -54,6 +54,16 @@ async def test_jdks_get_the_root_in_both_formats(own_guest, keystores, tmp_path)
     assert await own_guest.sh(f"stat -c '%U %a' {second}") == "user 640"
 
 
+async def test_the_search_for_jdks_does_not_wait_for_a_stalled_mount(own_guest):
+    """After a restore, a FUSE server may wait for the network, and the network for the agent."""
+    script = """mkdir /opt/bucket; exec 3<> /dev/fuse
+        mount -i -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 stalled /opt/bucket
+        sleep infinity > /dev/null 2>&1 &"""
+    await own_guest.sh(f"set -e; {script}", user="root")
+    await own_guest.agent.trust(ROOT)
+    assert await own_guest.sh(f"cat {OWN_FILE}") == ROOT.strip()
+
+
 def test_a_keystore_gets_the_root_once_and_a_damaged_one_stays_as_it_is(keystores):
     for store in keystores.values():
         added = certificates.keystore_with(store, ROOT.encode())

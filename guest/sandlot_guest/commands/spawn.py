@@ -124,8 +124,9 @@ def _environment(account: Account, cwd: bytes, variables: list[bytes]) -> dict[b
     for variable in variables:
         name, _, value = variable.partition(b"=")
         environment[name] = value
-        if name == b"PATH" and variable not in account.variables:
-            environment[logins.PATH_VARIABLE] = value
+    path = b"PATH=" + environment[b"PATH"]
+    if path in variables and path not in account.variables:
+        environment[logins.PATH_VARIABLE] = environment[b"PATH"]
     return environment
 
 
