@@ -39,7 +39,9 @@ function App() {
 function Frame() {
   const { parts, query } = route.use();
   const [section = "sandboxes", id, tab] = parts;
-  const asked = useQuery(async (signal) => identity.set(await call("whoami", { signal })), [], { everyMs: 5000 });
+  const asked = useQuery(async (signal) => identity.set(await call("whoami", { signal })), [], {
+    everyMs: 5000,
+  });
   const me = identity.use();
   const trouble = useTrouble();
   const main = useRef();
@@ -53,9 +55,15 @@ function Frame() {
     <button class="skip" onClick=${focusMain}>Skip to the content</button>
     <${Sidebar} me=${me} trouble=${trouble} current=${ROUTES[section]?.under ?? section} />
     <main ref=${main} tabindex="-1" class=${trouble ? "stale" : ""}>
-      ${me
-        ? html`<${ErrorBoundary} key=${`${section}/${id}`}><${Shown} id=${id} tab=${tab} query=${query} /><//>`
-        : html`<${Loading} error=${asked.error} />`}
+      ${
+        me
+          ? html`
+              <${ErrorBoundary} key=${`${section}/${id}`}>
+                <${Shown} id=${id} tab=${tab} query=${query} />
+              <//>
+            `
+          : html`<${Loading} error=${asked.error} />`
+      }
     </main>
     <${Notices} trouble=${trouble} />
     <${Dialogs} />
@@ -64,23 +72,43 @@ function Frame() {
 
 function Sidebar({ me, trouble, current }) {
   const workers = useQuery((signal) => call("workers", { signal }), [], { everyMs: 60_000 });
-  const [tone, status] = trouble ? ["bad", "Not live"] : me ? ["good", "Live"] : ["busy", "Connecting"];
-  const entry = ([name, { title }]) => title && html`
-    <a href=${link([name])} aria-current=${name === current ? "page" : null}><${Icon} name=${name} />${title}</a>
-  `;
+  const [tone, status] = trouble
+    ? ["bad", "Not live"]
+    : me
+      ? ["good", "Live"]
+      : ["busy", "Connecting"];
+  const entry = ([name, { title }]) =>
+    title &&
+    html`
+      <a href=${link([name])} aria-current=${name === current ? "page" : null}>
+        <${Icon} name=${name} />
+        ${title}
+      </a>
+    `;
   return html`
     <header class="sidebar">
-      <a class="brand" href=${link([])}><img src="console/icon.svg" alt="" />Sandlot</a>
+      <a class="brand" href=${link([])}>
+        <img src="console/icon.svg" alt="" />
+        Sandlot
+      </a>
       <span class="status ${tone}" role="status" aria-label="Connection">${status}</span>
       <nav aria-label="Sections">${Object.entries(ROUTES).map(entry)}</nav>
       <div class="account">
-        ${workers.data?.items.some(isEmulated) && html`<a class="badge busy" href=${link(["workers"])}>Emulated CPU</a>`}
-        ${me && html`
+        ${
+          workers.data?.items.some(isEmulated) &&
+          html`
+            <a class="badge busy" href=${link(["workers"])}>Emulated CPU</a>
+          `
+        }
+        ${
+          me &&
+          html`
           <p>
             <strong class="clip" title=${me.tenant}>${me.tenant}</strong>
             <span class="clip faint">${me.region}${!may("use") && " · read only"}</span>
           </p>
-        `}
+        `
+        }
       </div>
       <button class="sign-out" onClick=${() => signOut()}>Sign out</button>
     </header>
@@ -90,7 +118,9 @@ function Sidebar({ me, trouble, current }) {
 // A page that throws would otherwise freeze, and leave old data under "Live".
 function ErrorBoundary({ children }) {
   const [error] = useErrorBoundary((thrown) => reportError(thrown));
-  return error ? html`<${Empty}><strong>The console cannot show this page.</strong>${error.message}<//>` : children;
+  return error
+    ? html`<${Empty}><strong>The console cannot show this page.</strong>${error.message}<//>`
+    : children;
 }
 
 const NoSuchPage = () => html`

@@ -12,14 +12,24 @@ const REPEAT_WITHIN_MS = 10 * 60_000;
 // The last request, unless it has had a definite answer.
 let unanswered = null;
 
-// A request that repeats one without an answer has the same idempotency key, so it cannot act twice.
+// A request that repeats one without an answer has the same idempotency key, so it cannot act
+// twice.
 export async function change(method, path, { body, ...options } = {}) {
   const request = JSON.stringify([method, path, body]);
   if (unanswered?.request !== request || Date.now() > unanswered.at + REPEAT_WITHIN_MS) {
-    unanswered = { request, at: Date.now(), key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    unanswered = {
+      request,
+      at: Date.now(),
+      key: crypto.getRandomValues(new Uint32Array(4)).join("-"),
+    };
   }
   try {
-    const answer = await call(path, { method, body, headers: { "idempotency-key": unanswered.key }, ...options });
+    const answer = await call(path, {
+      method,
+      body,
+      headers: { "idempotency-key": unanswered.key },
+      ...options,
+    });
     unanswered = null;
     return answer;
   } catch (error) {
@@ -30,11 +40,15 @@ export async function change(method, path, { body, ...options } = {}) {
   }
 }
 
-// Returns once the operation is accepted. A notice tells of its end, on whichever page the user then is.
+// Returns once the operation is accepted. A notice tells of its end, on whichever page the user
+// then is.
 export async function operate(method, path, { body, what }) {
   const accepted = await change(method, path, { body });
   const following = new AbortController();
-  following.signal.addEventListener("abort", apiKey.subscribe(() => following.abort()));
+  following.signal.addEventListener(
+    "abort",
+    apiKey.subscribe(() => following.abort()),
+  );
   const read = async () => {
     const operation = await call(`operations/${accepted.id}`, { signal: following.signal });
     if (operation.finished_at) {
@@ -44,7 +58,10 @@ export async function operate(method, path, { body, what }) {
     }
     return 500;
   };
-  poll(read, { signal: following.signal, onError: (error) => error.isTransient || following.abort() });
+  poll(read, {
+    signal: following.signal,
+    onError: (error) => error.isTransient || following.abort(),
+  });
   return accepted;
 }
 

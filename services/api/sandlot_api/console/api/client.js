@@ -7,7 +7,9 @@ const TIMEOUT_MS = 20_000;
 
 // A list in `query` repeats its parameter, and an empty value leaves it out.
 function urlOf(path, query = {}) {
-  const pairs = Object.entries(query).flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
+  const pairs = Object.entries(query).flatMap(([name, value]) =>
+    [value].flat().map((each) => [name, each]),
+  );
   const search = String(new URLSearchParams(pairs.filter(([, value]) => value)));
   return new URL(`v1/${path}${search && (path.includes("?") ? "&" : "?")}${search}`, location.href);
 }
@@ -29,7 +31,8 @@ export async function call(path, options = {}) {
       body: body && JSON.stringify(body),
       headers: { authorization: `Bearer ${key}`, ...headers },
       signal: AbortSignal.any([AbortSignal.timeout(timeoutMs), signal].filter(Boolean)),
-      // Nothing may stay in the cache, whose lock would also make equal requests wait for each other.
+      // Nothing may stay in the cache, whose lock would also make equal requests wait for each
+      // other.
       cache: "no-store",
     });
     if (!answer.ok) throw refusal(answer.status, await answer.text(), key);
@@ -51,7 +54,8 @@ export async function callAll(path, { query, signal }) {
   return items;
 }
 
-// Uploads `file`, or else downloads a Blob. Unlike fetch, XMLHttpRequest reports an upload's progress.
+// Uploads `file`, or else downloads a Blob. Unlike fetch, XMLHttpRequest reports an upload's
+// progress.
 export function transfer(path, { query, file, signal, onProgress }) {
   const [key, request] = [apiKey.get(), new XMLHttpRequest()];
   request.open(file ? "PUT" : "GET", urlOf(path, query));
@@ -61,7 +65,8 @@ export function transfer(path, { query, file, signal, onProgress }) {
   (file ? request.upload : request).onprogress = ({ loaded }) => onProgress(loaded);
   signal.addEventListener("abort", () => request.abort());
   return new Promise((resolve, reject) => {
-    request.onerror = request.onabort = () => reject(new ApiError({ detail: "the connection broke off" }));
+    request.onerror = request.onabort = () =>
+      reject(new ApiError({ detail: "the connection broke off" }));
     request.onload = async () => {
       if (request.status < 300) resolve(request.response);
       else reject(refusal(request.status, await request.response.text(), key));
@@ -72,7 +77,10 @@ export function transfer(path, { query, file, signal, onProgress }) {
 
 // A WebSocket can have no header, so the key goes as a subprotocol.
 export function openSocket(path, query) {
-  const socket = new WebSocket(urlOf(path, query).href.replace(/^http/, "ws"), ["sandlot", `key.${apiKey.get()}`]);
+  const socket = new WebSocket(urlOf(path, query).href.replace(/^http/, "ws"), [
+    "sandlot",
+    `key.${apiKey.get()}`,
+  ]);
   socket.binaryType = "arraybuffer";
   return socket;
 }

@@ -24,7 +24,8 @@ const CAUSES = {
 const ADVICE_FOR_PROGRAMS = /; [^;]*\b(GET|POST|DELETE) \/v1\/.*/s;
 
 export const causeOf = (code) => CAUSES[code] ?? capital(words(code));
-export const messageOf = (code, text) => (code === "wrong_state" ? text.replace(ADVICE_FOR_PROGRAMS, "") : text);
+export const messageOf = (code, text) =>
+  code === "wrong_state" ? text.replace(ADVICE_FOR_PROGRAMS, "") : text;
 
 // `status` is 0 if no answer came.
 export class ApiError extends Error {

@@ -5,16 +5,19 @@ import { call } from "./client.js";
 import { PATIENCE_MS, poll, refresh, useTask } from "./queries.js";
 
 const WAIT_S = 5;
-// So many new events are kept beyond those that the reader has asked for. Older ones can be loaded again.
+// So many new events are kept beyond those that the reader has asked for. Older ones can be loaded
+// again.
 const MAX_LIVE_EVENTS = 1500;
 
-// `events` is oldest first, and undefined until the first page has come. `loadOlder` is null at the start.
+// `events` is oldest first, and undefined until the first page has come. `loadOlder` is null at the
+// start.
 export function useHistory(filter, pageSize) {
   const [state, setState] = useState({});
   const history = useRef();
   const id = JSON.stringify(filter);
   useTask((signal) => {
-    const show = (error) => signal.aborted || setState({ id, error, events: made.events, hasOlder: made.hasOlder });
+    const show = (error) =>
+      signal.aborted || setState({ id, error, events: made.events, hasOlder: made.hasOlder });
     const made = (history.current = new History(filter, pageSize, signal, show));
     poll(() => made.advance(), { signal, onError: show, patienceMs: WAIT_S * 1000 + PATIENCE_MS });
   }, filter);
@@ -50,13 +53,19 @@ class History {
     // The cursor comes first, so that no event falls between the page and what follows it.
     const { cursor } = await call("events/cursor", { signal: this.signal });
     const page = await this.#page({ order: "newest", limit: this.pageSize });
-    [this.#cursor, this.events, this.hasOlder] = [cursor, page.items.reverse(), Boolean(page.next_cursor)];
+    [this.#cursor, this.events, this.hasOlder] = [
+      cursor,
+      page.items.reverse(),
+      Boolean(page.next_cursor),
+    ];
   }
 
   async #follow() {
-    const page = await this.#page({ cursor: this.#cursor, wait: WAIT_S, limit: 1000 }).catch((error) => {
-      if (error.status !== 410) throw error;
-    });
+    const page = await this.#page({ cursor: this.#cursor, wait: WAIT_S, limit: 1000 }).catch(
+      (error) => {
+        if (error.status !== 410) throw error;
+      },
+    );
     // The cursor has expired, or more than a page has come while the tab was hidden.
     if (!page || (page.items.length && page.next_cursor)) {
       await this.#start();

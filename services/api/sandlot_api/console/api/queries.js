@@ -8,6 +8,8 @@ import { ApiError } from "./errors.js";
 export const PATIENCE_MS = 5000;
 const RETRY_MS = 2000;
 const MIN_PAUSE_MS = 250;
+// A read during which the computer slept seems to have taken hours.
+const MAX_BACKOFF_MS = 10_000;
 
 const refreshes = store(0);
 // Each poll that fails or is late, with its error and when it last succeeded.
@@ -18,7 +20,8 @@ export const refresh = () => refreshes.set(refreshes.get() + 1);
 document.addEventListener("visibilitychange", refresh);
 
 // The trouble of the poll whose data is oldest, if any has one.
-export const useTrouble = () => troubles.use().toSorted((a, b) => (a.readAt ?? Date.now()) - (b.readAt ?? Date.now()))[0];
+export const useTrouble = () =>
+  troubles.use().toSorted((a, b) => (a.readAt ?? Date.now()) - (b.readAt ?? Date.now()))[0];
 
 function setTrouble(signal, trouble) {
   const others = troubles.get().filter((each) => each.signal !== signal);
@@ -26,7 +29,7 @@ function setTrouble(signal, trouble) {
   else if (others.length < troubles.get().length) troubles.set(others);
 }
 
-export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 function sleepUntilRefresh(ms) {
   return new Promise((resolve) => {
@@ -40,7 +43,8 @@ function sleepUntilRefresh(ms) {
 }
 
 // Calls `read` again and again while the tab is visible, and `onError` if it fails or is late.
-// `read` returns how long to wait. The trouble of one that `isLocal` does not mark the whole page as stale.
+// `read` returns how long to wait. The trouble of one that `isLocal` does not mark the whole page
+// as stale.
 export async function poll(read, { signal, onError, patienceMs = PATIENCE_MS, isLocal = false }) {
   let readAt;
   const fail = (error) => {
@@ -64,7 +68,7 @@ export async function poll(read, { signal, onError, patienceMs = PATIENCE_MS, is
       clearTimeout(late);
     }
     // A read that is slow is made less often, so that an open tab cannot keep the API busy.
-    const restMs = pauseMs && Math.max(pauseMs, Date.now() - startedAt);
+    const restMs = pauseMs && Math.max(pauseMs, Math.min(Date.now() - startedAt, MAX_BACKOFF_MS));
     await sleep(MIN_PAUSE_MS);
     if (refreshes.get() === seen) await sleepUntilRefresh(restMs);
   }
@@ -79,8 +83,8 @@ export function useTask(start, deps) {
   }, [JSON.stringify(deps)]);
 }
 
-// Polls `load`. `data` outlasts a transient `error`, and `previous` is the data from before `deps` changed.
-// `everyMs` may be a function of the data, and the other options are those of `poll`.
+// Polls `load`. `data` outlasts a transient `error`, and `previous` is the data from before `deps`
+// changed. `everyMs` may be a function of the data, and the other options are those of `poll`.
 export function useQuery(load, deps, { everyMs = 3000, ...options } = {}) {
   const [state, setState] = useState({});
   const id = JSON.stringify(deps);
@@ -100,14 +104,21 @@ export function useQuery(load, deps, { everyMs = 3000, ...options } = {}) {
   return state.id === id ? state : { previous: state.data };
 }
 
-// Calls `load` once for `deps`, and again only on `reload`. A call into a sandbox would keep it awake if polled.
+// Calls `load` once for `deps`, and again only on `reload`. A call into a sandbox would keep it
+// awake if polled.
 export function useOnce(load, deps) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);
   const id = JSON.stringify(deps);
-  useTask(async (signal) => {
-    const outcome = await load(signal).then((data) => ({ data }), (error) => ({ error }));
-    if (!signal.aborted) setState({ id, ...outcome });
-  }, [id, round]);
+  useTask(
+    async (signal) => {
+      const outcome = await load(signal).then(
+        (data) => ({ data }),
+        (error) => ({ error }),
+      );
+      if (!signal.aborted) setState({ id, ...outcome });
+    },
+    [id, round],
+  );
   return { ...(state.id === id && state), reload: () => setRound((count) => count + 1) };
 }

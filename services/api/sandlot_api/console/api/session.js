@@ -22,5 +22,7 @@ export function signOut(reason = null) {
 }
 
 export function may(needed) {
-  return identity.get()?.scopes.some((each) => SCOPES.indexOf(each) >= SCOPES.indexOf(needed)) ?? false;
+  return (
+    identity.get()?.scopes.some((each) => SCOPES.indexOf(each) >= SCOPES.indexOf(needed)) ?? false
+  );
 }

@@ -24,7 +24,9 @@ export function duration(seconds) {
   if (seconds < 0.9995) return `${Math.round(Math.max(seconds, 0) * 1000)} ms`;
   if (seconds < 60) return `${number(seconds, seconds < 10 ? 1 : 0)} s`;
   if (seconds < 3600) return `${number(seconds / 60, seconds < 600 ? 1 : 0)} min`;
-  return seconds < 2 * 86_400 ? `${number(seconds / 3600)} h` : count(Math.round(seconds / 86_400), "day");
+  return seconds < 2 * 86_400
+    ? `${number(seconds / 3600)} h`
+    : count(Math.round(seconds / 86_400), "day");
 }
 
 export const secondsBetween = (start, end) => (new Date(end) - new Date(start)) / 1000;

@@ -4,5 +4,14 @@ import htm from "htm";
 import { h } from "preact";
 
 export { render } from "preact";
-export { useEffect, useErrorBoundary, useId, useLayoutEffect, useMemo, useReducer, useRef, useState } from "preact/hooks";
+export {
+  useEffect,
+  useErrorBoundary,
+  useId,
+  useLayoutEffect,
+  useMemo,
+  useReducer,
+  useRef,
+  useState,
+} from "preact/hooks";
 export const html = htm.bind(h);

@@ -8,7 +8,10 @@ addEventListener("hashchange", () => route.set(read()));
 function read() {
   const [, path, search] = location.hash.match(/^#?([^?]*)\??(.*)$/s);
   // A part goes into the API's paths as it is, so one that is no name or id must match nothing.
-  const parts = path.split("/").filter(Boolean).map((each) => (/^\w[\w.-]*$/.test(each) ? each : "-"));
+  const parts = path
+    .split("/")
+    .filter(Boolean)
+    .map((each) => (/^\w[\w.-]*$/.test(each) ? each : "-"));
   // `#NAME` is short for that sandbox's page.
   if (path && !path.startsWith("/")) parts.unshift("sandboxes");
   return { parts, query: Object.fromEntries(new URLSearchParams(search)) };

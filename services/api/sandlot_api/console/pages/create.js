@@ -8,7 +8,14 @@ import { html, useState } from "../lib/preact.js";
 import { link, replace } from "../lib/route.js";
 import { Needs, Page } from "../ui/basics.js";
 import { Field, Form, NameField, numberIn, pairsIn, Select } from "../ui/form.js";
-import { ImageFields, imageIn, NetworkFields, networkIn, SizeFields, sizeIn } from "../ui/vm-fields.js";
+import {
+  ImageFields,
+  imageIn,
+  NetworkFields,
+  networkIn,
+  SizeFields,
+  sizeIn,
+} from "../ui/vm-fields.js";
 import { UNPREPARED, useBuiltIns } from "./templates.js";
 
 const SOURCES = { template: "A template", image: "An OCI image", snapshot: "A snapshot" };
@@ -40,21 +47,60 @@ export function CreatePage({ query }) {
         <div class="card padded narrow">
           <${Form} action="Create" submit=${create}>
             <${NameField} placeholder="Optional" />
-            <${Select} label="Start from" options=${SOURCES} value=${source} onChange=${({ target }) => setSource(target.value)} />
-            ${source === "template" && html`<${TemplateField} initial=${query.template ?? "base"} />`}
+            <${Select}
+              label="Start from"
+              options=${SOURCES}
+              value=${source}
+              onChange=${({ target }) => setSource(target.value)}
+            />
+            ${
+              source === "template" &&
+              html`
+                <${TemplateField} initial=${query.template ?? "base"} />
+              `
+            }
             ${source === "image" && html`<${ImageFields} />`}
-            ${source === "snapshot" ? html`<${SnapshotField} initial=${query.snapshot ?? ""} />` : html`<${SizeFields} />`}
+            ${source === "snapshot" && html`<${SnapshotField} initial=${query.snapshot ?? ""} />`}
+            ${source !== "snapshot" && html`<${SizeFields} />`}
             <${NetworkFields} />
-            <${Select} label="Record" name="record" options=${RECORDING}
-              hint="A record can be read after the sandbox is suspended or deleted." />
+            <${Select}
+              label="Record"
+              name="record"
+              options=${RECORDING}
+              hint="A record can be read after the sandbox is suspended or deleted."
+            />
             <details>
               <summary>Timers, variables and metadata</summary>
               <div class="columns">
-                <${Field} label="Suspend when idle, minutes" name="idle_timeout_s" type="number" min="1" placeholder="Default" />
-                <${Field} label="Delete after, minutes" name="timeout_s" type="number" min="1" placeholder="Never" />
+                <${Field}
+                  label="Suspend when idle, minutes"
+                  name="idle_timeout_s"
+                  type="number"
+                  min="1"
+                  placeholder="Default"
+                />
+                <${Field}
+                  label="Delete after, minutes"
+                  name="timeout_s"
+                  type="number"
+                  min="1"
+                  placeholder="Never"
+                />
               </div>
-              <${Field} as="textarea" label="Variables" name="env" rows="3" hint="KEY=VALUE on each line. Every command gets them." />
-              <${Field} as="textarea" label="Metadata" name="metadata" rows="2" hint="KEY=VALUE on each line, to find it by." />
+              <${Field}
+                as="textarea"
+                label="Variables"
+                name="env"
+                rows="3"
+                hint="KEY=VALUE on each line. Every command gets them."
+              />
+              <${Field}
+                as="textarea"
+                label="Metadata"
+                name="metadata"
+                rows="2"
+                hint="KEY=VALUE on each line, to find it by."
+              />
             </details>
           <//>
         </div>
@@ -64,25 +110,52 @@ export function CreatePage({ query }) {
 }
 
 function useListed(path) {
-  return useQuery((signal) => call(path, { query: { limit: 500 }, signal }), [], { everyMs: 30_000 }).data?.items ?? [];
+  return (
+    useQuery((signal) => call(path, { query: { limit: 500 }, signal }), [], { everyMs: 30_000 })
+      .data?.items ?? []
+  );
 }
 
 function TemplateField({ initial }) {
-  const tagged = ({ name, versions }) => versions.flatMap(({ tags }) => tags.map((tag) => `${name}:${tag}`));
-  const own = useListed("templates").flatMap(tagged).map((each) => each.replace(/:latest$/, ""));
+  const tagged = ({ name, versions }) =>
+    versions.flatMap(({ tags }) => tags.map((tag) => `${name}:${tag}`));
+  const own = useListed("templates")
+    .flatMap(tagged)
+    .map((each) => each.replace(/:latest$/, ""));
   const builtIns = useBuiltIns();
-  const options = Object.fromEntries([...builtIns.map((each) => each.name), ...own].map((each) => [each, each]));
+  const options = Object.fromEntries(
+    [...builtIns.map((each) => each.name), ...own].map((each) => [each, each]),
+  );
   const hintOf = (name) => {
     const found = builtIns.find((each) => each.name === name);
     return found && `${found.description}. ${found.prepared ? "" : UNPREPARED}`;
   };
-  return html`<${KeptSelect} label="Template" name="template" options=${options} initial=${initial} hintOf=${hintOf} />`;
+  return html`
+    <${KeptSelect}
+      label="Template"
+      name="template"
+      options=${options}
+      initial=${initial}
+      hintOf=${hintOf}
+    />
+  `;
 }
 
 function SnapshotField({ initial }) {
-  const listed = useListed("snapshots").map((each) => [each.id, `${nameOf(each)} · ${moment(each.created_at)}`]);
+  const listed = useListed("snapshots").map((each) => [
+    each.id,
+    `${nameOf(each)} · ${moment(each.created_at)}`,
+  ]);
   const options = Object.fromEntries([["", "Choose one"], ...listed]);
-  return html`<${KeptSelect} label="Snapshot" name="snapshot_id" required options=${options} initial=${initial} />`;
+  return html`
+    <${KeptSelect}
+      label="Snapshot"
+      name="snapshot_id"
+      required
+      options=${options}
+      initial=${initial}
+    />
+  `;
 }
 
 // What is chosen stays chosen, also if it leaves the list. The API then says that it is gone.
@@ -90,6 +163,12 @@ function KeptSelect({ options, initial, hintOf, ...attributes }) {
   const [value, setValue] = useState(initial);
   const kept = Object.hasOwn(options, value) ? options : { ...options, [value]: value };
   return html`
-    <${Select} options=${kept} value=${value} hint=${hintOf?.(value)} onChange=${({ target }) => setValue(target.value)} ...${attributes} />
+    <${Select}
+      options=${kept}
+      value=${value}
+      hint=${hintOf?.(value)}
+      onChange=${({ target }) => setValue(target.value)}
+      ...${attributes}
+    />
   `;
 }

@@ -5,7 +5,8 @@ export const STATES = ["creating", "running", "paused", "suspended", "failed", "
 const termsOf = (text) => text.match(/(?:"[^"]*"?|[^\s"])+/g) ?? [];
 const isState = (term) => STATES.includes(term.toLowerCase());
 
-// A state's name means that state, and KEY=VALUE that metadata. Any other word, or one in quotes, is searched for.
+// A state's name means that state, and KEY=VALUE that metadata. Any other word, or one in quotes,
+// is searched for.
 export function parseFilter(text) {
   const filter = { state: [], metadata: [], search: [] };
   for (const term of termsOf(text)) {

@@ -26,7 +26,10 @@ const COLUMNS = [
     width: "32%",
     cell: (key) => html`
       <span class="clip name" title=${key.label}>${printable(key.label) || "No label"}</span>
-      <small class="faint"><span class="mono">${key.id}</span>${isOwn(key) && " · signed in"}</small>
+      <small class="faint">
+        <span class="mono">${key.id}</span>
+        ${isOwn(key) && " · signed in"}
+      </small>
     `,
   },
   { title: "State", look: "bare", cell: ({ state }) => html`<${Badge} state=${state} />` },
@@ -37,20 +40,36 @@ const COLUMNS = [
     title: "Actions",
     width: "7rem",
     look: "buttons",
-    cell: (key) => key.state === "active" && html`
-      <${Button} class="small" aria-label="Revoke ${labelOf(key)}" act=${() => revoke(key)}>Revoke<//>
-    `,
+    cell: (key) =>
+      key.state === "active" &&
+      html`
+        <${Button} class="small" aria-label="Revoke ${labelOf(key)}" act=${() => revoke(key)}>
+          Revoke
+        <//>
+      `,
   },
 ];
 
 export function KeysPage({ query: { all } }) {
-  const views = [["Active", link(["keys"]), !all], ["All", link(["keys"], { all: true }), all]];
+  const views = [
+    ["Active", link(["keys"]), !all],
+    ["All", link(["keys"], { all: true }), all],
+  ];
   return html`
-    <${Page} title="Keys" about="Give each person and each program a key of its own, with no more scope than it needs."
-      actions=${may("manage") && html`<${Button} class="primary" act=${createKey}>New key<//>`}>
+    <${Page}
+      title="Keys"
+      about="Give each person and each program a key of its own, with no more scope than it needs."
+      actions=${may("manage") && html`<${Button} class="primary" act=${createKey}>New key<//>`}
+    >
       <${Needs} scope="manage" what="Managing keys">
         <div class="toolbar"><${Choices} label="States" items=${views} /></div>
-        <${LiveTable} label="Keys" path="keys" filter=${{ include_inactive: Boolean(all) }} columns=${COLUMNS} empty="No keys." />
+        <${LiveTable}
+          label="Keys"
+          path="keys"
+          filter=${{ include_inactive: Boolean(all) }}
+          columns=${COLUMNS}
+          empty="No keys."
+        />
       <//>
     <//>
   `;
@@ -74,25 +93,46 @@ function createKey() {
 }
 
 function showOnce({ key }) {
-  openDialog("Copy the key now", (close) => html`
-    <div class="form">
-      <${Field} label="New key" class="mono" readonly value=${key} onFocus=${({ target }) => target.select()}
-        hint="It cannot be shown again." />
-      <div class="actions"><${CopyButton} text=${key} /><button class="primary" onClick=${close}>Done</button></div>
-    </div>
-  `);
+  openDialog(
+    "Copy the key now",
+    (close) => html`
+      <div class="form">
+        <${Field}
+          label="New key"
+          class="mono"
+          readonly
+          value=${key}
+          onFocus=${({ target }) => target.select()}
+          hint="It cannot be shown again."
+        />
+        <div class="actions">
+          <${CopyButton} text=${key} />
+          <button class="primary" onClick=${close}>Done</button>
+        </div>
+      </div>
+    `,
+  );
 }
 
 function revoke(key) {
   ask({
     title: "Revoke this key?",
     body: html`
-      <p><strong>${labelOf(key)}</strong> stops working at once, with its streams, links and webhooks.</p>
-      ${isOwn(key) && html`<p class="form-error">You are signed in with it, and will be signed out.</p>`}
+      <p>
+        <strong>${labelOf(key)}</strong> stops working at once, with its streams, links and
+        webhooks.
+      </p>
+      ${
+        isOwn(key) &&
+        html`
+          <p class="form-error">You are signed in with it, and will be signed out.</p>
+        `
+      }
       <${Check} name="cascade" label="Also revoke the keys that it made" />
     `,
     action: "Revoke",
     isDanger: true,
-    submit: ({ cascade }) => change("DELETE", `keys/${key.id}`, { query: { cascade: Boolean(cascade) } }),
+    submit: ({ cascade }) =>
+      change("DELETE", `keys/${key.id}`, { query: { cascade: Boolean(cascade) } }),
   });
 }

@@ -19,18 +19,32 @@ const COLUMNS = [
   {
     title: "Sandbox",
     width: "26%",
-    cell: (box) => html`<a class="clip name" href=${link(["sandboxes", box.id])} title=${nameOf(box)}>${nameOf(box)}</a>`,
+    cell: (box) => html`
+      <a class="clip name" href=${link(["sandboxes", box.id])} title=${nameOf(box)}>
+        ${nameOf(box)}
+      </a>
+    `,
   },
   {
     title: "State",
     width: "14%",
     look: "bare",
-    cell: ({ state, cause }) => html`<${Badge} state=${state} />${cause && html`<small>${clipped(causeOf(cause))}</small>`}`,
+    cell: ({ state, cause }) =>
+      html`<${Badge} state=${state} />${cause && html`<small>${clipped(causeOf(cause))}</small>`}`,
   },
   { title: "Template", width: "12%", look: "bare", cell: (box) => clipped(box.template) },
   { title: "Size", width: "15%", look: "bare", cell: (box) => clipped(size(box)) },
-  { title: "Metadata", look: "bare last", cell: (box) => clipped(printable(pairs(box.metadata).join(" "))) },
-  { title: "Created", width: "11%", look: "bare end", cell: (box) => html`<${Time} at=${box.created_at} />` },
+  {
+    title: "Metadata",
+    look: "bare last",
+    cell: (box) => clipped(printable(pairs(box.metadata).join(" "))),
+  },
+  {
+    title: "Created",
+    width: "11%",
+    look: "bare end",
+    cell: (box) => html`<${Time} at=${box.created_at} />`,
+  },
 ];
 
 export function SandboxesPage({ query: { q = "" } }) {
@@ -40,10 +54,16 @@ export function SandboxesPage({ query: { q = "" } }) {
     filtered(withState(q, state)),
     state ? filter.state.includes(state) : !filter.state.length,
   ];
-  const create = may("use") && html`<a class="button primary" href=${link(["new"])}>New sandbox</a>`;
+  const create =
+    may("use") && html`<a class="button primary" href=${link(["new"])}>New sandbox</a>`;
   const empty = html`
     <strong>${q ? "No sandbox matches." : "No sandboxes."}</strong>
-    ${!filter.state.includes("deleted") && html`<a href=${filtered(withState(q, "deleted"))}>Look among the deleted ones</a>`}
+    ${
+      !filter.state.includes("deleted") &&
+      html`
+        <a href=${filtered(withState(q, "deleted"))}>Look among the deleted ones</a>
+      `
+    }
   `;
   return html`
     <${Page} title="Sandboxes" actions=${create}>
@@ -51,7 +71,13 @@ export function SandboxesPage({ query: { q = "" } }) {
         <${FilterInput} text=${q} />
         <${Choices} label="States" items=${[null, ...STATES].map(chip)} />
       </div>
-      <${LiveTable} label="Sandboxes" path="sandboxes" filter=${filter} columns=${COLUMNS} empty=${empty} />
+      <${LiveTable}
+        label="Sandboxes"
+        path="sandboxes"
+        filter=${filter}
+        columns=${COLUMNS}
+        empty=${empty}
+      />
     <//>
   `;
 }
@@ -76,10 +102,21 @@ function FilterInput({ text }) {
     clearTimeout(timer.current);
     // The user may have opened a sandbox meanwhile.
     const address = location.hash;
-    timer.current = setTimeout(() => address === location.hash && replace(filtered((typed.current = target.value))), TYPING_MS);
+    timer.current = setTimeout(
+      () => address === location.hash && replace(filtered((typed.current = target.value))),
+      TYPING_MS,
+    );
   };
   return html`
-    <input ref=${input} class="filter" type="search" aria-label="Filter" aria-keyshortcuts="/" autocapitalize="off"
-      placeholder="Filter: a name, a state, key=value" onInput=${type} />
+    <input
+      ref=${input}
+      class="filter"
+      type="search"
+      aria-label="Filter"
+      aria-keyshortcuts="/"
+      autocapitalize="off"
+      placeholder="Filter: a name, a state, key=value"
+      onInput=${type}
+    />
   `;
 }

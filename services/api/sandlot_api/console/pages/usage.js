@@ -38,18 +38,42 @@ const FIGURES = [
 export function UsagePage({ query: { period, by, cursor } }) {
   const chosen = Object.hasOwn(PERIODS, period) ? period : "month";
   const load = (signal) => {
-    const query = { ...PERIODS[chosen][1](), by: by ? `metadata.${by}` : "sandbox", cursor, limit: 50 };
+    const query = {
+      ...PERIODS[chosen][1](),
+      by: by ? `metadata.${by}` : "sandbox",
+      cursor,
+      limit: 50,
+    };
     return call("usage", { query, signal, timeoutMs: REPORT_MS });
   };
-  const { data: usage, error } = useQuery(load, [chosen, by, cursor], { everyMs: 30_000, patienceMs: REPORT_MS });
-  const periods = Object.entries(PERIODS).map(([name, [text]]) => [text, linkHere({ period: name, cursor: null }), name === chosen]);
+  const { data: usage, error } = useQuery(load, [chosen, by, cursor], {
+    everyMs: 30_000,
+    patienceMs: REPORT_MS,
+  });
+  const periods = Object.entries(PERIODS).map(([name, [text]]) => [
+    text,
+    linkHere({ period: name, cursor: null }),
+    name === chosen,
+  ]);
+  const span = usage ? `From ${moment(usage.since)} to ${moment(usage.until)}. ` : "";
   const split = ({ target }) => go(linkHere({ by: target.value.trim(), cursor: null }));
   return html`
-    <${Page} title="Usage" about=${usage ? `From ${moment(usage.since)} to ${moment(usage.until)}. Months are in UTC.` : "\xa0"}>
+    <${Page}
+      title="Usage"
+      about="${span}Months are in UTC."
+    >
       <div class="toolbar">
         <${Choices} label="Period" items=${periods} />
-        <input key=${by} class="filter" defaultValue=${by} maxlength="128" autocapitalize="off" onChange=${split}
-          aria-label="Split by a metadata key" placeholder="Split by a metadata key" />
+        <input
+          key=${by}
+          class="filter"
+          defaultValue=${by}
+          maxlength="128"
+          autocapitalize="off"
+          onChange=${split}
+          aria-label="Split by a metadata key"
+          placeholder="Split by a metadata key"
+        />
       </div>
       ${usage ? html`<${Report} usage=${usage} by=${by} />` : html`<${Loading} error=${error} />`}
     <//>
@@ -58,17 +82,42 @@ export function UsagePage({ query: { period, by, cursor } }) {
 
 function Report({ usage, by }) {
   const part = ({ key }) => html`
-    <span class="clip">${!by && key?.startsWith("sb") ? html`<${SandboxLink} id=${key} />` : printable(key ?? `Without ${by}`)}</span>
+    <span class="clip">
+      ${!by && key?.startsWith("sb")
+        ? html`<${SandboxLink} id=${key} />`
+        : printable(key ?? `Without ${by}`)}
+    </span>
   `;
-  const columns = [{ title: by ?? "Sandbox, template or snapshot", width: "34%", cell: part }, ...FIGURES.map((each) => ({ ...each, look: "end" }))];
+  const columns = [
+    { title: by ?? "Sandbox, template or snapshot", width: "34%", cell: part },
+    ...FIGURES.map((each) => ({ ...each, look: "end" })),
+  ];
   const totals = [{ title: "Sandboxes", cell: ({ sandboxes }) => number(sandboxes) }, ...FIGURES];
   return html`
-    ${!usage.cpu_seconds_are_whole && html`<${Callout} tone="warning" title="Some of this period's CPU samples have expired" />`}
+    ${
+      !usage.cpu_seconds_are_whole &&
+      html`
+        <${Callout} tone="warning" title="Some of this period's CPU samples have expired" />
+      `
+    }
     <div class="tiles">
-      ${totals.map(({ title, cell }) => html`<div class="card tile"><span class="faint">${title}</span><b>${cell(usage)}</b></div>`)}
+      ${totals.map(
+        ({ title, cell }) => html`
+          <div class="card tile">
+            <span class="faint">${title}</span>
+            <b>${cell(usage)}</b>
+          </div>
+        `,
+      )}
     </div>
     <div class="card">
-      <${Table} label="Usage" columns=${columns} rows=${usage.parts} keyOf=${({ key }) => JSON.stringify(key)} empty="Nothing was used." />
+      <${Table}
+        label="Usage"
+        columns=${columns}
+        rows=${usage.parts}
+        keyOf=${({ key }) => JSON.stringify(key)}
+        empty="Nothing was used."
+      />
     </div>
     <${Pager} next=${usage.next_cursor} />
   `;

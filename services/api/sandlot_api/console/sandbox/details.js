@@ -7,7 +7,8 @@ import { CopyButton, Facts, SandboxLink } from "../ui/basics.js";
 
 const MODES = { none: "None", allowlist: "Only the allowed hosts", public: "The public internet" };
 
-const lines = (list) => list?.length > 0 && list.map((each) => html`<div class="mono">${printable(each)}</div>`);
+const lines = (list) =>
+  list?.length > 0 && list.map((each) => html`<div class="mono">${printable(each)}</div>`);
 
 export function Details({ box }) {
   const { network } = box;
@@ -26,9 +27,19 @@ export function Details({ box }) {
     ["Denied hosts", lines(network.deny)],
     ["Secrets", lines(injections)],
     ["Public ports", box.public_ports.map((port) => port || "All").join(", ")],
-    ["When idle", box.idle_timeout_s ? `${capital(box.on_idle)} after ${duration(box.idle_timeout_s)}` : "It keeps running"],
+    [
+      "When idle",
+      box.idle_timeout_s
+        ? `${capital(box.on_idle)} after ${duration(box.idle_timeout_s)}`
+        : "It keeps running",
+    ],
     ["Time limit", box.timeout_at && `${capital(box.on_timeout)} at ${moment(box.timeout_at)}`],
-    ["Checkpoints", box.checkpoint_every_s ? `Every ${duration(box.checkpoint_every_s)}, and ${box.checkpoints_kept} are kept` : "Off"],
+    [
+      "Checkpoints",
+      box.checkpoint_every_s
+        ? `Every ${duration(box.checkpoint_every_s)}, and ${box.checkpoints_kept} are kept`
+        : "Off",
+    ],
     ["Variables", lines(box.env_names)],
     ["Metadata", lines(pairs(box.metadata))],
   ];

@@ -3,8 +3,9 @@
 import { FitAddon } from "../vendor/addon-fit/addon-fit.mjs";
 import { Terminal } from "../vendor/xterm/xterm.mjs";
 
-// xterm.js makes <style> elements and sets the attribute `style` of spans. The content security policy forbids both,
-// but allows the same styles through the CSS object model, so these two patches send them that way.
+// xterm.js makes <style> elements and sets the attribute `style` of spans. The content security
+// policy forbids both, but allows the same styles through the CSS object model, so these two
+// patches send them that way.
 class AdoptedStyle extends HTMLElement {
   #sheet = new CSSStyleSheet();
 
@@ -17,13 +18,19 @@ class AdoptedStyle extends HTMLElement {
   }
 
   disconnectedCallback() {
-    document.adoptedStyleSheets = document.adoptedStyleSheets.filter((each) => each !== this.#sheet);
+    document.adoptedStyleSheets = document.adoptedStyleSheets.filter(
+      (each) => each !== this.#sheet,
+    );
   }
 }
 customElements.define("adopted-style", AdoptedStyle);
 
 document.createElement = (tag, options) => {
-  return Document.prototype.createElement.call(document, tag === "style" ? "adopted-style" : tag, options);
+  return Document.prototype.createElement.call(
+    document,
+    tag === "style" ? "adopted-style" : tag,
+    options,
+  );
 };
 
 HTMLSpanElement.prototype.setAttribute = function (name, value) {

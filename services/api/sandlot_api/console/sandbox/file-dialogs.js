@@ -23,8 +23,13 @@ function statOrNull(place, path) {
 
 export async function openEntry(place, entry) {
   // A symlink may lead to a folder.
-  if (entry.type === "symlink" && (await statOrNull(place, `${pathOf(entry)}/.`))) return go(folderLink(pathOf(entry)));
-  openDialog(printable(entry.name), (close) => html`<${Preview} place=${place} entry=${entry} close=${close} />`, { isWide: true });
+  if (entry.type === "symlink" && (await statOrNull(place, `${pathOf(entry)}/.`)))
+    return go(folderLink(pathOf(entry)));
+  openDialog(
+    printable(entry.name),
+    (close) => html`<${Preview} place=${place} entry=${entry} close=${close} />`,
+    { isWide: true },
+  );
 }
 
 function Preview({ place, entry, close }) {
@@ -35,19 +40,41 @@ function Preview({ place, entry, close }) {
   };
   return html`
     <div class="form">
-      ${!data ? html`<${Loading} error=${error} />`
-        : data.text ? html`<pre class="output" tabindex="0" role="region" aria-label="Content">${printable(data.text.replaceAll("\r\n", "\n"))}</pre>`
-        : html`<${Empty}>${data.text === null ? "This file is not text." : "This file is empty."}<//>`}
-      ${data?.text && data.isCut && html`<p class="faint">These are its first ${bytes(PREVIEW_BYTES)}.</p>`}
-      <div class="actions"><button onClick=${close}>Close</button><button class="primary" onClick=${save}>Download</button></div>
+      ${
+        !data
+          ? html`<${Loading} error=${error} />`
+          : data.text
+            ? html`
+                <pre class="output" tabindex="0" role="region" aria-label="Content">
+${printable(data.text.replaceAll("\r\n", "\n"))}</pre>
+              `
+            : html`
+                <${Empty}>
+                  ${data.text === null ? "This file is not text." : "This file is empty."}
+                <//>
+              `
+      }
+      ${
+        data?.text &&
+        data.isCut &&
+        html`
+          <p class="faint">These are its first ${bytes(PREVIEW_BYTES)}.</p>
+        `
+      }
+      <div class="actions">
+        <button onClick=${close}>Close</button>
+        <button class="primary" onClick=${save}>Download</button>
+      </div>
     </div>
   `;
 }
 
-// It asks before it replaces a file. The listing may be old or partial, so it asks the guest what is there.
+// It asks before it replaces a file. The listing may be old or partial, so it asks the guest what
+// is there.
 export async function uploadFiles(place, folder, files, onDone) {
   const taken = [];
-  for (const { name } of files) if (await statOrNull(place, join(folder, name))) taken.push(printable(name));
+  for (const { name } of files)
+    if (await statOrNull(place, join(folder, name))) taken.push(printable(name));
   const start = () => void upload(place, folder, files).then(onDone);
   if (!taken.length) return start();
   ask({
@@ -64,18 +91,24 @@ export function makeFolder(place, folder, onDone) {
     title: "New folder",
     body: html`<${Field} label="Name" name="name" required pattern=${".*\\S.*"} />`,
     action: "Create",
-    submit: ({ name }) => callFiles(place, "files/mkdir", join(folder, name), { method: "POST" }).then(onDone),
+    submit: ({ name }) =>
+      callFiles(place, "files/mkdir", join(folder, name), { method: "POST" }).then(onDone),
   });
 }
 
 export function removeEntry(place, entry, onDone) {
   const isFolder = entry.type === "folder";
+  const more = isFolder && "and all that is in it ";
   ask({
     title: `Delete this ${isFolder ? "folder" : "file"}?`,
-    body: html`<p><strong>${printable(entry.path)}</strong> ${isFolder && "and all that is in it "}will be gone for good.</p>`,
+    body: html`<p><strong>${printable(entry.path)}</strong> ${more}will be gone for good.</p>`,
     action: "Delete",
     isDanger: true,
-    submit: () => callFiles(place, "files", pathOf(entry), { method: "DELETE", query: { recursive: isFolder } }).then(onDone),
+    submit: () =>
+      callFiles(place, "files", pathOf(entry), {
+        method: "DELETE",
+        query: { recursive: isFolder },
+      }).then(onDone),
   });
 }
 

@@ -1,4 +1,5 @@
-// The file browser. It reads a folder only when asked, because each call into a sandbox counts as activity.
+// The file browser. It reads a folder only when asked, because each call into a sandbox counts as
+// activity.
 
 import { call } from "../api/client.js";
 import { sentence } from "../api/errors.js";
@@ -13,7 +14,14 @@ import { Icon } from "../ui/icons.js";
 import { notify } from "../ui/notices.js";
 import { Pager, Table } from "../ui/table.js";
 import { wake } from "./actions.js";
-import { folderLink, goToFolder, makeFolder, openEntry, removeEntry, uploadFiles } from "./file-dialogs.js";
+import {
+  folderLink,
+  goToFolder,
+  makeFolder,
+  openEntry,
+  removeEntry,
+  uploadFiles,
+} from "./file-dialogs.js";
 import { ancestors, checked, pathOf } from "./paths.js";
 import { callFiles, download } from "./transfers.js";
 
@@ -36,23 +44,36 @@ async function readFolder(place, path, cursor, signal) {
   // The page may not know yet that the sandbox is suspended, and the next call would wake it.
   const { state } = await call(`sandboxes/${place.id}`, { signal });
   if (state !== "running") throw new Error(`The sandbox is ${state}.`);
-  const folder = path.startsWith("/") ? path : pathOf(await callFiles(place, "files/stat", path, { signal }));
-  const { items, next_cursor } = await callFiles(place, "files/list", folder, { query: { cursor, limit: PAGE_SIZE }, signal });
+  const folder = path.startsWith("/")
+    ? path
+    : pathOf(await callFiles(place, "files/stat", path, { signal }));
+  const { items, next_cursor } = await callFiles(place, "files/list", folder, {
+    query: { cursor, limit: PAGE_SIZE },
+    signal,
+  });
   const isFolder = (entry) => entry.type === "folder";
   return { folder, next_cursor, entries: items.toSorted((a, b) => isFolder(b) - isFolder(a)) };
 }
 
 function Browser({ id, query: { path: typed = ".", user, cursor } }) {
   const [place, path] = [{ id, user }, checked(typed)];
-  const { data, error, reload } = useOnce((signal) => readFolder(place, path, cursor, signal), [path, user, cursor]);
+  const { data, error, reload } = useOnce(
+    (signal) => readFolder(place, path, cursor, signal),
+    [path, user, cursor],
+  );
   const [chooser, listing] = [useRef(), useRef()];
   const [isDropping, setDropping] = useState(false);
   const folder = data?.folder ?? (path.startsWith("/") ? path : "/");
-  const send = (files) => uploadFiles(place, folder, files, reload).catch((why) => notify({ tone: "bad", title: sentence(why) }));
+  const send = (files) =>
+    uploadFiles(place, folder, files, reload).catch((why) =>
+      notify({ tone: "bad", title: sentence(why) }),
+    );
   const choose = ({ target }) => {
     if (target.files.length) send([...target.files]);
     target.value = "";
   };
+  const changeUser = ({ target }) =>
+    go(linkHere({ user: target.checked && "root", path: data?.folder ?? path }));
   const hover = (event) => {
     event.preventDefault();
     setDropping(event.type === "dragover");
@@ -60,7 +81,8 @@ function Browser({ id, query: { path: typed = ".", user, cursor } }) {
   const drop = (event) => {
     hover(event);
     const { items, files } = event.dataTransfer;
-    if ([...items].some((each) => each.webkitGetAsEntry()?.isDirectory)) notify({ tone: "bad", title: "Drop files here. To copy a folder, use sandlot cp." });
+    if ([...items].some((each) => each.webkitGetAsEntry()?.isDirectory))
+      notify({ tone: "bad", title: "Drop files here. To copy a folder, use sandlot cp." });
     else if (data && files.length) send([...files]);
   };
   // The link that opens a folder goes away with its row, so the focus moves to the listing.
@@ -71,19 +93,43 @@ function Browser({ id, query: { path: typed = ".", user, cursor } }) {
         ${ancestors(folder).map(([name, to]) => html`<a key=${to} href=${folderLink(to)}>${name}</a>`)}
       </nav>
       <div class="actions">
-        <${Check} label="As root" checked=${user === "root"} onChange=${({ target }) => go(linkHere({ user: target.checked && "root", path: data?.folder ?? path }))} />
+        <${Check}
+          label="As root"
+          checked=${user === "root"}
+          onChange=${changeUser}
+        />
         <${Button} act=${goToFolder}>Go to<//>
         <${Button} act=${reload}>Refresh<//>
-        <${Button} isEnabled=${Boolean(data)} act=${() => makeFolder(place, folder, reload)}>New folder<//>
-        <${Button} class="primary" isEnabled=${Boolean(data)} act=${() => chooser.current.click()}>Upload<//>
+        <${Button} isEnabled=${Boolean(data)} act=${() => makeFolder(place, folder, reload)}>
+          New folder
+        <//>
+        <${Button} class="primary" isEnabled=${Boolean(data)} act=${() => chooser.current.click()}>
+          Upload
+        <//>
         <input ref=${chooser} type="file" multiple hidden onChange=${choose} />
       </div>
     </div>
-    <div ref=${listing} tabindex="-1" class="card listing ${isDropping ? "dropping" : ""}" onDragOver=${hover} onDragLeave=${hover} onDrop=${drop}>
-      ${data
-        ? html`<${Table} label="Files" columns=${columnsOf(place, reload, keepFocus)} rows=${data.entries} keyOf=${pathOf}
-            empty="This folder is empty. Drop files here to upload them." />`
-        : html`<${Loading} error=${error} />`}
+    <div
+      ref=${listing}
+      tabindex="-1"
+      class="card listing ${isDropping ? "dropping" : ""}"
+      onDragOver=${hover}
+      onDragLeave=${hover}
+      onDrop=${drop}
+    >
+      ${
+        data
+          ? html`
+              <${Table}
+                label="Files"
+                columns=${columnsOf(place, reload, keepFocus)}
+                rows=${data.entries}
+                keyOf=${pathOf}
+                empty="This folder is empty. Drop files here to upload them."
+              />
+            `
+          : html`<${Loading} error=${error} />`
+      }
     </div>
     <${Pager} next=${data?.next_cursor} />
   `;
@@ -93,20 +139,64 @@ function columnsOf(place, reload, keepFocus) {
   const name = (entry) => {
     const text = printable(entry.name) + (entry.target ? ` → ${printable(entry.target)}` : "");
     const label = html`<${Icon} name=${entry.type} /><span class="clip">${text}</span>`;
-    if (entry.type === "folder") return html`<a class="entry" title=${text} href=${folderLink(pathOf(entry))} onClick=${keepFocus}>${label}</a>`;
-    return html`<${Button} class="entry" title=${text} isEnabled=${entry.type !== "other"} act=${() => openEntry(place, entry)}>${label}<//>`;
+    if (entry.type === "folder")
+      return html`
+        <a class="entry" title=${text} href=${folderLink(pathOf(entry))} onClick=${keepFocus}>
+          ${label}
+        </a>
+      `;
+    return html`
+      <${Button}
+        class="entry"
+        title=${text}
+        isEnabled=${entry.type !== "other"}
+        act=${() => openEntry(place, entry)}
+      >
+        ${label}
+      <//>
+    `;
   };
   const buttons = (entry) => html`
-    ${["file", "folder"].includes(entry.type) && html`
-      <${Button} class="small" aria-label="Download ${printable(entry.name)}" act=${() => download(place, entry)}>Download<//>
-    `}
-    <${Button} class="small" aria-label="Delete ${printable(entry.name)}" act=${() => removeEntry(place, entry, reload)}>Delete<//>
+    ${
+      ["file", "folder"].includes(entry.type) &&
+      html`
+        <${Button}
+          class="small"
+          aria-label="Download ${printable(entry.name)}"
+          act=${() => download(place, entry)}
+        >
+          Download
+        <//>
+      `
+    }
+    <${Button}
+      class="small"
+      aria-label="Delete ${printable(entry.name)}"
+      act=${() => removeEntry(place, entry, reload)}
+    >
+      Delete
+    <//>
   `;
   return [
     { title: "Name", cell: name },
-    { title: "Size", width: "7rem", look: "bare end", cell: (entry) => entry.type === "file" && bytes(entry.size_bytes) },
-    { title: "Mode", width: "5rem", look: "bare desktop", cell: ({ mode }) => mode.toString(8).padStart(3, "0") },
-    { title: "Modified", width: "13rem", look: "bare desktop", cell: ({ modified_at }) => moment(modified_at) },
+    {
+      title: "Size",
+      width: "7rem",
+      look: "bare end",
+      cell: (entry) => entry.type === "file" && bytes(entry.size_bytes),
+    },
+    {
+      title: "Mode",
+      width: "5rem",
+      look: "bare desktop",
+      cell: ({ mode }) => mode.toString(8).padStart(3, "0"),
+    },
+    {
+      title: "Modified",
+      width: "13rem",
+      look: "bare desktop",
+      cell: ({ modified_at }) => moment(modified_at),
+    },
     { title: "Actions", width: "12rem", look: "buttons", cell: buttons },
   ];
 }

@@ -26,13 +26,16 @@ export function Metrics({ id }) {
   const { data, error } = useQuery(load, [id], { everyMs: 1500, isLocal: true });
   const gauge = ([label, read]) => {
     const [, amount, whole] = data && !error ? read(data.at(-1)) : [0, error ? "No reading" : "…"];
+    const shares = samples.current.map((each) => read(each)[0]);
     return html`
       <div class="gauge">
         <span class="faint">${label}</span>
         <span><b>${amount}</b> <small class="faint">${whole}</small></span>
-        <${Sparkline} label="${label} over time" shares=${samples.current.map((each) => read(each)[0])} />
+        <${Sparkline} label="${label} over time" shares=${shares} />
       </div>
     `;
   };
-  return html`<section class="card gauges" aria-label="Metrics">${Object.entries(GAUGES).map(gauge)}</section>`;
+  return html`
+    <section class="card gauges" aria-label="Metrics">${Object.entries(GAUGES).map(gauge)}</section>
+  `;
 }

@@ -1,4 +1,5 @@
-// A guest's paths can be any bytes, so the console keeps them percent-encoded, and decodes them only to show them.
+// A guest's paths can be any bytes, so the console keeps them percent-encoded, and decodes them
+// only to show them.
 
 import { printable } from "../lib/text.js";
 
@@ -19,5 +20,8 @@ export function shown(path) {
 // The name and the path of each folder from the root down to `path`.
 export function ancestors(path) {
   const names = path.split("/").filter(Boolean);
-  return [["/", "/"], ...names.map((name, index) => [shown(name), `/${names.slice(0, index + 1).join("/")}`])];
+  return [
+    ["/", "/"],
+    ...names.map((name, index) => [shown(name), `/${names.slice(0, index + 1).join("/")}`]),
+  ];
 }

@@ -24,7 +24,10 @@ const DOING = {
 export function Progress({ targetId }) {
   const seenId = useRef();
   const load = async (signal) => {
-    const { items } = await call("operations", { query: { target_id: targetId, state: ["queued", "running"] }, signal });
+    const { items } = await call("operations", {
+      query: { target_id: targetId, state: ["queued", "running"] },
+      signal,
+    });
     const isSlow = items.length > 0 && items.at(-1).id === seenId.current;
     seenId.current = items.at(-1)?.id;
     // A quick operation would only make the page jump.
@@ -32,24 +35,47 @@ export function Progress({ targetId }) {
     // Only a single operation tells how far its transfer has come.
     const first = await call(`operations/${seenId.current}`, { signal });
     if (first.finished_at) return null;
-    const log = await call("events", { query: { sandbox_id: targetId, type: "build.output", order: "newest", limit: 1 }, signal });
+    const log = await call("events", {
+      query: { sandbox_id: targetId, type: "build.output", order: "newest", limit: 1 },
+      signal,
+    });
     const news = log.items.find((each) => secondsBetween(first.created_at, each.time) >= 0);
-    return { ...first, behind: items.length - 1, lastLine: news?.data.text.trim().split("\n").at(-1) };
+    return {
+      ...first,
+      behind: items.length - 1,
+      lastLine: news?.data.text.trim().split("\n").at(-1),
+    };
   };
-  const { data: operation } = useQuery(load, [targetId], { everyMs: () => (seenId.current ? 750 : 5000) });
+  const { data: operation } = useQuery(load, [targetId], {
+    everyMs: () => (seenId.current ? 750 : 5000),
+  });
   if (!operation) return null;
   const { id, kind, state, progress, behind, lastLine, created_at } = operation;
-  const transfer = progress && `${progress.direction === "store" ? "Stored" : "Fetched"} ${bytes(progress.done_bytes)}`;
+  const transfer =
+    progress &&
+    `${progress.direction === "store" ? "Stored" : "Fetched"} ${bytes(progress.done_bytes)}`;
   return html`
     <${Callout} tone="busy" title=${DOING[kind] ?? capital(words(kind))}>
       <p>
-        ${state === "queued" ? "It has waited for room on a worker for " : "Under way for "}<${Elapsed} since=${created_at} />.
+        ${state === "queued" ? "It has waited for room on a worker for " : "Under way for "}
+        <${Elapsed} since=${created_at} />.
         ${progress && ` ${transfer} of ${bytes(progress.total_bytes)}.`}
         ${behind > 0 && ` Behind it: ${count(behind, "operation")}.`}
       </p>
       ${lastLine && may("use") && html`<p class="mono">${plainOutput(lastLine).slice(0, 200)}</p>`}
-      ${progress?.total_bytes > 0 && html`<progress value=${progress.done_bytes / progress.total_bytes} aria-label="Transfer" />`}
-      ${state === "queued" && may("use") && html`<${Button} class="small" act=${() => cancel(id)}>Cancel<//>`}
+      ${
+        progress?.total_bytes > 0 &&
+        html`
+          <progress value=${progress.done_bytes / progress.total_bytes} aria-label="Transfer" />
+        `
+      }
+      ${
+        state === "queued" &&
+        may("use") &&
+        html`
+          <${Button} class="small" act=${() => cancel(id)}>Cancel<//>
+        `
+      }
     <//>
   `;
 }

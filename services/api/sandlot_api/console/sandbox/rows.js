@@ -1,7 +1,8 @@
-// Folds a sandbox's events into the rows of its timeline: one for each command, operation or incident.
+// Folds a sandbox's events into the rows of its timeline: one for each command, operation or
+// incident.
 //
-// A row has a `kind`, a `title`, an `outcome` and a `tone`: good, bad, busy, warning or neutral. `start` and `end`
-// are its first and last event, and `steps` those between.
+// A row has a `kind`, a `title`, an `outcome` and a `tone`: good, bad, busy, warning or neutral.
+// `start` and `end` are its first and last event, and `steps` those between.
 
 import { causeOf } from "../api/errors.js";
 import { bytes, capital, count, duration, words } from "../lib/format.js";
@@ -19,14 +20,23 @@ const REASONS = {
   timeout: "at its time limit",
   worker_lost: "after its worker's loss",
 };
-const SOURCES = { warm_pool: "from the warm pool", base_snapshot: "from a base snapshot", snapshot: "from a snapshot", boot: "booted" };
+const SOURCES = {
+  warm_pool: "from the warm pool",
+  base_snapshot: "from a base snapshot",
+  snapshot: "from a snapshot",
+  boot: "booted",
+};
 
 const hostOf = ({ host, port }) => (port ? `${host}:${port}` : host);
 // Events that are a row by themselves. Each gives a tone, a title and an outcome.
 const INCIDENTS = {
   "sandbox.failed": ({ failure }) => ["bad", "The sandbox failed", causeOf(failure.cause)],
   "sandbox.held": ({ failure }) => ["warning", "Its host paused it", causeOf(failure.cause)],
-  "sandbox.restored": ({ age_s }) => ["warning", "Restored from a snapshot", age_s ? `${duration(age_s)} of work is gone` : ""],
+  "sandbox.restored": ({ age_s }) => [
+    "warning",
+    "Restored from a snapshot",
+    age_s ? `${duration(age_s)} of work is gone` : "",
+  ],
   "sandbox.recovered": () => ["good", "Its worker is back"],
   "sandbox.updated": () => ["neutral", "Settings changed"],
   "egress.allowed": (data) => ["neutral", `Connect to ${hostOf(data)}`, "allowed"],
@@ -39,7 +49,8 @@ const INCIDENTS = {
   ],
 };
 
-// Newest first. What began before the oldest of `events` is left out, since it belongs among older rows.
+// Newest first. What began before the oldest of `events` is left out, since it belongs among older
+// rows.
 export function rowsOf(events) {
   const groups = new Map();
   const group = (id) => groups.get(id) ?? groups.set(id, { id, steps: [] }).get(id);
@@ -55,8 +66,12 @@ export function rowsOf(events) {
     else if (type === "build.output") group(running).steps.push(event);
     else if (event.operationid) group(event.operationid).steps.push(event);
   }
-  const rows = [...groups.values()].filter((each) => each.start).map((each) => ({ ...each, ...summary(each) }));
-  return withoutRepeats(rows.sort((a, b) => new Date(a.start.time) - new Date(b.start.time))).reverse();
+  const rows = [...groups.values()]
+    .filter((each) => each.start)
+    .map((each) => ({ ...each, ...summary(each) }));
+  return withoutRepeats(
+    rows.sort((a, b) => new Date(a.start.time) - new Date(b.start.time)),
+  ).reverse();
 }
 
 // A program that keeps trying one host would otherwise fill the page.
@@ -64,7 +79,10 @@ function withoutRepeats(rows) {
   const kept = [];
   for (const row of rows) {
     const last = kept.at(-1);
-    const isRepeat = row.start.type.startsWith("egress.") && last?.title === row.title && last.outcome === row.outcome;
+    const isRepeat =
+      row.start.type.startsWith("egress.") &&
+      last?.title === row.title &&
+      last.outcome === row.outcome;
     if (isRepeat) last.times += 1;
     else kept.push({ ...row, times: 1 });
   }
@@ -72,10 +90,13 @@ function withoutRepeats(rows) {
 }
 
 function summary({ start, end }) {
-  if (start.type === "command.started") return { kind: "command", title: start.data.program, ...commandOutcome(end?.data) };
+  if (start.type === "command.started")
+    return { kind: "command", title: start.data.program, ...commandOutcome(end?.data) };
   if (start.type === "operation.requested") {
     const { kind, options } = start.data;
-    const title = [TITLES[kind] ?? capital(words(kind)), options?.name, REASONS[options?.reason]].filter(Boolean).join(" ");
+    const title = [TITLES[kind] ?? capital(words(kind)), options?.name, REASONS[options?.reason]]
+      .filter(Boolean)
+      .join(" ");
     return { kind: "operation", title, ...operationOutcome(end) };
   }
   const [tone, title, outcome] = INCIDENTS[start.type](start.data);
@@ -84,16 +105,30 @@ function summary({ start, end }) {
 
 function commandOutcome(exit) {
   if (!exit) return { tone: "busy", outcome: "running" };
-  const texts = { exited: `exit ${exit.exit_code}`, signaled: `killed by signal ${exit.exit_code - 128}` };
-  return { tone: exit.outcome === "exited" && exit.exit_code === 0 ? "good" : "bad", outcome: texts[exit.outcome] ?? words(exit.outcome) };
+  const texts = {
+    exited: `exit ${exit.exit_code}`,
+    signaled: `killed by signal ${exit.exit_code - 128}`,
+  };
+  return {
+    tone: exit.outcome === "exited" && exit.exit_code === 0 ? "good" : "bad",
+    outcome: texts[exit.outcome] ?? words(exit.outcome),
+  };
 }
 
 function operationOutcome(end) {
   if (!end) return { tone: "busy", outcome: "under way" };
   if (end.type === "operation.canceled") return { tone: "neutral", outcome: "canceled" };
-  if (end.type === "operation.failed") return { tone: "bad", outcome: causeOf(end.data.failure.cause) };
+  if (end.type === "operation.failed")
+    return { tone: "bad", outcome: causeOf(end.data.failure.cause) };
   const { source, stored_bytes, sandbox_ids, errors } = end.data.result ?? {};
-  if (errors?.length) return { tone: "bad", outcome: `${errors.length} of ${errors.length + sandbox_ids.length} did not start` };
+  if (errors?.length)
+    return {
+      tone: "bad",
+      outcome: `${errors.length} of ${errors.length + sandbox_ids.length} did not start`,
+    };
   if (sandbox_ids) return { tone: "good", outcome: count(sandbox_ids.length, "fork") };
-  return { tone: "good", outcome: typeof stored_bytes === "number" ? `${bytes(stored_bytes)} stored` : SOURCES[source] };
+  return {
+    tone: "good",
+    outcome: typeof stored_bytes === "number" ? `${bytes(stored_bytes)} stored` : SOURCES[source],
+  };
 }

@@ -1,4 +1,5 @@
-// A login shell in a sandbox, connected to an emulator. It outlives its connection, so a tab can return to it.
+// A login shell in a sandbox, connected to an emulator. It outlives its connection, so a tab can
+// return to it.
 
 import { change } from "../api/changes.js";
 import { openSocket } from "../api/client.js";
@@ -31,7 +32,13 @@ export class Shell {
 
   // `onStatus` gets a `state` (connecting, attached or detached), and with the last `why`.
   constructor(sandboxId, node, onStatus, onLeave) {
-    Object.assign(this, { item: itemOf(sandboxId), path: `sandboxes/${sandboxId}/commands`, node, onStatus, onLeave });
+    Object.assign(this, {
+      item: itemOf(sandboxId),
+      path: `sandboxes/${sandboxId}/commands`,
+      node,
+      onStatus,
+      onLeave,
+    });
     this.#saved = JSON.parse(sessionStorage.getItem(this.item));
   }
 
@@ -43,7 +50,9 @@ export class Shell {
       if (this.#isDisposed) this.dispose();
       else this.#attach();
     } catch (error) {
-      this.detach(error instanceof ApiError ? sentence(error) : "The terminal did not load. Reload the page.");
+      this.detach(
+        error instanceof ApiError ? sentence(error) : "The terminal did not load. Reload the page.",
+      );
     }
   }
 
@@ -74,7 +83,9 @@ export class Shell {
     const { openEmulator } = await import("./emulator.js");
     const emulator = openEmulator(this.node, this.onLeave);
     emulator.onData((text) => this.#sendKeys(new TextEncoder().encode(text)));
-    emulator.onBinary((text) => this.#sendKeys(Uint8Array.from(text, (each) => each.charCodeAt(0))));
+    emulator.onBinary((text) =>
+      this.#sendKeys(Uint8Array.from(text, (each) => each.charCodeAt(0))),
+    );
     emulator.onResize(() => this.#send(JSON.stringify(this.#size)));
     return emulator;
   }
@@ -84,7 +95,10 @@ export class Shell {
   }
 
   async #start() {
-    const { id } = await change("POST", this.path, { body: { pty: this.#size }, timeoutMs: CONNECT_TIMEOUT_MS });
+    const { id } = await change("POST", this.path, {
+      body: { pty: this.#size },
+      timeoutMs: CONNECT_TIMEOUT_MS,
+    });
     this.#emulator.reset();
     this.#offset = 0;
     this.#saved = { id, seen: 0 };
@@ -94,7 +108,8 @@ export class Shell {
   #attach() {
     this.#isReplaying = this.#offset < this.#saved.seen;
     this.#socket = openSocket(`${this.path}/${this.#saved.id}/terminal`, { offset: this.#offset });
-    this.#socket.onmessage = ({ data }) => (typeof data === "string" ? this.#handle(JSON.parse(data)) : this.#draw(data));
+    this.#socket.onmessage = ({ data }) =>
+      typeof data === "string" ? this.#handle(JSON.parse(data)) : this.#draw(data);
     this.#socket.onclose = () => this.detach("The connection was lost.");
     this.#timer = setTimeout(() => this.detach("Sandlot is not answering."), CONNECT_TIMEOUT_MS);
   }
@@ -108,9 +123,12 @@ export class Shell {
       this.#advance(message.size_bytes);
       this.#write(SKIPPED);
     } else if (message.type === "exit") {
-      this.#forget(`The shell has ended${message.outcome === "exited" ? "" : `: ${words(message.outcome)}`}.`);
+      this.#forget(
+        `The shell has ended${message.outcome === "exited" ? "" : `: ${words(message.outcome)}`}.`,
+      );
     } else if ([400, 404].includes(message.status)) {
-      // The guest has forgotten the command, or was rolled back to before the output that this tab has seen.
+      // The guest has forgotten the command, or was rolled back to before the output that this tab
+      // has seen.
       this.#forget("That shell is gone.");
     } else {
       this.detach(sentence(new ApiError(message)));
@@ -148,9 +166,11 @@ export class Shell {
   }
 
   #sendKeys(keys) {
-    // Old output can hold questions to the terminal, whose answers would now be typed at the prompt.
+    // Old output can hold questions to the terminal, whose answers would now be typed at the
+    // prompt.
     if (this.#isReplaying) return;
-    for (let at = 0; at < keys.length; at += MAX_MESSAGE_BYTES) this.#send(keys.subarray(at, at + MAX_MESSAGE_BYTES));
+    for (let at = 0; at < keys.length; at += MAX_MESSAGE_BYTES)
+      this.#send(keys.subarray(at, at + MAX_MESSAGE_BYTES));
   }
 
   #send(message) {
@@ -161,7 +181,7 @@ export class Shell {
 
   #restartTimer() {
     clearTimeout(this.#timer);
-    const why = `Disconnected after ${QUIET_MINUTES} quiet minutes, so that the sandbox can go idle. The shell goes on.`;
+    const why = `Disconnected after ${QUIET_MINUTES} quiet minutes. The shell goes on.`;
     this.#timer = setTimeout(() => this.detach(why), QUIET_MINUTES * 60_000);
   }
 }

@@ -1,4 +1,5 @@
-// What a sandbox has done, newest first. It all comes from outside the guest, so it can be read in any state.
+// What a sandbox has done, newest first. It all comes from outside the guest, so it can be read in
+// any state.
 
 import { callAll } from "../api/client.js";
 import { useHistory } from "../api/history.js";
@@ -17,7 +18,11 @@ const VIEWS = {
   All: { types: [...LIFECYCLE, "command.*", "file.*", "egress.*", "activity.*"] },
   Commands: { types: ["command.*"] },
   Operations: { types: LIFECYCLE },
-  Failures: { types: [...LIFECYCLE, "command.*", "file.*"], pageSize: 1000, keeps: (row) => row.tone === "bad" },
+  Failures: {
+    types: [...LIFECYCLE, "command.*", "file.*"],
+    pageSize: 1000,
+    keeps: (row) => row.tone === "bad",
+  },
 };
 const BODIES = { command: CommandBody, operation: OperationBody, incident: IncidentBody };
 const IDS_AT_ONCE = 100;
@@ -30,28 +35,59 @@ export function Timeline({ box }) {
   const records = useRecords(box, rows);
   const row = (each, index) => {
     const isNewDay = day(each.start.time) !== day(rows[index - 1]?.start.time ?? Date.now());
-    return html`<${Row} key=${each.id} box=${box} row=${each} record=${records.get(each.id)} isNewDay=${isNewDay} />`;
+    return html`
+      <${Row}
+        key=${each.id}
+        box=${box}
+        row=${each}
+        record=${records.get(each.id)}
+        isNewDay=${isNewDay}
+      />
+    `;
   };
   return html`
     <div class="toolbar">
       <div class="chips" role="group" aria-label="Rows to show">
-        ${Object.keys(VIEWS).map((name) => html`<button aria-pressed=${name === view} onClick=${() => setView(name)}>${name}</button>`)}
+        ${Object.keys(VIEWS).map(
+          (name) => html`
+            <button aria-pressed=${name === view} onClick=${() => setView(name)}>${name}</button>
+          `,
+        )}
       </div>
-      ${!box.record && html`<small class="faint">This sandbox keeps no record, so only each program's name is known.</small>`}
+      ${
+        !box.record &&
+        html`
+          <small class="faint">
+            This sandbox keeps no record, so only each program's name is known.
+          </small>
+        `
+      }
     </div>
     <div class="card">
       ${!events && html`<${Loading} error=${error} />`}
-      ${events && !rows.length && html`<${Empty}>${loadOlder ? "None among the newest events." : "None."}<//>`}
-      <ol class="timeline" aria-label="Timeline">${rows.map(row)}</ol>
+      ${
+        events &&
+        !rows.length &&
+        html`
+          <${Empty}>${loadOlder ? "None among the newest events." : "None."}<//>
+        `
+      }
+      <ol class="timeline" aria-label="Timeline">
+        ${rows.map(row)}
+      </ol>
     </div>
     ${loadOlder && html`<div class="pager"><${Button} act=${loadOlder}>Show older rows<//></div>`}
   `;
 }
 
-// The record of each command among `rows`, without its output. It is null for one whose record has expired.
+// The record of each command among `rows`, without its output. It is null for one whose record has
+// expired.
 function useRecords(box, rows) {
   const known = useRef(new Map()).current;
-  const wanted = box.record && may("use") ? rows.filter((row) => row.kind === "command" && !known.has(row.id)) : [];
+  const wanted =
+    box.record && may("use")
+      ? rows.filter((row) => row.kind === "command" && !known.has(row.id))
+      : [];
   // These are the oldest, so that new commands do not interrupt the read.
   const ids = wanted.slice(-IDS_AT_ONCE).map((row) => row.id);
   const load = async (signal) => {
@@ -68,13 +104,22 @@ function Row({ box, row, record, isNewDay }) {
   const [isOpen, setOpen] = useState(false);
   const { kind, tone, start, end } = row;
   const title = record ? record.line.slice(0, 300) || "(login shell)" : row.title;
-  const took = end ? duration(record?.duration_s ?? secondsBetween(start.time, end.time)) : tone === "busy" && html`<${Elapsed} since=${start.time} />`;
+  const took = end
+    ? duration(record?.duration_s ?? secondsBetween(start.time, end.time))
+    : tone === "busy" && html`<${Elapsed} since=${start.time} />`;
   return html`
     <li class="${kind} ${tone}">
       ${isNewDay && html`<h3 class="day">${day(start.time)}</h3>`}
       <details onToggle=${({ target }) => setOpen(target.open)}>
         <summary>
-          <span class="mark" role="img" aria-label=${tone === "bad" ? "Failed" : null} aria-hidden=${tone !== "bad"}><${Icon} name=${tone} /></span>
+          <span
+            class="mark"
+            role="img"
+            aria-label=${tone === "bad" ? "Failed" : null}
+            aria-hidden=${tone !== "bad"}
+          >
+            <${Icon} name=${tone} />
+          </span>
           <time datetime=${start.time} title=${moment(start.time)}>${clock(start.time)}</time>
           <span class="what clip">${printable(title)}</span>
           <span class="outcome clip">${row.outcome}${row.times > 1 && `, ${row.times} times`}</span>

@@ -18,11 +18,22 @@ export const callFiles = ({ id, user }, route, path, { query, ...options } = {})
 async function tracked({ id, user }, route, path, { title, size, file }) {
   const stop = new AbortController();
   const notice = notify({ tone: "busy", title, cancel: () => stop.abort() });
-  const onProgress = (done) => notice.update(size ? { share: done / size, text: `${bytes(done)} of ${bytes(size)}` } : { text: bytes(done) });
+  const onProgress = (done) =>
+    notice.update(
+      size
+        ? { share: done / size, text: `${bytes(done)} of ${bytes(size)}` }
+        : { text: bytes(done) },
+    );
   try {
-    return await transfer(`sandboxes/${id}/${route}?path=${path}`, { query: { user }, file, signal: stop.signal, onProgress });
+    return await transfer(`sandboxes/${id}/${route}?path=${path}`, {
+      query: { user },
+      file,
+      signal: stop.signal,
+      onProgress,
+    });
   } catch (error) {
-    if (!stop.signal.aborted) notify({ tone: "bad", title: `${title}: failed`, text: sentence(error) });
+    if (!stop.signal.aborted)
+      notify({ tone: "bad", title: `${title}: failed`, text: sentence(error) });
     return null;
   } finally {
     notice.close();
@@ -32,17 +43,27 @@ async function tracked({ id, user }, route, path, { title, size, file }) {
 // It stops at the first file that fails or is canceled.
 export async function upload(place, folder, files) {
   for (const [index, file] of files.entries()) {
-    const title = `Upload ${printable(file.name)}${files.length > 1 ? ` (${index + 1} of ${files.length})` : ""}`;
-    if (!(await tracked(place, "files", join(folder, file.name), { title, size: file.size, file }))) return;
+    const which = files.length > 1 ? ` (${index + 1} of ${files.length})` : "";
+    const title = `Upload ${printable(file.name)}${which}`;
+    if (!(await tracked(place, "files", join(folder, file.name), { title, size: file.size, file })))
+      return;
   }
-  notify({ tone: "good", title: `Uploaded ${files.length > 1 ? `${files.length} files` : printable(files[0].name)}` });
+  notify({
+    tone: "good",
+    title: `Uploaded ${files.length > 1 ? `${files.length} files` : printable(files[0].name)}`,
+  });
 }
 
-// A link cannot carry the key, so the browser gets the whole file first. A broken download therefore saves nothing.
+// A link cannot carry the key, so the browser gets the whole file first. A broken download
+// therefore saves nothing.
 export async function download(place, entry) {
-  const [route, name] = entry.type === "folder" ? ["archive", `${entry.name}.tar`] : ["files", entry.name];
+  const [route, name] =
+    entry.type === "folder" ? ["archive", `${entry.name}.tar`] : ["files", entry.name];
   const size = entry.type === "file" && entry.size_bytes;
-  const blob = await tracked(place, route, pathOf(entry), { title: `Download ${printable(name)}`, size });
+  const blob = await tracked(place, route, pathOf(entry), {
+    title: `Download ${printable(name)}`,
+    size,
+  });
   if (!blob) return;
   const href = URL.createObjectURL(blob);
   Object.assign(document.createElement("a"), { href, download: name }).click();
@@ -53,7 +74,11 @@ export async function download(place, entry) {
 export function preview(place, entry, signal) {
   const read = async (answer) => {
     const [reader, pieces] = [answer.body.getReader(), []];
-    for (let size = 0, piece; size <= PREVIEW_BYTES && !(piece = await reader.read()).done; size += piece.value.length) {
+    for (
+      let size = 0, piece;
+      size <= PREVIEW_BYTES && !(piece = await reader.read()).done;
+      size += piece.value.length
+    ) {
       pieces.push(piece.value);
     }
     await reader.cancel();
@@ -69,7 +94,9 @@ function textOf(data) {
   if (data.includes(0)) return null;
   try {
     // With `stream`, a character that the cut has split is no error.
-    return new TextDecoder("utf-8", { fatal: true }).decode(data, { stream: data.length === PREVIEW_BYTES });
+    return new TextDecoder("utf-8", { fatal: true }).decode(data, {
+      stream: data.length === PREVIEW_BYTES,
+    });
   } catch {
     return new TextDecoder("latin1").decode(data);
   }

@@ -31,7 +31,11 @@ export function Page({ title, under, badge, about, actions, children }) {
 }
 
 export function Badge({ state }) {
-  return html`<span class="badge ${Object.keys(TONES).find((tone) => TONES[tone].includes(state))}">${state}</span>`;
+  return html`
+    <span class="badge ${Object.keys(TONES).find((tone) => TONES[tone].includes(state))}">
+      ${state}
+    </span>
+  `;
 }
 
 export const Empty = ({ children }) => html`<div class="empty">${children}</div>`;
@@ -39,7 +43,9 @@ export const Empty = ({ children }) => html`<div class="empty">${children}</div>
 export const Loading = ({ error }) => html`<${Empty}>${error ? sentence(error) : "Loading…"}<//>`;
 
 export function Needs({ scope, what, children }) {
-  return may(scope) ? children : html`<div class="card"><${Empty}>${what} needs a key with the scope ${scope}.<//></div>`;
+  return may(scope)
+    ? children
+    : html`<div class="card"><${Empty}>${what} needs a key with the scope ${scope}.<//></div>`;
 }
 
 export const Callout = ({ tone, title, children }) => html`
@@ -52,11 +58,21 @@ export const Callout = ({ tone, title, children }) => html`
 // `items` are pairs of a label and a value. One without a value is left out.
 export const Facts = ({ items }) => html`
   <dl class="facts">
-    ${items.map(([label, value]) => value && html`<div key=${label}><dt>${label}</dt><dd>${value}</dd></div>`)}
+    ${items.map(
+      ([label, value]) =>
+        value &&
+        html`
+          <div key=${label}>
+            <dt>${label}</dt>
+            <dd>${value}</dd>
+          </div>
+        `,
+    )}
   </dl>
 `;
 
-export const Time = ({ at }) => html`<time datetime=${at} title=${moment(at)}>${relative(at)}</time>`;
+export const Time = ({ at }) =>
+  html`<time datetime=${at} title=${moment(at)}>${relative(at)}</time>`;
 
 export function Elapsed({ since }) {
   const [, redraw] = useReducer((ticks) => ticks + 1, 0);
@@ -67,9 +83,11 @@ export function Elapsed({ since }) {
   return duration(Math.max(Math.round(secondsBetween(since, Date.now())), 1));
 }
 
-export const SandboxLink = ({ id }) => html`<a class="mono" href=${link(["sandboxes", id])}>${id}</a>`;
+export const SandboxLink = ({ id }) =>
+  html`<a class="mono" href=${link(["sandboxes", id])}>${id}</a>`;
 
-// It takes no click while `act` runs, and reports its error. It is never `disabled`, which would lose the focus.
+// It takes no click while `act` runs, and reports its error. It is never `disabled`, which would
+// lose the focus.
 export function Button({ act, isEnabled = true, children, ...attributes }) {
   const [isBusy, setBusy] = useState(false);
   const click = async ({ detail: clicks }) => {
@@ -82,7 +100,11 @@ export function Button({ act, isEnabled = true, children, ...attributes }) {
     }
     setBusy(false);
   };
-  return html`<button type="button" ...${attributes} aria-disabled=${isBusy || !isEnabled} onClick=${click}>${children}</button>`;
+  return html`
+    <button type="button" ...${attributes} aria-disabled=${isBusy || !isEnabled} onClick=${click}>
+      ${children}
+    </button>
+  `;
 }
 
 // Browsers have a clipboard only on HTTPS and localhost.
@@ -100,15 +122,28 @@ export function Output({ label, text }) {
   useLayoutEffect(() => {
     if (isAtEnd.current) node.current.scrollTop = node.current.scrollHeight;
   }, [text]);
-  const scroll = ({ target }) => (isAtEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < 24);
+  const scroll = ({ target }) =>
+    (isAtEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < 24);
   return html`
-    <pre class="output" ref=${node} onScroll=${scroll} tabindex="0" role="region" aria-label=${label}>${plainOutput(text)}</pre>
+    <pre
+      class="output"
+      ref=${node}
+      onScroll=${scroll}
+      tabindex="0"
+      role="region"
+      aria-label=${label}
+    >
+${plainOutput(text)}</pre>
   `;
 }
 
 // Links of which one is current. Each item is a label, an address and whether it is that one.
 export const Choices = ({ label, items, look = "chips" }) => html`
   <nav class=${look} aria-label=${label}>
-    ${items.map(([text, href, isCurrent]) => html`<a href=${href} aria-current=${isCurrent ? "true" : null}>${text}</a>`)}
+    ${items.map(
+      ([text, href, isCurrent]) => html`
+        <a href=${href} aria-current=${isCurrent ? "true" : null}>${text}</a>
+      `,
+    )}
   </nav>
 `;

@@ -33,7 +33,11 @@ export function ask({ title, body, action, isDanger, submit }) {
       }
       close();
     };
-    return html`<${Form} action=${action} isDanger=${isDanger} submit=${submitAndClose} onCancel=${close}>${body}<//>`;
+    return html`
+      <${Form} action=${action} isDanger=${isDanger} submit=${submitAndClose} onCancel=${close}>
+        ${body}
+      <//>
+    `;
   });
 }
 
@@ -51,7 +55,12 @@ function Dialog({ title, isWide, close, body }) {
     return () => dialog.close();
   }, []);
   return html`
-    <dialog ref=${node} class=${isWide ? "wide" : ""} aria-labelledby="dialog-title" onClose=${close}>
+    <dialog
+      ref=${node}
+      class=${isWide ? "wide" : ""}
+      aria-labelledby="dialog-title"
+      onClose=${close}
+    >
       <h2 id="dialog-title">${title}</h2>
       ${body}
     </dialog>

@@ -19,5 +19,7 @@ const PATHS = {
 };
 
 export const Icon = ({ name }) => html`
-  <svg class="icon icon-${name}" viewBox="0 0 16 16" aria-hidden="true"><path d=${PATHS[name] ?? PATHS.neutral} /></svg>
+  <svg class="icon icon-${name}" viewBox="0 0 16 16" aria-hidden="true">
+    <path d=${PATHS[name] ?? PATHS.neutral} />
+  </svg>
 `;

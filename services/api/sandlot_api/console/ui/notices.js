@@ -23,7 +23,8 @@ apiKey.subscribe(() => {
 export function notify(notice) {
   const id = ++lastId;
   const close = () => notices.set(notices.get().filter((each) => each.id !== id));
-  const update = (news) => notices.set(notices.get().map((each) => (each.id === id ? { ...each, ...news } : each)));
+  const update = (news) =>
+    notices.set(notices.get().map((each) => (each.id === id ? { ...each, ...news } : each)));
   notices.set([...notices.get(), { ...notice, id, close }]);
   if (!["bad", "busy"].includes(notice.tone)) setTimeout(close, SHOWN_MS);
   return { update, close };
@@ -32,11 +33,22 @@ export function notify(notice) {
 export const Notices = ({ trouble }) => html`
   <section class="notices" aria-label="Notices" aria-live="polite">
     ${notices.use().map((each) => html`<${Notice} key=${each.id} ...${each} />`)}
-    ${trouble && html`<${Notice} key="trouble" tone="bad" title=${sentence(trouble.error)} text=${staleness(trouble)} />`}
+    ${
+      trouble &&
+      html`
+        <${Notice}
+          key="trouble"
+          tone="bad"
+          title=${sentence(trouble.error)}
+          text=${staleness(trouble)}
+        />
+      `
+    }
   </section>
 `;
 
-const staleness = ({ readAt }) => `${readAt ? `What you see is from ${clock(readAt)}. ` : ""}Trying again…`;
+const staleness = ({ readAt }) =>
+  `${readAt ? `What you see is from ${clock(readAt)}. ` : ""}Trying again…`;
 
 const Notice = ({ tone = "neutral", title, text, share, cancel, close }) => html`
   <div class="notice ${tone}" role=${tone === "bad" ? "alert" : null}>

@@ -6,7 +6,13 @@ export function Sparkline({ label, shares }) {
   const width = Math.max(shares.length - 1, 1);
   const points = shares.map((share, index) => `${index},${21 - 20 * Math.min(share, 1)}`).join(" ");
   return html`
-    <svg class="sparkline" viewBox="0 0 ${width} 22" preserveAspectRatio="none" role="img" aria-label=${label}>
+    <svg
+      class="sparkline"
+      viewBox="0 0 ${width} 22"
+      preserveAspectRatio="none"
+      role="img"
+      aria-label=${label}
+    >
       <polygon points="0,22 ${points} ${shares.length - 1},22" />
       <polyline points=${points} />
     </svg>
@@ -15,13 +21,18 @@ export function Sparkline({ label, shares }) {
 
 export const Meter = ({ label, used, total, text }) => html`
   <div class="meter">
-    <span>${label}</span><span class="faint">${text}</span>
-    <progress class=${used >= 0.9 * total ? "bad" : ""} value=${total ? used / total : 0} aria-label=${label} />
+    <span>${label}</span>
+    <span class="faint">${text}</span>
+    <progress
+      class=${used >= 0.9 * total ? "bad" : ""}
+      value=${total ? used / total : 0}
+      aria-label=${label}
+    />
   </div>
 `;
 
-// A dot for each of `points`, which have `seconds` and a `tone`. The scale is logarithmic, because a boot takes a
-// hundred times as long as a warm create.
+// A dot for each of `points`, which have `seconds` and a `tone`. The scale is logarithmic, because
+// a boot takes a hundred times as long as a warm create.
 export function DurationPlot({ label, points }) {
   const powers = points.map(({ seconds }) => Math.log10(Math.max(seconds, 0.001)));
   const low = Math.floor(Math.min(...powers));
@@ -32,7 +43,12 @@ export function DurationPlot({ label, points }) {
     <text x="-8" y=${y(power)} dy="4">${duration(10 ** power)}</text>
   `;
   const dot = ({ seconds, tone }, index) => html`
-    <circle class=${tone} cx="${(100 * (index + 0.5)) / points.length}%" cy=${y(powers[index])} r="3.5">
+    <circle
+      class=${tone}
+      cx="${(100 * (index + 0.5)) / points.length}%"
+      cy=${y(powers[index])}
+      r="3.5"
+    >
       <title>${duration(seconds)}</title>
     </circle>
   `;
