@@ -104,6 +104,8 @@ class SandboxFilter(TypedDict, total=False):
     state: SandboxState | Sequence[SandboxState] | None
     name: str | None
     metadata: dict[str, str] | None
+    search: str | Sequence[str] | None
+    """Part of a name, template, cause or metadata, or the start of an id. All must match."""
     include_deleted: bool
     regions: str | None
 

@@ -9,6 +9,7 @@ def test_a_sandbox_from_create_to_rm(cli, name):
     sandbox_id = cli.text("create", "--name", name, "-m", f"job={name}").strip()
     assert cli.text("pause", name) == f"{name}\n"
     assert cli.text("ls", "-q", "--state", "paused", "-m", f"job={name}") == f"{sandbox_id}\n"
+    assert cli.text("ls", "-q", "--search", name[1:], "--search", "BASE") == f"{sandbox_id}\n"
     assert "wake" in cli.error("exec", name, "true", code=125)
 
     waking = cli.text("wake", "--no-wait", sandbox_id[:14]).strip()
@@ -62,3 +63,8 @@ def test_cp_both_ways(cli, box, tmp_path):
 def test_a_wrong_key_is_one_line(cli):
     cli.environment["SANDLOT_API_KEY"] = "wrong"
     assert "key" in cli.error("rm", "one", "two")
+
+
+def test_whoami_names_the_keys_tenant_and_scopes(cli):
+    identity = cli.json("key", "whoami")
+    assert (identity["tenant"], identity["scopes"]) == ("default", ["manage"])

@@ -32,6 +32,9 @@ def ls(
     quiet: Quiet = False,
     state: Annotated[tuple[SandboxState, ...], repeated("Only this state.", "STATE")] = (),
     name: Annotated[str | None, Parameter(help="Only this name.")] = None,
+    search: Annotated[
+        tuple[str, ...], repeated("Only with this in its name, template or metadata.", "TEXT")
+    ] = (),
     metadata: MetadataFilter = (),
     regions: Regions = None,
     limit: Limit = None,
@@ -40,6 +43,7 @@ def ls(
     found = Sandbox.list(
         state=state,
         name=name,
+        search=search,
         metadata=parse_metadata(metadata),
         include_deleted=all or "deleted" in state,
         regions=regions,
