@@ -8,15 +8,22 @@ from typing import Annotated, Any
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver.utilities.types import Image
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from sandlot import AsyncClient, AsyncSandbox, SandlotError
+from sandlot import AsyncClient, AsyncOutputStream, AsyncSandbox, SandlotError
 from sandlot.options import CreateOptions
 
 # About 4,000 tokens.
 MOST_BYTES = 16_000
 _MOST_LISTED = 50
+_MOST_IMAGES = 8
+# Some models' APIs refuse an image that is over 5 MB as base64.
+_MOST_IMAGE_BYTES = 3_500_000
+
+_Timeout = Annotated[float, Field(gt=0, le=3600)]
+_Tool = Callable[..., Awaitable[object]]
 
 
 class Tools:
@@ -49,31 +56,54 @@ class Tools:
         sandbox: str,
         command: str,
         cwd: str | None = None,
-        timeout_s: Annotated[float, Field(gt=0, le=3600)] = 120,
+        timeout_s: _Timeout = 120,
+        session: str | None = None,
     ) -> str:
         """Run a shell command and wait for it. Of long output you get the start and the end.
 
-        Files stay between calls; variables and the working directory do not.
+        Files stay between calls; variables and the working directory stay only in a `session`.
         """
         box, shown = (
             await self._owned_sandbox(sandbox),
             {"stdout": _HeadAndTail(), "stderr": _HeadAndTail()},
         )
-        async with box.stream(command, cwd=cwd, timeout_s=timeout_s) as output:
-            try:
-                async for piece in output:
-                    shown[piece.stream].add(piece.data)
-            except BaseException:
-                await output.abandon()
-                raise
-        lines = [f"exit code {output.exit_code} ({output.outcome})"]
-        lines += [f"{name}:\n{text}" for name, ends in shown.items() if (text := str(ends))]
-        if output.truncated:
-            lines.append("some output was lost")
-        if output.output_open:
-            lines.append("a background process still holds the output; redirect it to keep it")
-        lines += [f"the network policy denied {each.host}" for each in output.denied[:10]]
-        return "\n".join(lines)
+        async with box.stream(command, cwd=cwd, timeout_s=timeout_s, session=session) as output:
+            await _read(output, shown)
+        ending = f"exit code {output.exit_code} ({output.outcome})"
+        return "\n".join([ending, *_describe(output, shown)])
+
+    async def create_session(self, sandbox: str, cwd: str | None = None) -> str:
+        """Start a shell that keeps its directory, variables and functions, and get its id.
+
+        Pass that to run_command as `session`. The command `exit` ends it.
+        """
+        return (await (await self._owned_sandbox(sandbox)).session(cwd=cwd)).id
+
+    async def run_code(
+        self, sandbox: str, code: str, timeout_s: _Timeout = 120
+    ) -> list[str | Image]:
+        """Run Python as a notebook's cell. Variables stay between calls, also after a timeout.
+
+        You get what it printed, the value of its last expression, and its plots as images.
+        """
+        box = await self._owned_sandbox(sandbox)
+        shown = {name: _HeadAndTail() for name in ("stdout", "stderr", "results", "error")}
+        async with box.stream_code(code, timeout_s=timeout_s) as output:
+            await _read(output, shown)
+        results, images = output.results, []
+        for each in results:
+            shown["results"].add(f"{each.text or ''}\n".encode())
+            if data := each.png or each.jpeg:
+                images.append((data, "png" if each.png else "jpeg"))
+        if error := output.error:
+            shown["error"].add((error.traceback or f"{error.name}: {error.message}").encode())
+        kept = [each for each in images if len(each[0]) <= _MOST_IMAGE_BYTES][:_MOST_IMAGES]
+        lines = [] if output.outcome == "exited" else [f"the cell ended as {output.outcome}"]
+        lines += _describe(output, shown)
+        if left_out := len(images) - len(kept):
+            lines.append(f"{left_out} images were left out; show fewer or smaller ones")
+        text = "\n".join(lines) or "the cell ran, and showed nothing"
+        return [text, *(Image(data=data, format=kind) for data, kind in kept)]
 
     async def read_file(
         self, sandbox: str, path: str, offset: Annotated[int, Field(ge=0)] = 0
@@ -118,10 +148,12 @@ class Tools:
 def build_server(tools: Tools) -> MCPServer[Any]:
     server: MCPServer[Any] = MCPServer("sandlot", log_level="WARNING")
     reads, adds = ToolAnnotations(read_only_hint=True), ToolAnnotations(destructive_hint=False)
-    hints: dict[Callable[..., Awaitable[str]], ToolAnnotations | None] = {
+    hints: dict[_Tool, ToolAnnotations | None] = {
         tools.create_sandbox: adds,
         tools.list_sandboxes: reads,
         tools.run_command: None,
+        tools.create_session: adds,
+        tools.run_code: None,
         tools.read_file: reads,
         tools.write_file: None,
         tools.snapshot_sandbox: adds,
@@ -132,11 +164,11 @@ def build_server(tools: Tools) -> MCPServer[Any]:
     return server
 
 
-def _with_tool_errors(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+def _with_tool_errors(tool: _Tool) -> _Tool:
     """Turns the SDK's errors into `ToolError`, the only kind that the server shows the model."""
 
     @functools.wraps(tool)
-    async def call(**arguments: object) -> str:
+    async def call(**arguments: object) -> object:
         try:
             return await tool(**arguments)
         except SandlotError as error:
@@ -146,7 +178,7 @@ def _with_tool_errors(tool: Callable[..., Awaitable[str]]) -> Callable[..., Awai
 
 
 class _HeadAndTail:
-    """The start and the end of one of a command's two streams."""
+    """The start and the end of a stream, or of another text that may be long."""
 
     _EACH = MOST_BYTES // 4
 
@@ -163,6 +195,24 @@ class _HeadAndTail:
         left_out = self._size - len(self._head) - len(self._tail)
         middle = f"\n[{left_out} bytes left out]\n".encode() if left_out else b""
         return (self._head + middle + self._tail).decode(errors="replace")
+
+
+async def _read(output: AsyncOutputStream, shown: dict[str, _HeadAndTail]) -> None:
+    try:
+        async for piece in output:
+            shown[piece.stream].add(piece.data)
+    except BaseException:
+        await output.abandon()
+        raise
+
+
+def _describe(output: AsyncOutputStream, shown: dict[str, _HeadAndTail]) -> list[str]:
+    lines = [f"{name}:\n{text}" for name, ends in shown.items() if (text := str(ends))]
+    if output.truncated:
+        lines.append("some output was lost")
+    if output.output_open:
+        lines.append("a background process still holds the output; redirect it to keep it")
+    return lines + [f"the network policy denied {each.host}" for each in output.denied[:10]]
 
 
 class _Full(Exception):

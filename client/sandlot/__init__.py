@@ -3,7 +3,9 @@
 from sandlot.aio.client import AsyncClient
 from sandlot.aio.commands import AsyncCommand, AsyncOutputStream
 from sandlot.aio.files import AsyncFiles, AsyncWatch
+from sandlot.aio.interpreter import AsyncCellStream, AsyncContexts
 from sandlot.aio.sandbox import AsyncSandbox
+from sandlot.aio.sessions import AsyncSession
 from sandlot.errors import (
     ApiError,
     AuthenticationError,
@@ -23,13 +25,17 @@ from sandlot.errors import (
     SandlotError,
     UnavailableError,
 )
-from sandlot.results import ChildFailure, CommandResult, Output
+from sandlot.results import ChildFailure, CodeResult, CommandResult, Output
 from sandlot.sync.client import Client
 from sandlot.sync.commands import Command, OutputStream
 from sandlot.sync.files import Files, Watch
+from sandlot.sync.interpreter import CellStream, Contexts
 from sandlot.sync.sandbox import Sandbox
+from sandlot.sync.sessions import Session
 from sandlot_shared.protocol.wire import (
     BuiltInTemplateInfo,
+    CellError,
+    CellResult,
     CloudEvent,
     CommandInfo,
     Delivery,
@@ -50,7 +56,9 @@ from sandlot_shared.protocol.wire import (
     PortLink,
     SandboxInfo,
     SecretInfo,
+    SessionInfo,
     SnapshotInfo,
+    Table,
     TemplateInfo,
     TemplateVersion,
     TerminalSize,
@@ -62,17 +70,24 @@ from sandlot_shared.protocol.wire import (
 
 __all__ = [
     "ApiError",
+    "AsyncCellStream",
     "AsyncClient",
     "AsyncCommand",
+    "AsyncContexts",
     "AsyncFiles",
     "AsyncOutputStream",
     "AsyncSandbox",
+    "AsyncSession",
     "AsyncWatch",
     "AuthenticationError",
     "BuiltInTemplateInfo",
+    "CellError",
+    "CellResult",
+    "CellStream",
     "ChildFailure",
     "Client",
     "CloudEvent",
+    "CodeResult",
     "Command",
     "CommandFailedError",
     "CommandInfo",
@@ -81,6 +96,7 @@ __all__ = [
     "ConfigurationError",
     "ConflictError",
     "ConnectionFailedError",
+    "Contexts",
     "CursorExpiredError",
     "Delivery",
     "Denial",
@@ -112,7 +128,10 @@ __all__ = [
     "SandboxInfo",
     "SandlotError",
     "SecretInfo",
+    "Session",
+    "SessionInfo",
     "SnapshotInfo",
+    "Table",
     "TemplateInfo",
     "TemplateVersion",
     "TerminalSize",

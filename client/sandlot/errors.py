@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sandlot.results import ChildFailure, CommandResult
+from sandlot.results import ChildFailure, CodeResult, CommandResult
 from sandlot_shared.protocol.wire import Operation
 
 _STDERR_TAIL_CHARS = 2000
@@ -69,7 +69,7 @@ class NotFoundError(ApiError):
 
 
 class ConflictError(ApiError):
-    """409: `wrong_state` or `name_taken`."""
+    """409, such as `wrong_state`, `name_taken` or `session_ended`."""
 
 
 class CursorExpiredError(ApiError):
@@ -124,6 +124,8 @@ class CommandFailedError(SandlotError):
     def __init__(self, result: CommandResult) -> None:
         summary = f"the command ended as {result.outcome} with exit code {result.exit_code}"
         stderr = result.stderr[-_STDERR_TAIL_CHARS:].strip()
+        if isinstance(result, CodeResult) and result.error:
+            summary, stderr = f"the cell failed with {result.error.name}", result.error.message
         super().__init__(f"{summary}: {stderr}" if stderr else summary)
         self.result = result
         self.code = result.outcome

@@ -88,16 +88,28 @@ class BuildOptions(TypedDict, total=False):
     disk_mib: int | None
 
 
-class CommandOptions(TypedDict, total=False):
+class SessionCommandOptions(TypedDict, total=False):
     """`stdin` is the command's whole input, which must be UTF-8, or True to keep it open."""
 
+    timeout_s: float | None
+    stdin: str | bytes | bool | None
+    keep_awake: bool | None
+
+
+class CodeOptions(TypedDict, total=False):
+    """`context` is a context's id or name. `env` holds for this cell alone."""
+
+    context: str | None
+    env: dict[str, str] | None
+    timeout_s: float | None
+
+
+class CommandOptions(SessionCommandOptions, total=False):
     cwd: str | None
     env: dict[str, str] | None
     user: str | None
-    timeout_s: float | None
-    stdin: str | bytes | bool | None
     pty: TerminalSize | bool | None
-    keep_awake: bool | None
+    session: str | None
 
 
 class SandboxFilter(TypedDict, total=False):

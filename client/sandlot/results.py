@@ -1,10 +1,10 @@
-"""What a command or a fork gives back."""
+"""What a command, a cell or a fork gives back."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from sandlot_shared.protocol.wire import Denial
+from sandlot_shared.protocol.wire import CellError, CellResult, Denial
 
 StreamName = Literal["stdout", "stderr"]
 
@@ -49,6 +49,20 @@ class CommandResult:
     @property
     def ok(self) -> bool:
         return self.outcome == "exited" and self.exit_code == 0
+
+
+@dataclass(frozen=True)
+class CodeResult(CommandResult):
+    """What a cell gave. `error` is None only if it ran to its end."""
+
+    results: list[CellResult] = field(default_factory=list)
+    error: CellError | None = None
+    execution_count: int | None = None
+
+    @property
+    def text(self) -> str | None:
+        """The value of the cell's last expression, as text."""
+        return next((each.text for each in self.results if each.is_main), None)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class ProcessTree:
     def __init__(self, folder: str) -> None:
         self.folder: str | None = folder
 
+    def pids(self) -> list[int]:
+        return list(map(int, _read(f"{self.folder}/cgroup.procs").split()))
+
     def had_oom_kill(self) -> bool:
         return b"\noom_kill 0\n" not in _read(f"{self.folder}/memory.events")
 
@@ -61,6 +64,13 @@ class Cgroups:
         self._occupant = ProcessTree(self._folder)
         return self._occupant
 
+    def adopt(self, pid: int) -> ProcessTree:
+        """Moves a process into a new cgroup, without its present children."""
+        folder = self._make_cgroup()
+        with suppress(ProcessLookupError):
+            _write(f"{folder}/cgroup.procs", b"%d" % pid)
+        return ProcessTree(folder)
+
     def signal(self, tree: ProcessTree, number: int) -> None:
         if tree is self._occupant:
             self._enter_new_cgroup()
@@ -70,9 +80,9 @@ class Cgroups:
             # Unlike a loop over pids, cgroup.kill cannot miss a process that forks meanwhile.
             _write(f"{tree.folder}/cgroup.kill", b"1")
             return
-        for pid in _read(f"{tree.folder}/cgroup.procs").split():
+        for pid in tree.pids():
             with suppress(ProcessLookupError):
-                os.kill(int(pid), number)
+                os.kill(pid, number)
 
     def retire(self, tree: ProcessTree) -> None:
         """Call when a command's main process has exited. Its background children may live on."""
@@ -94,10 +104,13 @@ class Cgroups:
             tree.folder = None
             self._lingering.remove(tree)
 
-    def _enter_new_cgroup(self) -> None:
+    def _make_cgroup(self) -> str:
         self._made += 1
-        folder = f"{_COMMANDS}/{self._made}"
-        os.mkdir(folder)
+        os.mkdir(folder := f"{_COMMANDS}/{self._made}")
+        return folder
+
+    def _enter_new_cgroup(self) -> None:
+        folder = self._make_cgroup()
         _write(f"{folder}/cgroup.procs", b"0")
         self._folder = folder
         self._occupant = None

@@ -14,6 +14,9 @@ GUEST_ERROR = b"guest_error"
 DISK_FULL = b"disk_full"
 INPUT_CLOSED = b"input_closed"
 PORT_UNREACHABLE = b"port_unreachable"
+NAME_TAKEN = b"name_taken"
+SESSION_ENDED = b"session_ended"
+UNSATISFIABLE = b"unsatisfiable"
 
 _ERRNOS = {
     FILE_NOT_FOUND: (errno.ENOENT,),

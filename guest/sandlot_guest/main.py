@@ -22,6 +22,7 @@ from sandlot_guest.files.watch import KeptWatches, Watch
 from sandlot_guest.identity import Identity
 from sandlot_guest.loop import Loop
 from sandlot_guest.server import Server
+from sandlot_guest.sessions.table import install_kernel_script
 from sandlot_guest.trust import Trust
 from sandlot_guest.tunnel import Tunnel
 from sandlot_guest.usage import Sample
@@ -31,7 +32,10 @@ _SHUTDOWN_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 
 
 def main() -> None:
+    with open(protocol.KERNEL_SCRIPT, "rb") as script:
+        kernel_source = script.read()
     boot()
+    install_kernel_script(kernel_source)
     loop = Loop()
     accounts = Accounts()
     keep_awake = KeepAwake()
@@ -52,6 +56,12 @@ def main() -> None:
             protocol.PREPARE: prepare,
             protocol.SYNC: _sync,
             protocol.START: commands.start,
+            protocol.START_IN_SESSION: commands.start_in_session,
+            protocol.OPEN_SESSION: commands.sessions.open,
+            protocol.LIST_SESSIONS: commands.sessions.describe_all,
+            protocol.CLOSE_SESSION: commands.sessions.close,
+            protocol.RESTART_CONTEXT: commands.sessions.restart_context,
+            protocol.READ_REPORT: commands.sessions.read_report,
             protocol.ATTACH: commands.attach,
             protocol.SIGNAL: commands.signal,
             protocol.READ_FILE: files.read,

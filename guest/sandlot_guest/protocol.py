@@ -18,7 +18,7 @@ HOST_MAC = "06:00:a9:fe:4d:01"
 AGENT_PORT = 770
 ANNOUNCE_PORT = 771
 
-VERSION = 5
+VERSION = 6
 # From this version on, the agent answers a change of files only once that is on the disk.
 DURABLE_SINCE = 5
 
@@ -28,6 +28,8 @@ MAX_ROOT_DISK_BYTES = 1024**4
 # What a template's commands start with: the fields user, folder, start command, NAME=VALUEs.
 DEFAULTS_FILE = b"/etc/sandlot/defaults"
 DEFAULTS_FORMAT = b"1\n"
+# Where the initramfs has the script that runs cells.
+KERNEL_SCRIPT = "/usr/kernel.py"
 
 # The payload's size, the sender's version, the frame's kind.
 HEADER = struct.Struct("!IBB")
@@ -38,6 +40,10 @@ MAX_ANSWER_BYTES = MAX_DATA_BYTES + 64
 # The most output of one stream that a reader can find waiting.
 MAX_BUFFERED_BYTES = 4 * 1024 * 1024
 MAX_KEPT_CHANGES = 16384
+# The most JSON that describes one cell's results and error.
+MAX_REPORT_BYTES = 9 * 1024 * 1024
+# How long a shell or a kernel may ignore the interrupt of a command that is to be killed.
+INTERRUPT_GRACE_S = 15
 
 # Requests. Their payloads are fields; an empty one means "not given".
 PREPARE = 1  # time in ns, hostname, machine id, entropy
@@ -73,6 +79,16 @@ WATCH_FOLDER = 25  # location, anything if recursive: CHANGE, until the folder i
 KEEP_WATCH = 27  # location, anything if recursive, an id for it: none
 TAKE_CHANGES = 28  # a kept watch's id, anything if it is to end: CHANGE
 SYNC = 26  # nothing; answered by DONE alone
+# A "session" is two fields: SHELL_SESSION or CODE_CONTEXT, and an id or a name.
+OPEN_SESSION = 40  # session, fingerprint, name, user, cwd, NAME=VALUEs; answered as LIST_SESSIONS
+START_IN_SESSION = 41  # session, then as START, whose one argument is the script or the cell
+LIST_SESSIONS = 42  # session, or its kind alone; answered by DONE, SESSIONs and DONE
+CLOSE_SESSION = 43  # session
+RESTART_CONTEXT = 44  # its id or name, a key under which it is restarted once (empty for none)
+READ_REPORT = 45  # a cell's id; answered as READ_FILE
+
+SHELL_SESSION, CODE_CONTEXT = b"session", b"context"
+DEFAULT_CONTEXT = b"default"
 
 # Flags of START and ATTACH.
 FOLLOW = 1
@@ -102,6 +118,7 @@ ENTRY = 72  # as `pack_entry` has it; if DETAILED, `pack_details` follows
 CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
 EXIT_OUTPUT_OPEN = 75  # as EXIT, while a background process still holds the command's output
+SESSION = 84  # the fields id, name, user, its command's id, why it has ended, its folder
 DESCRIPTION = 93  # the folder in which the command started, a NUL, and then as COMMAND
 
 OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset

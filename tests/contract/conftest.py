@@ -28,12 +28,16 @@ def owner(stack, request):
         succeeded(api.post(f"/v1/templates/{NAME}/builds", json=build, params=WAIT))
         api.put(f"/v1/secrets/{NAME}", json={"value": "x"}).raise_for_status()
         api.put(f"/v1/webhooks/{NAME}", json={"url": "http://hooks.test"}).raise_for_status()
+        for kind in ("sessions", "contexts"):
+            api.post(f"/v1/sandboxes/{box}/{kind}", json={"name": NAME}).raise_for_status()
         ids = {
             **dict.fromkeys(("sandbox", "sandbox_id"), box),
             **dict.fromkeys(("name", "reference", "secret", "template", "alias"), NAME),
             "operation_id": created["id"],
             "command_id": api.run(box, "true")["id"],
             "snapshot": api.do("snapshots", box, name=NAME)["result"]["snapshot_id"],
+            **dict.fromkeys(("session", "context", "context_id"), NAME),
+            "cell_id": api.run(box, "true")["id"],
             "port": 8000,
             "key_id": api.post("/v1/keys").json()["id"],
             "link_id": api.post(f"/v1/sandboxes/{box}/ports/8000/links").json()["id"],

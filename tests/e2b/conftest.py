@@ -32,7 +32,9 @@ def registry(internet, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def stack(internet, registry):
-    with running_stack(private_registries=registry, **internet.settings) as started:
+    with running_stack(
+        built_ins=["science"], private_registries=registry, **internet.settings
+    ) as started:
         yield started
 
 

@@ -41,7 +41,9 @@ def test_every_route_declares_the_scope_of_its_kind():
     for (method, path), scope in ROUTES.items():
         assert scope in SCOPES, f"{method} {path} declares no scope"
         assert (scope == "manage") == bool(re.match(r"(/v1)?/(keys|secrets|webhooks)", path)), path
-        is_inside = re.search(r"/(commands|files|archive|status|health)\b", path)
+        is_inside = re.search(
+            r"/(commands|sessions|cells|contexts|files|archive|status|health)\b", path
+        )
         assert scope != "read" or (method == "GET" and not is_inside), path
     assert scopes.needed_by({}) == "manage"
 

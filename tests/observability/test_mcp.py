@@ -22,7 +22,7 @@ async def test_a_model_can_do_a_whole_job_and_reaches_only_its_own_sandboxes(cli
             return content.text
 
         listed = (await session.list_tools()).tools
-        assert len(listed) == 7 and all(each.description for each in listed)
+        assert len(listed) == 9 and all(each.description for each in listed)
         box = await call("create_sandbox", name="work")
         assert Sandbox.get(box, client=client).info().idle_timeout_s == 900
         assert await call("list_sandboxes") == f"{box} running work"
@@ -44,6 +44,12 @@ async def test_a_model_can_do_a_whole_job_and_reaches_only_its_own_sandboxes(cli
         assert all(e in said for e in ("left out", "\n100000\n", "oops", "denied forbidden.test"))
         assert "timed_out" in await call(
             "run_command", sandbox=box, command="sleep 99", timeout_s=0.5
+        )
+
+        shell = await call("create_session", sandbox=box, cwd="new")
+        await call("run_command", sandbox=box, command="x=$(ls)", session=shell)
+        assert "long.txt" in await call(
+            "run_command", sandbox=box, command="echo $x", session=shell
         )
 
         snapshot = await call("snapshot_sandbox", sandbox=box)

@@ -150,6 +150,9 @@ def exec_(
     detach: Annotated[
         bool, flag("Start the command, print its id and return.", short="-d")
     ] = False,
+    session: Annotated[
+        str | None, Parameter(alias="-s", help="Run it in this session, by its id or name.")
+    ] = None,
     keep_awake: Annotated[bool, flag("The sandbox is not idle while the command runs.")] = False,
     run_options: RunOptions = _DEFAULT_RUN,
 ) -> int:
@@ -157,7 +160,7 @@ def exec_(
         raise CliError(f"name a command, as in `sandlot exec {sandbox} uname -a`")
     to_run, options = run_options.command(command), run_options.options()
     options["env"] = parse_env(env)
-    options["keep_awake"] = keep_awake
+    options["keep_awake"], options["session"] = keep_awake, session
     box = Sandbox.get(sandbox)
     if detach:
         started = box.start(to_run, **options)

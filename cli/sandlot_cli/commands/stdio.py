@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 
-from sandlot import Command, ConflictError, OutputStream, SandlotError, TerminalSize
+from sandlot import Command, CommandResult, ConflictError, OutputStream, SandlotError, TerminalSize
 from sandlot_cli.commands.policy import explain_denials
 from sandlot_cli.errors import OWN_FAILURE, CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
@@ -19,7 +19,7 @@ from sandlot_cli.output import print_json, warn
 
 TIMED_OUT = 124
 _KILLED = 128 + signal.SIGKILL
-_JSON_FIELDS = (
+JSON_FIELDS = (
     *("id", "outcome", "exit_code", "stdout", "stderr"),
     *("truncated", "output_open", "denied"),
 )
@@ -42,7 +42,7 @@ def stream_command(
         _print_output(output, json)
     if output.exit_code != 0:
         explain_denials(output.denied, remedy_for_denials)
-    return _exit_code(output)
+    return exit_code_of(output)
 
 
 def add_to_policy(sandbox: str) -> str:
@@ -52,7 +52,7 @@ def add_to_policy(sandbox: str) -> str:
 def _print_output(output: OutputStream, json: bool) -> None:
     if json:
         result = output.result()
-        print_json({name: getattr(result, name) for name in _JSON_FIELDS})
+        print_json({name: getattr(result, name) for name in JSON_FIELDS})
     else:
         has_gap = False
         for piece in output:
@@ -84,7 +84,7 @@ def forward_interrupts(command: Command) -> None:
     on_interrupt(forward)
 
 
-def _exit_code(output: OutputStream) -> int:
+def exit_code_of(output: OutputStream | CommandResult) -> int:
     if output.outcome == "timed_out":
         warn("the command timed out")
         return TIMED_OUT

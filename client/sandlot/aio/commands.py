@@ -14,6 +14,7 @@ from sandlot._http.session import Session, decode
 from sandlot.errors import (
     ApiError,
     CommandFailedError,
+    ConnectionFailedError,
     ProtocolError,
     SandlotError,
     invalid_request,
@@ -156,7 +157,7 @@ class AsyncOutputStream:
                 if callback and piece.text and inspect.isawaitable(pending := callback(piece.text)):
                     await pending
         assert self.outcome is not None
-        result = CommandResult(
+        result = self._new_result(
             id=self.command.id,
             outcome=self.outcome,
             exit_code=self.exit_code,
@@ -169,6 +170,20 @@ class AsyncOutputStream:
         if check and not result.ok:
             raise CommandFailedError(result)
         return result
+
+    async def _run(
+        self, on_stdout: OnText | None, on_stderr: OnText | None, check: bool
+    ) -> CommandResult:
+        """As `result`, but if the wait is canceled or a callback raises, the command is killed."""
+        try:
+            return await self.result(on_stdout=on_stdout, on_stderr=on_stderr, check=check)
+        except BaseException as error:
+            if not isinstance(error, ConnectionFailedError | GeneratorExit):
+                await self.abandon()
+            raise
+
+    def _new_result(self, **fields: Any) -> CommandResult:
+        return CommandResult(**fields)
 
     async def abandon(self) -> None:
         """Closes the stream and kills the command if it may be running.

@@ -24,9 +24,12 @@ from sandlot.aio.commands import AsyncCommand, AsyncOutputStream, OnText, start_
 from sandlot.aio.create_log import follow_create
 from sandlot.aio.files import AsyncFiles
 from sandlot.aio.fork import run_fork
+from sandlot.aio.interpreter import AsyncCellStream, AsyncContexts
 from sandlot.aio.record import RecordReader
-from sandlot.errors import ConnectionFailedError, ForkFailedError, ProtocolError
+from sandlot.aio.sessions import AsyncSession
+from sandlot.errors import ForkFailedError, ProtocolError
 from sandlot.options import (
+    CodeOptions,
     CommandOptions,
     CreateOptions,
     ForkOptions,
@@ -36,7 +39,7 @@ from sandlot.options import (
     SandboxFilter,
     TimerOptions,
 )
-from sandlot.results import CommandResult
+from sandlot.results import CodeResult, CommandResult
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.wire import (
     DEFAULT_TEMPLATE,
@@ -62,6 +65,7 @@ class AsyncSandbox:
         self._session = client._session
         self._path = path_of(SANDBOXES, sandbox_id)
         self.files = AsyncFiles(self._session, self._path)
+        self.contexts = AsyncContexts(self._session, self._path)
 
     @classmethod
     def create(
@@ -234,13 +238,7 @@ class AsyncSandbox:
 
         If the wait is canceled or a callback raises, the command is killed.
         """
-        output = self.stream(command, **options)
-        try:
-            return await output.result(on_stdout=on_stdout, on_stderr=on_stderr, check=check)
-        except BaseException as error:
-            if not isinstance(error, ConnectionFailedError | GeneratorExit):
-                await output.abandon()
-            raise
+        return await self.stream(command, **options)._run(on_stdout, on_stderr, check)
 
     def stream(
         self, command: str | Sequence[str] | None = None, **options: Unpack[CommandOptions]
@@ -278,6 +276,54 @@ class AsyncSandbox:
         With `follow`, an entry comes again whenever it has changed, until the sandbox is deleted.
         """
         return RecordReader(self._session, self._path, output).read(follow, last)
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        cwd: str | None = None,
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> AwaitableContext[AsyncSession]:
+        """Starts a shell that keeps its folder, variables and functions between commands."""
+        fields = {"name": name, "cwd": cwd, "user": user, "env": dict(env or {})}
+        return AwaitableContext(self._session_from(post(f"{self._path}/sessions", fields)))
+
+    async def get_session(self, reference: str) -> AsyncSession:
+        """By id or name. A fork has its parent's sessions, under the same ones."""
+        return await self._session_from(Call("GET", path_of(f"{self._path}/sessions", reference)))
+
+    async def _session_from(self, call: Call) -> AsyncSession:
+        info = await self._session.fetch(replace(call, may_wake=True), wire.SessionInfo)
+        return AsyncSession(self, info.id)
+
+    async def sessions(self) -> builtins.list[wire.SessionInfo]:
+        """The open sessions and the recently ended ones, oldest first."""
+        call = Call("GET", f"{self._path}/sessions", may_wake=True)
+        return (await self._session.fetch(call, wire.Page[wire.SessionInfo])).items
+
+    async def run_code(
+        self,
+        code: str,
+        *,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        check: bool = False,
+        **options: Unpack[CodeOptions],
+    ) -> CodeResult:
+        """Runs Python as a notebook's cell, in a `science` sandbox. Its variables stay.
+
+        If the wait is canceled or a callback raises, the cell is interrupted.
+        """
+        result = await self.stream_code(code, **options)._run(on_stdout, on_stderr, check)
+        assert isinstance(result, CodeResult)
+        return result
+
+    def stream_code(self, code: str, **options: Unpack[CodeOptions]) -> AsyncCellStream:
+        """Like `run_code`, but gives the output piece by piece and keeps none of it."""
+        check_options(options, CodeOptions.__optional_keys__)
+        call = replace(post(f"{self._path}/cells", {"code": code, **options}), may_wake=True)
+        return AsyncCellStream(self._session, self._path, call)
 
     async def metrics(self) -> wire.Metrics:
         return await self._session.fetch(Call("GET", f"{self._path}/metrics"), wire.Metrics)

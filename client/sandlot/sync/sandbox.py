@@ -8,6 +8,7 @@ from sandlot.aio.commands import OnText
 from sandlot.aio.sandbox import AsyncSandbox
 from sandlot.errors import ForkFailedError
 from sandlot.options import (
+    CodeOptions,
     CommandOptions,
     CreateOptions,
     ForkOptions,
@@ -17,11 +18,13 @@ from sandlot.options import (
     SandboxFilter,
     TimerOptions,
 )
-from sandlot.results import CommandResult
+from sandlot.results import CodeResult, CommandResult
 from sandlot.sync.client import Client
 from sandlot.sync.commands import Command, OutputStream
 from sandlot.sync.files import Files
+from sandlot.sync.interpreter import CellStream, Contexts
 from sandlot.sync.run_sync import iterate_sync, run_sync
+from sandlot.sync.sessions import Session
 from sandlot_shared.protocol.wire import (
     DEFAULT_TEMPLATE,
     CloudEvent,
@@ -34,6 +37,7 @@ from sandlot_shared.protocol.wire import (
     PortInfo,
     PortLink,
     SandboxInfo,
+    SessionInfo,
     SnapshotInfo,
     Source,
 )
@@ -51,6 +55,7 @@ class Sandbox:
         self.creation = creation
         self._aio = AsyncSandbox(sandbox_id, client._aio, creation)
         self.files = Files(self._aio.files)
+        self.contexts = Contexts(self._aio.contexts)
 
     @classmethod
     def create(
@@ -229,6 +234,48 @@ class Sandbox:
         With `follow`, an entry comes again whenever it has changed, until the sandbox is deleted.
         """
         return iterate_sync(self._aio.logs(follow=follow, last=last, output=output))
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        cwd: str | None = None,
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Session:
+        """Starts a shell that keeps its folder, variables and functions between commands."""
+        return Session(run_sync(self._aio.session(name, cwd=cwd, user=user, env=env)))
+
+    def get_session(self, reference: str) -> Session:
+        """By id or name. A fork has its parent's sessions, under the same ones."""
+        return Session(run_sync(self._aio.get_session(reference)))
+
+    def sessions(self) -> builtins.list[SessionInfo]:
+        """The open sessions and the recently ended ones, oldest first."""
+        return run_sync(self._aio.sessions())
+
+    def run_code(
+        self,
+        code: str,
+        *,
+        on_stdout: OnText | None = None,
+        on_stderr: OnText | None = None,
+        check: bool = False,
+        **options: Unpack[CodeOptions],
+    ) -> CodeResult:
+        """Runs Python as a notebook's cell, in a `science` sandbox. Its variables stay.
+
+        If the wait is interrupted or a callback raises, the cell is interrupted.
+        """
+        return run_sync(
+            self._aio.run_code(
+                code, on_stdout=on_stdout, on_stderr=on_stderr, check=check, **options
+            )
+        )
+
+    def stream_code(self, code: str, **options: Unpack[CodeOptions]) -> CellStream:
+        """Like `run_code`, but gives the output piece by piece and keeps none of it."""
+        return CellStream(self._aio.stream_code(code, **options))
 
     def metrics(self) -> Metrics:
         return run_sync(self._aio.metrics())

@@ -5,14 +5,14 @@ from sandlot_guest.connection import DONE_FRAME, Connection, Exchange
 
 class KeepAwake:
     def __init__(self) -> None:
-        self._pids: set[int] = set()
+        self._commands: set[object] = set()
         self._waiting: list[Connection] = []
 
-    def hold(self, pid: int) -> None:
-        self._pids.add(pid)
+    def hold(self, command: object) -> None:
+        self._commands.add(command)
 
-    def release(self, pid: int) -> None:
-        self._pids.discard(pid)
+    def release(self, command: object) -> None:
+        self._commands.discard(command)
         self._answer_if_idle()
 
     def await_idle(self, connection: Connection, _fields: list[bytes]) -> None:
@@ -21,7 +21,7 @@ class KeepAwake:
         self._answer_if_idle()
 
     def _answer_if_idle(self) -> None:
-        if not self._pids:
+        if not self._commands:
             for connection in self._waiting[:]:
                 connection.finish(DONE_FRAME)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -15,8 +16,10 @@ from sandlot_guest.commands.keep_awake import KeepAwake
 from sandlot_guest.commands.output import Budget, Outputs
 from sandlot_guest.commands.spawn import CannotExecute, shell_argv, spawn
 from sandlot_guest.connection import DONE_FRAME, Connection
-from sandlot_guest.errors import RequestError, printable
+from sandlot_guest.errors import RequestError, error_for, printable
 from sandlot_guest.loop import Loop
+from sandlot_guest.sessions.session import SessionCommand
+from sandlot_guest.sessions.table import Sessions
 from sandlot_guest.trust import Trust
 
 MAX_RUNNING = 128
@@ -35,6 +38,7 @@ class Commands:
         self._has_booted = False
         self._cgroups = Cgroups()
         self._budget = Budget()
+        self.sessions = Sessions(loop, accounts, trust, self._cgroups, self._budget)
         self._spare: Outputs | None = None
         self._last_owner = (0, 0)
         self._known: dict[bytes, Command] = {}
@@ -42,8 +46,16 @@ class Commands:
         self._ended: deque[bytes] = deque()
 
     def start(self, connection: Connection, fields: list[bytes]) -> None:
+        self._start(connection, fields, self._launch)
+
+    def start_in_session(self, connection: Connection, fields: list[bytes]) -> None:
+        self._start(connection, fields[2:], partial(self._submit, fields[0], fields[1]))
+
+    def _start(
+        self, connection: Connection, fields: list[bytes], launch: Callable[[list[bytes]], Command]
+    ) -> None:
         command_id, fingerprint, flags = fields[0], fields[1], int(fields[2])
-        command = self._known.get(command_id) or self._launch(fields)
+        command = self._known.get(command_id) or launch(fields)
         if command.fingerprint != fingerprint:
             message = f"command {printable(command_id)} was started with another request"
             raise RequestError(errors.IDEMPOTENCY_MISMATCH, message)
@@ -116,10 +128,12 @@ class Commands:
             if pid in self._running:
                 command = self._running.pop(pid)
                 command.on_exit(status)
-                self._keep_awake.release(pid)
+                self._keep_awake.release(command)
                 if command.tree:
                     self._cgroups.retire(command.tree)
                 command.bound_wait_for_output()
+            else:
+                self.sessions.on_exit(pid, status)
         self._cgroups.remove_empty()
         # Open the next command's pipes now, to save it the time. It most often has the same user.
         with suppress(OSError):
@@ -142,10 +156,7 @@ class Commands:
     def _launch(self, fields: list[bytes]) -> Command:
         command_id, fingerprint, flags, user, cwd, timeout_s, size, note = fields[:8]
         count, *rest, stdin = fields[8:]
-        if len(self._known) - len(self._ended) >= MAX_RUNNING:
-            raise RequestError(
-                errors.TOO_MANY, f"a sandbox runs at most {MAX_RUNNING} commands at once"
-            )
+        self._require_room()
         account, argv = self._accounts.find(user), rest[: int(count)]
         variables = self._trust.variables + account.variables + rest[int(count) :]
         if int(flags) & protocol.SHELL:
@@ -180,11 +191,51 @@ class Commands:
             if input_fd is not None:
                 command.input = Input(self._loop, input_fd, is_terminal=bool(size))
             if int(flags) & protocol.KEEP_AWAKE:
-                self._keep_awake.hold(pid)
+                self._keep_awake.hold(command)
             if timeout_s:
                 self._loop.call_later(float(timeout_s), command.time_out)
         self._known[command_id] = command
         return command
+
+    def _submit(self, kind: bytes, reference: bytes, fields: list[bytes]) -> Command:
+        command_id, fingerprint, flags, _, _, timeout_s, _, note = fields[:8]
+        _, script, *variables, stdin = fields[8:]
+        self._require_room()
+        session = self.sessions.for_command(kind, reference)
+        session.admit()
+        label = [command_id, session.account.name, note, session.program, b"-c", b"--", script]
+        streams = Outputs(self._loop, self._budget).streams
+        command = SessionCommand(
+            self._loop, streams, self._cgroups, fingerprint, label, self.exits.report
+        )
+        variables = self._trust.variables + session.account.variables + variables
+        files = session.files_for(script, variables)
+        if not int(flags) & protocol.OPEN_INPUT:
+            files[b"stdin"] = stdin
+        try:
+            command.prepare(command_id, session.account, files)
+        except OSError as error:
+            raise error_for(error, b"the command's files") from None
+
+        def on_end() -> None:
+            self._keep_awake.release(command)
+            self._remember(command_id)
+            session.on_command_end(command)
+
+        command.on_end = on_end
+        self._known[command_id] = command
+        if int(flags) & protocol.KEEP_AWAKE:
+            self._keep_awake.hold(command)
+        if timeout_s:
+            self._loop.call_later(float(timeout_s), command.time_out)
+        session.submit(command)
+        return command
+
+    def _require_room(self) -> None:
+        if len(self._known) - len(self._ended) >= MAX_RUNNING:
+            raise RequestError(
+                errors.TOO_MANY, f"a sandbox runs at most {MAX_RUNNING} commands at once"
+            )
 
     def _remember(self, command_id: bytes) -> None:
         self._ended.append(command_id)

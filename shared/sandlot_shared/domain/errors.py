@@ -20,6 +20,7 @@ class Code(StrEnum):
     WRONG_STATE = "wrong_state"
     NAME_TAKEN = "name_taken"
     INPUT_CLOSED = "input_closed"
+    SESSION_ENDED = "session_ended"
     CURSOR_EXPIRED = "cursor_expired"
     CURSOR_LOST = "cursor_lost"
     TOO_LARGE = "too_large"
@@ -46,6 +47,7 @@ STATUS = {
     Code.WRONG_STATE: HTTPStatus.CONFLICT,
     Code.NAME_TAKEN: HTTPStatus.CONFLICT,
     Code.INPUT_CLOSED: HTTPStatus.CONFLICT,
+    Code.SESSION_ENDED: HTTPStatus.CONFLICT,
     Code.CURSOR_EXPIRED: HTTPStatus.GONE,
     Code.CURSOR_LOST: HTTPStatus.GONE,
     Code.TOO_LARGE: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,

@@ -20,6 +20,8 @@ class Kind(StrEnum):
     BUILD_VM = "bd"
     LAYER = "ly"
     COMMAND = "cm"
+    SESSION = "se"
+    CONTEXT = "cx"
     TENANT = "tn"
     KEY = "ky"
     LINK = "lk"

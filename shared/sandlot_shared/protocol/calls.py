@@ -13,9 +13,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Code
-from sandlot_shared.protocol.wire import Denial, Metrics, Outcome, TerminalSize
+from sandlot_shared.protocol.wire import Denial, Metrics, Outcome, SessionInfo, TerminalSize
 
 OutputStream = Literal["stdout", "stderr"]
+SessionKind = Literal["session", "context"]
 
 MAX_NOTE_BYTES = 2048
 _PLAIN_PROGRAM = re.compile(r"[\w./+-]{1,200}(?=[\s;]|$)", re.ASCII)
@@ -112,6 +113,45 @@ class ListCommands(Message, frozen=True):
     """
 
     only: str | int = ""
+
+
+class OpenSession(Message, frozen=True):
+    """Opens a session or a context, unless its id is known. Answered as `ListSessions`."""
+
+    kind: SessionKind
+    id: str
+    fingerprint: str
+    name: str | None = None
+    user: str | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}
+
+
+class ListSessions(Message, frozen=True):
+    """Answered by `Done`, a `SessionStatus` for each, and `Done`. `only` is an id or a name."""
+
+    kind: SessionKind
+    only: str = ""
+
+
+class CloseSession(Message, frozen=True):
+    """Answered by `Done`."""
+
+    kind: SessionKind
+    reference: str
+
+
+class RestartContext(Message, frozen=True):
+    """Replaces a context's kernel, once for each `key`. Answered by `Done`."""
+
+    reference: str
+    key: str | None = None
+
+
+class ReadCellReport(Message, frozen=True):
+    """Answered as `ReadFile`, with the JSON of a cell's results."""
+
+    id: str
 
 
 class WatchExits(Message, frozen=True):
@@ -317,6 +357,10 @@ class CommandStatus(Message, tag="CommandFacts", frozen=True):
         return self.stdout_bytes if stream == "stdout" else self.stderr_bytes
 
 
+class SessionStatus(Message, frozen=True):
+    info: SessionInfo
+
+
 class Usage(Message, frozen=True):
     metrics: Metrics
 
@@ -345,12 +389,15 @@ class Refused(Message, frozen=True):
 _CommandCall = (
     StartCommand | AttachCommand | SignalCommand | SendInput | Resize | ListCommands | WatchExits
 )
+SessionCall = OpenSession | ListSessions | CloseSession | RestartContext | ReadCellReport
 _FolderCall = ReadTree | WriteTree | RemoveTree | ListFolder | MakeFolder
 _WatchCall = WatchFolder | KeepWatch | TakeChanges
 _FileCall = ReadFile | WriteFile | RemoveFile | StatFile | ChangeMode | Move
 _WorkerCall = UploadForBuild | ReadReports
-Call = _CommandCall | _FolderCall | _FileCall | _WatchCall | GetMetrics | Connect | _WorkerCall
-Answer = Output | Gap | Exit | Chunk | FileEnd | Done | Entry | Change | CommandStatus | Usage
+_GuestCall = _CommandCall | SessionCall | _FolderCall | _FileCall | _WatchCall
+Call = _GuestCall | GetMetrics | Connect | _WorkerCall
+_Status = CommandStatus | SessionStatus | Usage
+Answer = Output | Gap | Exit | Chunk | FileEnd | Done | Entry | Change | _Status
 # Calls after which the caller goes on sending.
 Uploading = WriteFile | WriteTree | Connect | UploadForBuild
 # Calls whose last answer promises that the change is on the disk.
@@ -362,6 +409,8 @@ def program_of(start: StartCommand) -> str:
 
     Nothing more is returned, because a script may begin with `TOKEN=secret`.
     """
+    if start.is_cell:
+        return "python"
     first = _PLAIN_PROGRAM.match(start.argv[0] if start.argv else (start.shell or "").lstrip())
     return posixpath.basename(first[0]) if first else "shell"
 

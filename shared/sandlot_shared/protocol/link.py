@@ -11,7 +11,7 @@ import msgspec
 
 from sandlot_shared.protocol import calls
 
-VERSION = 1
+VERSION = 2
 # A command may carry a whole request body; all else is far smaller.
 MAX_FRAME_BYTES = 4 * 1024 * 1024
 _LENGTH_BYTES = 4
@@ -24,7 +24,13 @@ class Opening(msgspec.Struct, frozen=True):
     sandbox_id: str
     call: calls.Call
     traceparent: str | None = None
-    version: int = VERSION
+    version: int = 1
+    """A worker refuses a version above its own."""
+
+
+def version_for(call: calls.Call) -> int:
+    """A worker of version 1 would ignore a command's `session`, and run even a cell in bash."""
+    return 2 if isinstance(call, calls.StartCommand) and call.session else 1
 
 
 OPENING = msgspec.msgpack.Decoder(Opening)

@@ -1,5 +1,4 @@
 import base64
-import time
 
 import e2b
 from e2b_code_interpreter import Sandbox
@@ -7,13 +6,7 @@ from support import raises
 
 DRAW = "import random, numpy; (random.random(), numpy.random.rand())"
 
-for _ in range(30):
-    try:
-        box = Sandbox.create(envs={"OF_SANDBOX": "yes"}, timeout=900)
-        break
-    except e2b.ServiceBusyException as busy:
-        assert "being built" in str(busy), busy
-        time.sleep(1)
+box = Sandbox.create(envs={"OF_SANDBOX": "yes"}, timeout=900)
 sibling = Sandbox.create()
 ours, theirs = (each.run_code(DRAW).text.strip("()").split(",") for each in (box, sibling))
 assert not set(ours) & set(theirs), ours
@@ -23,12 +16,14 @@ first = box.run_code("import sys; x = 20; print('out'); print('err', file=sys.st
 assert ("".join(first.logs.stdout), "".join(first.logs.stderr)) == ("out\n", "err\n")
 second = box.run_code("x * 2 + 2")
 assert (second.text, second.execution_count) == ("42", first.execution_count + 1)
-error = box.run_code("1 / 0").error
+failed = box.run_code("print('\\u2028'); 1 / 0")
+error = failed.error
+assert ("".join(failed.logs.stdout), failed.logs.stderr) == ("\u2028\n", [])
 assert error.name == "ZeroDivisionError" and "1 / 0" in error.traceback.replace("1/0", "1 / 0")
 variables = "import os; os.environ['OF_SANDBOX'] + os.environ.get('OF_CELL', '')"
 assert box.run_code(variables, envs={"OF_CELL": "!"}).text == "yes!"
 assert box.run_code(variables).text == "yes"
-hidden = "import importlib.util as u; [bool(u.find_spec(n)) for n in ('jedi', 'kernels')]"
+hidden = "import importlib.util as u; [bool(u.find_spec(n)) for n in ('jedi', 'kernel')]"
 assert box.run_code(hidden).results[0].json == [True, False]
 box.files.write("mine.py", "ANSWER = 7")
 assert box.run_code("os.chdir('/tmp'); import mine; mine.ANSWER").text == "7"
@@ -53,6 +48,14 @@ with raises(e2b.NotFoundException):
     box.run_code("1", context=context)
 with raises(e2b.SandboxException, "language javascript"):
     box.run_code("1", language="javascript")
+
+# A server of the sandbox's own on the interpreter's port comes first, as older templates have one.
+sibling = Sandbox.create()
+sibling.files.write("site/contexts", '[{"id": "own", "language": "python", "cwd": "/"}]')
+sibling.commands.run("python3 -m http.server -d site 49999", background=True, timeout=0)
+sibling.commands.run("until ss -Htln sport = :49999 | grep -q .; do sleep 0.2; done", timeout=300)
+assert [each.id for each in sibling.list_code_contexts()] == ["own"]
+sibling.kill()
 
 box.pause()
 assert box.connect().run_code("x").text == "interrupted"

@@ -107,6 +107,12 @@ async def test_a_refusals_message_is_bounded_and_clean(fake):
         await collect(fake.client(reply).call(RemoveFile("f")))
 
 
+async def test_an_old_agents_refusal_of_a_new_request_says_what_to_do(fake):
+    reply = b"invalid_request\0this sandbox's agent (protocol 4) lacks request 41"
+    with refused(Code.INVALID_REQUEST, "wake it without its memory"):
+        await collect(fake.client(frame(protocol.REFUSED, reply)).call(command("x", session="s")))
+
+
 @pytest.mark.parametrize(
     ("call", "reply"),
     [

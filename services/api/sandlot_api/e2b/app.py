@@ -19,6 +19,7 @@ from sandlot_api.e2b import (
     tokens,
     transfers,
 )
+from sandlot_api.e2b.interpreter import routes as interpreter
 from sandlot_api.http import inputs
 from sandlot_api.http.app import traced
 from sandlot_api.http.caller import Backend, HttpRequest, admit_key
@@ -51,7 +52,12 @@ def create_app(backend: Backend) -> Litestar:
     )
     inside = Router(
         "/",
-        route_handlers=[*processes.ROUTES, *filesystem.ROUTES, *transfers.ROUTES],
+        route_handlers=[
+            *processes.ROUTES,
+            *filesystem.ROUTES,
+            *transfers.ROUTES,
+            *interpreter.ROUTES,
+        ],
         before_request=_admit_by_token,
         exception_handlers={Exception: errors.answer_inside},
     )

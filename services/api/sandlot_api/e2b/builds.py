@@ -21,7 +21,7 @@ from sandlot_api.http.scopes import USE
 from sandlot_api.usecases import operations, recipes, template_requests
 from sandlot_shared.domain.errors import RequestError
 from sandlot_shared.domain.events import BuildOutput, Snapshot
-from sandlot_shared.domain.recipes import Recipe
+from sandlot_shared.domain.recipes import BuiltIn, Recipe
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.subscriptions import Filter
 from sandlot_shared.runtime.ids import Kind, is_id, new_id
@@ -119,6 +119,7 @@ async def start(request: HttpRequest, template: str, build_id: str) -> None:
     begun = await _staged(caller, f"{template}/{operation_id}", f"there is no build {build_id}")
     asked = inputs.decode(await anext(staging.read(caller.store, begun)), wire.BuildTemplate)
     image, parent = await _origin(caller, body)
+    built_in = await _built_in(caller, body)
     translation = steps.translate(body.steps_, needs_account=image is not None)
     uploads = {
         number: await _staged(caller, files_hash, f"step {number} has had no upload")
@@ -130,6 +131,7 @@ async def start(request: HttpRequest, template: str, build_id: str) -> None:
     inherited = Recipe(start=parent.start, ready=parent.ready) if parent else Recipe()
     recipe = Recipe(
         image=image,
+        built_in=built_in,
         upload="context" if uploads else None,
         steps=tuple(translation.steps),
         steps_user=steps.USER,
@@ -142,7 +144,7 @@ async def start(request: HttpRequest, template: str, build_id: str) -> None:
     if registry := body.from_image_registry:
         recipe = await _with_login(caller, recipe, registry)
     network = (await caller.bounds()).narrow_network(wire.NetworkPolicy("public"))
-    asked = replace(asked, args=translation.values, network=network)
+    asked = replace(asked, image=image or built_in, args=translation.values, network=network)
     plan = partial(
         template_requests.build_recipe, caller, template, asked, recipe, parent, operation_id
     )
@@ -181,13 +183,19 @@ async def get_status(
     return status | {"status": "ready" if operation.finished_at else "building"}
 
 
+async def _built_in(caller: Caller, body: Start) -> BuiltIn:
+    reference = names.reference(body.from_template or "", caller.store.region)
+    return interpreter.BUILT_IN if await interpreter.means_built_in(caller, reference) else "base"
+
+
 async def _origin(caller: Caller, body: Start) -> tuple[str | None, Snapshot | None]:
-    """The image or the template version that the build starts from. Both are None for `base`."""
+    """The image or the template version that the build starts from, unless that is built in."""
     if body.from_template:
         reference = names.reference(body.from_template, caller.store.region)
-        if reference == wire.DEFAULT_TEMPLATE:
+        if reference == wire.DEFAULT_TEMPLATE or await interpreter.means_built_in(
+            caller, reference
+        ):
             return None, None
-        await interpreter.ensure_template(caller, reference)
         resolve = snapshots.resolve if is_id(reference, Kind.SNAPSHOT) else templates.resolve
         return None, await resolve(caller.store, caller.tenant_id, reference)
     if body.from_image is None or body.from_image in _THEIR_BASE:

@@ -19,13 +19,19 @@ from sandlot_api.http.open_requests import ClientGone, OpenRequest
 from sandlot_api.http.scopes import USE
 from sandlot_api.usecases import operations, sandbox_requests
 from sandlot_api.usecases.operations import Intent
+from sandlot_shared.domain.built_ins import built_in_name
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import Options
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.ids import Kind, is_id
+from sandlot_shared.store.projections import templates
 
 # Shorter than the minute for which E2B's clients wait.
 _QUEUE_TIMEOUT_S = 40
+_FIRST_BOOT_WAIT_S = 45
+# Long enough for the worker to begin the template's build.
+_UNPREPARED_WAIT_S = 5
+_RETRY_AFTER_S = 20
 
 
 class AutoResume(Body):
@@ -59,19 +65,27 @@ async def create(request: HttpRequest, idempotency_key: IdempotencyKey = None) -
     caller, body = caller_of(request), await bodies.read(request, Create)
     claim = caller.claim(idempotency_key, "create", body)
     reference = names.reference(body.template_id, caller.store.region)
+    is_interpreter = await interpreter.means_built_in(caller, reference)
+    template = interpreter.BUILT_IN_ALIAS if is_interpreter else reference
+    wait_s, why_slow = await _patience(caller, template)
     intents: list[Intent] = []
 
     async def plan() -> Intent:
-        intents.append(await _plan(caller, body, reference))
+        intents.append(await _plan(caller, body, template))
         return intents[-1]
 
     try:
-        operation = await operations.submit_once(caller, plan, wire.MAX_WAIT_S, claim)
+        operation = await operations.submit_once(caller, plan, wait_s, claim)
     except ClientGone:
         # With an idempotency key, keep the sandbox, because the client's retry will get it.
         if intents and not claim:
             await _discard(caller, intents[-1].target_id)
         raise
+    if operation.finished_at is None:
+        # The worker goes on preparing the template.
+        if not claim:
+            await _discard(caller, operation.target_id)
+        raise E2bError(503, why_slow, retry_after_s=_RETRY_AFTER_S)
     if operation.error:
         await _discard(caller, operation.target_id)
     await outcomes.until_ready(caller, outcomes.succeeded(operation))
@@ -100,6 +114,20 @@ async def fork(request: HttpRequest, sandbox_id: str) -> list[Json]:
     return results
 
 
+async def _patience(caller: Caller, template: str) -> tuple[float, str]:
+    """How long to wait for a create, and what to say then. A built-in template's first is slow."""
+    name = built_in_name(template)
+    is_slow = name not in (None, wire.DEFAULT_TEMPLATE)
+    if not is_slow or await templates.is_in_use(caller.store, caller.tenant_id, template):
+        return wire.MAX_WAIT_S, "the sandbox is still starting"
+    if name in await caller.backend.worker_cache.prepared_templates():
+        return _FIRST_BOOT_WAIT_S, f"the template {name} is booting for its first use; try again"
+    return _UNPREPARED_WAIT_S, (
+        f"the template {name} is being built for its first use; try again in a few minutes. "
+        f"`sandlot template prepare {name}` on a worker builds it beforehand, with progress"
+    )
+
+
 async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
     net = body.network_ or network.Network()
     if body.mcp is not None or reference == "mcp-gateway":
@@ -126,7 +154,6 @@ async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
         else None,
         queue_timeout_s=_QUEUE_TIMEOUT_S,
     )
-    await interpreter.ensure_template(caller, reference)
     try:
         asked = replace(asked, idle_timeout_s=None)
         return await sandbox_requests.create(caller, asked, starts_entrypoint=False)

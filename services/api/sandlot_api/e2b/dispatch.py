@@ -5,8 +5,9 @@ from typing import Any
 
 from sandlot_api.e2b import app, errors, interpreter, tokens
 from sandlot_api.e2b.errors import E2bError
+from sandlot_api.e2b.interpreter import routes as interpreter_routes
 from sandlot_api.http.asgi import ErrorResponse, refuse
-from sandlot_api.http.caller import Backend
+from sandlot_api.http.caller import Backend, Caller
 from sandlot_api.ports.headers import KEY_HEADER
 from sandlot_api.ports.hostnames import PortName
 from sandlot_api.ports.proxy import PortProxy
@@ -67,11 +68,20 @@ class E2bDispatcher:
         try:
             if not ours:
                 raise E2bError(403, "send the sandbox's token as E2B-Traffic-Access-Token")
-            admission = await tokens.admission_of(self._backend, next(iter(ours.values())))
-            if is_interpreter:
+            grant = next(iter(ours.values()))
+            admission = await tokens.admission_of(self._backend, grant)
+            caller = Caller(self._backend, admission.tenant_id, key_id=admission.key_id)
+            is_translated = is_interpreter and not await interpreter.has_own_server(caller, name)
+            if is_interpreter and not is_translated:
                 passed.append(await interpreter.variables_header(self._backend, name.sandbox_id))
         except Exception as error:
             await refuse(scope, send, _as_e2b_error(error))
+            return
+        if is_translated and scope["type"] == "http":
+            # A client sends only the traffic token to some of the interpreter's routes.
+            passed.append((_ACCESS_TOKEN, tokens.issue(self._backend, "access", grant).encode()))
+            path = interpreter_routes.PREFIX + scope["path"]
+            await self._app(scope | {"headers": passed, "path": path}, receive, send)
             return
         scope, send = scope | {"headers": passed}, _restricted(send) if is_by_headers else send
         await self._proxy.serve(

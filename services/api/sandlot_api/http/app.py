@@ -12,6 +12,7 @@ from sandlot_api.admin import app as admin
 from sandlot_api.http import inputs, openapi, problems
 from sandlot_api.http.caller import Backend, HttpRequest, authenticate
 from sandlot_api.routes import (
+    cells,
     commands,
     events,
     files,
@@ -21,6 +22,7 @@ from sandlot_api.routes import (
     operations,
     ports,
     sandboxes,
+    sessions,
     snapshots,
     sockets,
     templates,
@@ -37,6 +39,8 @@ _ROUTES = [
     *templates.ROUTES,
     *network.ROUTES,
     *commands.ROUTES,
+    *sessions.ROUTES,
+    *cells.ROUTES,
     *files.ROUTES,
     *ports.ROUTES,
     *sockets.ROUTES,

@@ -20,9 +20,11 @@ from sandlot_api.usecases.worker_cache import WorkerCache
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.domain.egress.ceiling import Bounds
 from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.id_kinds import derived_id
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.activity_buffer import ActivityBuffer
+from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_shared.runtime.rate_limit import TokenBucket
 from sandlot_shared.store import Store
 from sandlot_shared.store.config import ceilings, tenants
@@ -86,6 +88,12 @@ class Caller:
         if idempotency_key is None:
             return None
         return Claim(self.tenant_id, idempotency_key, self.fingerprint(*request))
+
+    def new_id(self, kind: Kind, idempotency_key: str | None = None) -> str:
+        """For something that a guest makes once for each id, so that a retry is safe."""
+        if idempotency_key:
+            return derived_id(kind, self.store.region, self.tenant_id, idempotency_key)
+        return new_id(kind, self.store.region)
 
     def fingerprint(self, *request: object) -> str:
         """An HMAC, because a request can hold a secret short enough to guess from a plain hash."""

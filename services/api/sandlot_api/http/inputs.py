@@ -172,6 +172,10 @@ def check_command(command: wire.RunCommand) -> None:
         raise invalid("stdin", "does not go with pty; send the input once the command runs")
     if given > 1 or not (given or command.pty):
         raise invalid("shell, argv", "give exactly one of them")
+    for field in ("cwd", "user", "env", "pty"):
+        if command.session and getattr(command, field):
+            why = "a session has its own folder, user and variables, and no terminal"
+            raise invalid(field, f"does not go with session; {why}")
     if command.argv and not command.argv[0]:
         raise invalid("argv", "the program's name is empty")
     field = "argv" if command.argv else "shell"

@@ -20,10 +20,9 @@ from sandlot_api.http.inputs import IdempotencyKey, LastEventId, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import USE
 from sandlot_api.usecases import record
-from sandlot_shared.domain.id_kinds import derived_id
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.protocol import calls, wire
-from sandlot_shared.runtime.ids import Kind, is_id, new_id
+from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.store.log.usage import parse_moment
 from sandlot_shared.store.state.record import reading
 
@@ -59,13 +58,7 @@ async def run_command(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.RunCommand)
     inputs.check_command(body)
-    region, streamed = caller.store.region, sse.wanted(request)
-    # A sandbox starts each command id once, so deriving the id from the key makes a retry safe.
-    command_id = (
-        derived_id(Kind.COMMAND, region, caller.tenant_id, idempotency_key)
-        if idempotency_key
-        else new_id(Kind.COMMAND, region)
-    )
+    command_id, streamed = caller.new_id(Kind.COMMAND, idempotency_key), sse.wanted(request)
     start = calls.StartCommand(
         id=command_id,
         fingerprint=caller.fingerprint(body),
@@ -79,17 +72,18 @@ async def run_command(
         open_input=body.stdin is True,
         terminal=wire.TerminalSize() if body.pty is True else body.pty or None,
         keep_awake=body.keep_awake,
+        session=body.session,
         attach=streamed or bool(wait),
     )
     answers = await sandbox_client.call(caller, sandbox, start)
     if streamed:
-        return sse.respond(_events(command_id, answers, 0, 0))
+        return sse.respond(events(command_id, answers, 0, 0))
     if not wait:
         await answers.aclose()
         return Response(wire.Command(id=command_id), status_code=201)
     # An abandoned wait would otherwise hold one of the guest's connections until the command ends.
     async with aclosing(answers), caller.request.while_connected():
-        command = await _collect(command_id, answers, wait)
+        command = await collect(command_id, answers, wait)
     return Response(command, status_code=200 if command.outcome else 201)
 
 
@@ -106,7 +100,7 @@ async def get_command(
         if recorded and not (recorded.truncated and found.state == "suspended"):
             return recorded
     answers = await sandbox_client.call(caller, found.id, attach)
-    command = await _collect(command_id, answers, wait or None)
+    command = await collect(command_id, answers, wait or None)
     if found.spec.record and command.truncated and not (command.stdout or command.stderr):
         return await _recorded(caller, found, command_id) or command
     return command
@@ -133,13 +127,10 @@ async def stream_command(
     request: HttpRequest, sandbox: str, command_id: str, last_event_id: LastEventId = None
 ) -> Response[str]:
     """The events `started`, then `stdout`, `stderr` and `gap`, then `exit`."""
-    offsets = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", last_event_id or "0-0")
-    if offsets is None:
-        raise inputs.invalid("Last-Event-ID", "is not one that this stream gave out")
-    stdout_offset, stderr_offset = int(offsets[1]), int(offsets[2])
+    stdout_offset, stderr_offset = offsets_of(last_event_id)
     attach = calls.AttachCommand(inputs.command_id(command_id), stdout_offset, stderr_offset)
     answers = await sandbox_client.call(caller_of(request), sandbox, attach)
-    return sse.respond(_events(command_id, answers, stdout_offset, stderr_offset))
+    return sse.respond(events(command_id, answers, stdout_offset, stderr_offset))
 
 
 @post(
@@ -270,7 +261,14 @@ def _info(status: calls.CommandStatus) -> wire.CommandInfo:
     )
 
 
-async def _events(
+def offsets_of(last_event_id: str | None) -> tuple[int, int]:
+    offsets = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", last_event_id or "0-0")
+    if offsets is None:
+        raise inputs.invalid("Last-Event-ID", "is not one that this stream gave out")
+    return int(offsets[1]), int(offsets[2])
+
+
+async def events(
     command_id: str, answers: sandbox_client.Answers, stdout_offset: int, stderr_offset: int
 ) -> AsyncGenerator[bytes, None]:
     offsets = {"stdout": stdout_offset, "stderr": stderr_offset}
@@ -292,7 +290,7 @@ async def _events(
                 return
 
 
-async def _collect(
+async def collect(
     command_id: str, answers: sandbox_client.Answers, wait_s: float | None
 ) -> wire.Command:
     command = wire.Command(id=command_id)

@@ -68,7 +68,7 @@ async def exchange_with(
     guard = asyncio.create_task(abort_when_lost())
     try:
         token, trace = keys.link_token(key), telemetry.traceparent()
-        await connection.send(link.Opening(token, vm_id, request, trace))
+        await connection.send(link.Opening(token, vm_id, request, trace, link.version_for(request)))
         while True:
             answer = await connection.receive(link.ANSWER)
             if isinstance(answer, calls.Refused):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sandlot_guest import protocol
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
-from sandlot_shared.protocol.wire import Metrics, Outcome
+from sandlot_shared.protocol.wire import Metrics, Outcome, SessionInfo
 
 _STREAMS: dict[int, calls.OutputStream] = {protocol.STDOUT: "stdout", protocol.STDERR: "stderr"}
 _OUTCOMES: dict[int, Outcome] = {
@@ -31,8 +31,14 @@ _CODES = {
         *(Code.INVALID_REQUEST, Code.PERMISSION_DENIED, Code.NOT_FOUND, Code.FILE_NOT_FOUND),
         *(Code.TOO_LARGE, Code.IDEMPOTENCY_MISMATCH, Code.TOO_MANY, Code.DISK_FULL),
         *(Code.GUEST_ERROR, Code.INPUT_CLOSED, Code.PORT_UNREACHABLE),
+        *(Code.NAME_TAKEN, Code.SESSION_ENDED, Code.UNSATISFIABLE),
     )
 }
+# For the refusal of a request that an agent does not know.
+_OLD_AGENT = (
+    ", since its memory comes from an earlier release; make a new sandbox (build its template "
+    "again first), or suspend this one and wake it without its memory, which keeps its files"
+)
 _MAX_MESSAGE_BYTES = 1024
 _MAX_PATH_BYTES = 4096
 _MAX_RECORD_BYTES = 4 * _MAX_PATH_BYTES
@@ -86,11 +92,14 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
             case protocol.DESCRIPTION if len(payload) <= _MAX_RECORD_BYTES:
                 folder, _, rest = payload.partition(b"\0")
                 return replace(_command(rest), cwd=_text(folder, _MAX_PATH_BYTES))
+            case protocol.SESSION if len(payload) <= _MAX_RECORD_BYTES:
+                return _session(payload)
             case protocol.USAGE:
                 return _usage(payload)
             case protocol.REFUSED:
                 code, _, message = payload.partition(b"\0")
-                raise RequestError(_CODES[code], _text(message, _MAX_MESSAGE_BYTES))
+                advice = _OLD_AGENT if message.startswith(b"this sandbox's agent (") else ""
+                raise RequestError(_CODES[code], _text(message, _MAX_MESSAGE_BYTES) + advice)
     except (struct.error, KeyError, ValueError):
         pass
     raise protocol_error(f"a malformed frame of kind {kind}")
@@ -113,6 +122,20 @@ def _command(payload: bytes) -> calls.CommandStatus:
     command_id, user, note, *argv = (_text(field, _MAX_RECORD_BYTES) for field in fields)
     end = calls.Exit(_OUTCOMES[outcome], code) if ended else None
     return calls.CommandStatus(command_id, pid, user, argv, pty, started_ns, end, note, *sizes)
+
+
+def _session(payload: bytes) -> calls.SessionStatus:
+    fields = (_text(field, _MAX_PATH_BYTES) for field in protocol.unpack_fields(payload))
+    session_id, name, user, command_id, ended, cwd = fields
+    info = SessionInfo(
+        id=session_id,
+        name=name or None,
+        user=user,
+        cwd=cwd or None,
+        command_id=command_id or None,
+        ended=ended or None,
+    )
+    return calls.SessionStatus(info)
 
 
 def _usage(payload: bytes) -> calls.Usage:
@@ -143,7 +166,7 @@ def check_for(call: calls.Call) -> Check | None:
             return OutputCheck(0, 0, follow=True, describe=call.describe)
         case calls.AttachCommand():
             return OutputCheck(call.stdout_offset, call.stderr_offset, call.follow, call.describe)
-        case calls.ReadFile():
+        case calls.ReadFile() | calls.ReadCellReport():
             return DownloadCheck()
         case calls.ReadTree():
             return TreeCheck()
@@ -159,6 +182,10 @@ def check_for(call: calls.Call) -> Check | None:
             return ListCheck(calls.Usage, 1, 1)
         case calls.ListCommands():
             return ListCheck(calls.CommandStatus, 0, _MAX_COMMANDS)
+        case calls.OpenSession():
+            return ListCheck(calls.SessionStatus, 1, 1)
+        case calls.ListSessions():
+            return ListCheck(calls.SessionStatus, int(bool(call.only)), _MAX_COMMANDS)
         case calls.WatchExits():
             return ListCheck(calls.CommandStatus, 0, None)
         case calls.TakeChanges():

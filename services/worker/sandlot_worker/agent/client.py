@@ -162,7 +162,8 @@ class AgentClient:
             case calls.StartCommand(timeout_s=timeout_s) if timeout_s is not None:
                 # Doubled, because the agent's timeout leaves out time in which a busy host starves
                 # the guest.
-                return 2 * timeout_s + self._answer_timeout_s
+                grace_s = protocol.INTERRUPT_GRACE_S if call.session else 0
+                return 2 * (timeout_s + grace_s) + self._answer_timeout_s
         return self._answer_timeout_s
 
     async def _request(

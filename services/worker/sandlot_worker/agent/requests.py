@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import time
 from collections.abc import Iterator
 
@@ -58,6 +59,22 @@ def drop_stale(live_ports: list[int]) -> bytes:
 
 def for_call(call: calls.Call) -> bytes:
     match call:
+        case calls.StartCommand(session=str()):
+            kind = protocol.CODE_CONTEXT if call.is_cell else protocol.SHELL_SESSION
+            session = [kind, _text("session", call.session)]
+            return _request(protocol.START_IN_SESSION, [*session, *_start_fields(call)])
+        case calls.OpenSession():
+            texts = (call.kind, call.id, call.fingerprint, call.name, call.user, call.cwd)
+            variables = (f"{name}={value}" for name, value in call.env.items())
+            return _request(protocol.OPEN_SESSION, _texts("session", *texts, *variables))
+        case calls.ListSessions():
+            return _request(protocol.LIST_SESSIONS, _texts("session", call.kind, call.only))
+        case calls.CloseSession():
+            return _request(protocol.CLOSE_SESSION, _texts("session", call.kind, call.reference))
+        case calls.RestartContext():
+            return _request(protocol.RESTART_CONTEXT, _texts("context", call.reference, call.key))
+        case calls.ReadCellReport():
+            return _request(protocol.READ_REPORT, [_text("id", call.id)])
         case calls.StartCommand():
             return _request(protocol.START, _start_fields(call))
         case calls.AttachCommand():
@@ -103,6 +120,8 @@ def for_piece(piece: bytes | calls.Entry) -> Iterator[bytes]:
 def _start_fields(call: calls.StartCommand) -> list[bytes]:
     if call.shell is not None and call.argv is None:
         flags, argv = protocol.SHELL, [_text("shell", call.shell)]
+    elif call.argv and call.shell is None and call.session:
+        flags, argv = protocol.SHELL, [_text("argv", shlex.join(call.argv))]
     elif call.argv and call.shell is None:
         flags, argv = 0, [_text("argv", argument) for argument in call.argv]
     else:
@@ -184,6 +203,10 @@ def _text(field: str, value: str | None) -> bytes:
         return value.encode(errors="surrogateescape")
     except UnicodeEncodeError:
         raise RequestError(Code.INVALID_REQUEST, f"{field} is not valid Unicode") from None
+
+
+def _texts(field: str, *values: str | None) -> list[bytes]:
+    return [_text(field, value) for value in values]
 
 
 def _request(kind: int, fields: list[bytes]) -> bytes:

@@ -131,7 +131,8 @@ class CallServer:
                 wake = f"POST /v1/sandboxes/{sandbox_id}/wake"
                 message = f"sandbox {sandbox_id} is paused; wake it with {wake}"
                 raise RequestError(Code.WRONG_STATE, message)
-            if isinstance(call, calls.StartCommand) and (sealed := runner.record.order.sealed_env):
+            sealed = runner.record.order.sealed_env
+            if sealed and isinstance(call, calls.StartCommand | calls.OpenSession):
                 call = replace(call, env=keys.open_env(self._key, sandbox_id, sealed) | call.env)
             if isinstance(call, calls.Changing):
                 await self._sync_claim(machine)

@@ -14,4 +14,5 @@ from sandlot_shared.protocol.wire.keys import *
 from sandlot_shared.protocol.wire.network import *
 from sandlot_shared.protocol.wire.operations import *
 from sandlot_shared.protocol.wire.sandboxes import *
+from sandlot_shared.protocol.wire.sessions import *
 from sandlot_shared.protocol.wire.templates import *

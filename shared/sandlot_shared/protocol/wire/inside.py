@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sandlot_shared.protocol.wire.base import Env, Page, Request, Seconds
+from sandlot_shared.protocol.wire.base import Env, Name, Page, Request, Seconds
 from sandlot_shared.protocol.wire.network import Denial
 
 # Linux's own limit.
@@ -42,6 +42,7 @@ class RunCommand(Request, kw_only=True):
     ] = None
     pty: Annotated[TerminalSize | bool, Meta(description="All output is then stdout.")] = False
     keep_awake: Annotated[bool, Meta(description="It is activity for as long as it runs.")] = False
+    session: Annotated[Name | None, Meta(description="The session to run it in.")] = None
 
 
 class SignalCommand(Request):

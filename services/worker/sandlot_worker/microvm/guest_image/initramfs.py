@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import sandlot_guest
+from sandlot_guest import protocol
 from sandlot_worker.microvm.architectures import Architecture
 from sandlot_worker.microvm.guest_image.runtime import MODULES, PUBLIC_ROOTS, PYTHON, TREE
 from sandlot_worker.microvm.guest_image.tools import run
@@ -15,6 +16,7 @@ from sandlot_worker.microvm.guest_image.tools import run
 INITRAMFS = "initramfs.cpio"
 
 _AGENT_SOURCE = Path(sandlot_guest.__file__).parent
+_KERNEL_SCRIPT = _AGENT_SOURCE / "sessions/in_sandbox/kernel.py"
 _LIBRARY_FOLDER = f"usr/lib/{PYTHON}"
 _SHARED_LIBRARIES = (
     *("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8"),
@@ -62,6 +64,7 @@ def build_initramfs(
         files = _read_files(tree / "out") | _read_files(runtime / MODULES)
         files[f"usr/share/{PUBLIC_ROOTS}"] = (runtime / PUBLIC_ROOTS).read_bytes()
         files["init"] = _INIT.encode()
+        files[protocol.KERNEL_SCRIPT.lstrip("/")] = _KERNEL_SCRIPT.read_bytes()
         files[f"usr/bin/{PYTHON}"] = (tree / "usr/bin" / PYTHON).read_bytes()
         # It is the kernel's modprobe. kmod's would bring 6 MiB of libraries.
         files["sbin/busybox"] = (tree / "bin/busybox").read_bytes()

@@ -31,6 +31,7 @@ from sandlot_shared.protocol.layers import (
 )
 from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE, Source
 from sandlot_shared.runtime.files import data_chunks, publish_folder, reflink
+from sandlot_worker.agent import interpreter
 from sandlot_worker.microvm import boot_script
 from sandlot_worker.microvm.guest_image.tools import Progress
 from sandlot_worker.microvm.host.blocking import in_thread
@@ -341,6 +342,8 @@ class BaseSnapshots:
                 async with starting(machine, timeout_s):
                     await starter.boot_disk(machine, root.path, root.inheritance, priority=priority)
                 await boot_script.run_on_built_in(machine, root.template)
+                if root.template == interpreter.TEMPLATE:
+                    await interpreter.warm_up(machine.agent)
                 async with starting(machine, _SAVE_TIMEOUT_S):
                     await machine.agent.prepare("sandlot")
                     await warm_up(machine)
