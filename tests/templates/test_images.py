@@ -103,6 +103,17 @@ def test_an_entrypoint_needs_no_shell(client, registry, tmp_path):
         assert box.run(["ls", "/bin/sh"]).exit_code == 1
 
 
+def test_a_damaged_boot_is_replaced(client, stack, tiny):
+    def source():
+        with Sandbox.create(image=tiny, client=client) as box:
+            return box.source
+
+    source()
+    boots = stack.data_dir.glob("worker/volume/steps/*.boot")
+    (max(boots, key=lambda each: each.stat().st_mtime) / "device-state").write_bytes(b"damaged")
+    assert [source(), source()] == ["boot", "base_snapshot"]
+
+
 def test_a_cached_image_starts_while_its_registry_is_unavailable(client, front, tiny):
     def starts_from(version):
         try:

@@ -155,7 +155,8 @@ def test_the_unpacker_leaves_nothing_to_repair(tmp_path):
 
 async def test_layers_go_onto_a_disk_that_grows_for_them(puller, tmp_path):
     await puller.empty_disk(disk := tmp_path / "disk", 16)
-    (layer := tmp_path / "layer").write_bytes(tar_of(("large", REGTYPE, b"x" * 15 * 2**20)))
+    archive = tar_of(("large", REGTYPE, b"x" * 15 * 2**20))
+    (layer := tmp_path / "layer").write_bytes(unpacker.zstd.compress(archive))
     await puller.add_layers(disk, 64, [layer])
     with mounted(disk) as root:
         assert (root / "large").read_bytes() == b"x" * 15 * 2**20
@@ -207,11 +208,11 @@ async def test_no_process_with_an_image_in_reach_is_root(puller, registry, tmp_p
             with suppress(OSError):
                 process = Path("/proc", pid)
                 opened = [os.readlink(each) for each in process.glob("fd/*")]
-                files = set(os.listdir(process / "root"))
                 status = dict(re.findall(r"(\w+):\s+(.*)", (process / "status").read_text()))
                 if status["Name"] == "skopeo" or any("blobs" in each for each in opened):
                     assert min(map(int, f"{status['Uid']} {status['Gid']}".split())) >= 0x7000_0000
                     assert (int(status["CapPrm"], 16), status["NoNewPrivs"]) == (0, "1")
+                    files = set(os.listdir(process / "root"))
                     assert not files & {"var", "tmp", "home", "root", "run"}
                     assert b"hush" not in (process / "cmdline").read_bytes()
                     seen[status["Name"] == "skopeo"] = pid

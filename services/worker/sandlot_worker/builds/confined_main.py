@@ -20,6 +20,8 @@ _MEMORY_BYTES = 2 * 1024**3
 def main() -> None:
     plan, name, arguments = json.loads(sys.argv[1])
     function = pkgutil.resolve_name(name)
+    # A later import would work only where Python is under /usr, so let it fail everywhere.
+    sys.path.clear()
     jailer.enter(plan)
     # Unlike a VM, this process is of no use to the next worker. A change of uid clears the setting.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

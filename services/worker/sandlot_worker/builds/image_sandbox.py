@@ -38,8 +38,10 @@ async def start(job: BuildJob, image: str) -> None:
             machine = await host.restore_boot(saved, size)
         except Failed as failure:
             log.warning("an image's saved boot did not restore", why=failure.message)
-            cache.remove(key)
             machine = await _boot(job, name)
+            async with cache.lock(key):
+                cache.remove(key)
+                await _save(job, machine, key)
     await job.use(machine)
 
 
