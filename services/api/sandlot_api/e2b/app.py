@@ -28,7 +28,7 @@ from sandlot_api.http.caller import Backend, HttpRequest, admit_key
 ROOTS = frozenset(
     (
         *("sandboxes", "snapshots", "secrets", "templates", "v2", "v3", "volumes", "volumecontent"),
-        *("health", "files", "process.Process", "filesystem.Filesystem"),
+        *("health", "files", "process.Process", "filesystem.Filesystem", "interpreter"),
     )
 )
 _QUERY_NAMES = {
