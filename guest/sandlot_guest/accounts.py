@@ -6,8 +6,9 @@ disk.
 
 import os
 import stat
+from collections.abc import Callable
 
-from sandlot_guest import errors, logins, protocol
+from sandlot_guest import errors, protocol
 from sandlot_guest.errors import RequestError, printable
 from sandlot_guest.system_files import version
 
@@ -45,7 +46,9 @@ class Account:
 
 
 class Accounts:
-    def __init__(self) -> None:
+    def __init__(self, on_variables: Callable[[list[bytes]], None]) -> None:
+        """`on_variables` gets the template's variables each time they are read."""
+        self._on_variables = on_variables
         self._versions: object = None
         self._known: dict[bytes, Account] = {}
         self._group_names: dict[bytes, bytes] = {}
@@ -96,7 +99,7 @@ class Accounts:
             self._known = _read_accounts()
             self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}
             self._user, self._folder, self._start_command, *self._variables = _read_defaults()
-            logins.set_template_variables(self._variables)
+            self._on_variables(self._variables)
             self._versions = versions
 
     def _resolve(self, user: bytes) -> Account:

@@ -9,7 +9,7 @@ import select
 import signal
 from functools import partial
 
-from sandlot_guest import linux, protocol
+from sandlot_guest import linux, logins, protocol
 from sandlot_guest.accounts import Accounts
 from sandlot_guest.boot import boot
 from sandlot_guest.commands.keep_awake import KeepAwake
@@ -37,9 +37,14 @@ def main() -> None:
     boot()
     install_kernel_script(kernel_source)
     loop = Loop()
-    accounts = Accounts()
+    trust = Trust()
+
+    def use_template_variables(variables: list[bytes]) -> None:
+        logins.set_template_variables(variables)
+        trust.find_jdks_by(variables)
+
+    accounts = Accounts(use_template_variables)
     keep_awake = KeepAwake()
-    trust = Trust(accounts)
     commands = Commands(loop, accounts, keep_awake, trust)
     files = Files(accounts)
     identity = Identity()

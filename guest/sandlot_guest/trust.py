@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 
 from sandlot_guest import certificates, logins, system_files
-from sandlot_guest.accounts import Accounts
 from sandlot_guest.connection import DONE_FRAME, Connection
 from sandlot_guest.linux import is_on_root_disk
 
@@ -53,9 +52,9 @@ def provide_bundle(public_roots: bytes) -> None:
 
 
 class Trust:
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self) -> None:
         self.variables: list[bytes] = []
-        self._accounts = accounts
+        self._template_variables: list[bytes] = []
         self._certificate = b""
         self._bundles: list[bytes] = []
         self._keystores: set[object] = set()
@@ -69,8 +68,12 @@ class Trust:
             self._certificate, self._bundles = certificate, bundles
             self._keystores.clear()
             self._add_to_system()
-        self._add_to_jdks()
+            self._add_to_jdks()
         connection.send(DONE_FRAME)
+
+    def find_jdks_by(self, template_variables: list[bytes]) -> None:
+        self._template_variables = template_variables
+        self._add_to_jdks()
 
     def look_for_new_jdks(self) -> None:
         """Call when a command has exited. Only one that did some work can have installed a JDK."""
@@ -110,7 +113,7 @@ class Trust:
         return text if self._certificate in text else system_files.appended(text, self._certificate)
 
     def _possible_java_homes(self) -> Iterator[bytes]:
-        for variable in self._accounts.find(b"root").variables:
+        for variable in self._template_variables:
             name, _, value = variable.partition(b"=")
             if name == b"JAVA_HOME":
                 yield value

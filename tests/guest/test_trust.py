@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from sandlot_guest import certificates
+from sandlot_guest.protocol import DEFAULTS_FILE, pack_defaults
 from sandlot_shared.runtime import authority
 from scripts.tools import ensure_tool
 
@@ -40,18 +41,22 @@ def keystores(tmp_path_factory):
 async def test_jdks_get_the_root_in_both_formats(own_guest, keystores, tmp_path):
     places = {
         "/opt/java/openjdk/lib/security/cacerts": keystores["jks"],
+        "/srv/named/lib/security/cacerts": keystores["jks"],
         "/home/user/jdk-21/lib/security/cacerts": keystores["pkcs12"],
     }
-    (first, second) = places
-    await own_guest.write(first.encode(), places[first], user="root")
+    usual, named, later = places
+    for path in (usual, named):
+        await own_guest.write(path.encode(), places[path], user="root")
     await own_guest.agent.trust(ROOT)
+    defaults = pack_defaults([b"", b"", b"", b"JAVA_HOME=/srv/named"])
+    await own_guest.write(DEFAULTS_FILE, defaults, user="root")
     # This one is installed later, by a command.
-    await own_guest.write(b"download", places[second])
-    await own_guest.sh(f"timeout 1 yes > /dev/null; install -D -m 640 download {second}")
+    await own_guest.write(b"download", places[later])
+    await own_guest.sh(f"timeout 1 yes > /dev/null; install -D -m 640 download {later}")
     for path in places:
         text = listed(await own_guest.read(path.encode()), tmp_path, *PASSWORD)
         assert text.count("trustedCertEntry") == 2 and ROOT in text
-    assert await own_guest.sh(f"stat -c '%U %a' {second}") == "user 640"
+    assert await own_guest.sh(f"stat -c '%U %a' {later}") == "user 640"
 
 
 async def test_the_search_for_jdks_does_not_wait_for_a_stalled_mount(own_guest):
