@@ -66,5 +66,5 @@ def test_a_wrong_key_is_one_line(cli):
 
 
 def test_whoami_names_the_keys_tenant_and_scopes(cli):
-    identity = cli.json("key", "whoami")
-    assert (identity["tenant"], identity["scopes"]) == ("default", ["manage"])
+    fields = dict(line.split(maxsplit=1) for line in cli.text("key", "whoami").splitlines())
+    assert (fields["tenant"], fields["scopes"]) == ("default", "manage")
