@@ -51,7 +51,7 @@ def box(stack, tmp_path_factory):
     [
         f"--privileged --dns {RESOLVER}",
         "--network own",
-        "--privileged --network host",
+        soak_only("--privileged --network host"),
         soak_only("--network bridge"),
         soak_only("--network host"),
         soak_only(f"--network own --dns {RESOLVER}"),
