@@ -3,7 +3,7 @@
 import os
 import shutil
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -15,14 +15,11 @@ _MAX_MEMBERS = 10_000_000
 _FOLDER_ITSELF = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def pack(
-    folder: LocalPath, target: IO[bytes], ignored: Callable[[str, bool], bool] | None = None
-) -> None:
+def pack(folder: LocalPath, target: IO[bytes]) -> None:
     """Symlinks stay symlinks. Sockets, pipes and devices are left out."""
 
     def plain(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        is_ignored = ignored and ignored(member.name, member.isdir())
-        return None if member.isdev() or is_ignored else member
+        return None if member.isdev() else member
 
     with tarfile.open(fileobj=target, mode="w", encoding="utf-8") as archive:
         for name in sorted(os.listdir(folder)):

@@ -14,11 +14,11 @@ LocalPath = str | os.PathLike[str]
 _OPEN_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/[^/]+)/fd/\d+")
 
 
-def read_text_file(path: LocalPath) -> str:
+def read_text_file(path: LocalPath, errors: str = "replace") -> str:
     """Reads UTF-8, with or without a byte-order mark, or UTF-16 with one."""
     data = Path(path).read_bytes()
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    return data.decode("utf-16" if is_wide else "utf-8-sig", errors)
 
 
 def is_replaceable(path: LocalPath) -> bool:

@@ -69,13 +69,16 @@ class BuildOptions(TypedDict, total=False):
     """`dockerfile` is its text. `registry_secret` names a stored secret with the password."""
 
     dockerfile: str | None
+    target: str | None
+    secrets: dict[str, str] | None
     image: str | None
     sandbox_id: str | None
     args: dict[str, str] | None
+    entrypoint: bool | None
     start: str | None
     ready: str | None
     ready_timeout_s: float | None
-    entrypoint: bool | None
+    registry: str | None
     registry_user: str | None
     registry_secret: str | None
     use_cache: bool | None

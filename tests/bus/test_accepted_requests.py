@@ -74,8 +74,7 @@ class Requests:
         if self._random.random() < 0.5:
             lines = self._near(200)
             return "FROM base\n" + f"RUN {self._text(128 * KIB // lines - 15)}\n" * lines
-        default = self._text(self._random.choice([400, 2500, 6000]), "a\1\U0001f600'")
-        return f'ARG X="{default}"\nFROM base\n' + "ARG X\n" * self._near(199)
+        return "FROM base\n#" + self._text(self._near(128 * KIB - 20), "a\1\U0001f600'")
 
     async def _send(self, method, path, **body):
         content = json.dumps(body, ensure_ascii=False).encode()
@@ -100,6 +99,7 @@ class Requests:
     async def build(self, _):
         settings = {
             "dockerfile": self._dockerfile(),
+            "disk_mib": 2048,
             "args": self._env(),
             "network": self._policy(),
         }

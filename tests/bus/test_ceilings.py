@@ -76,7 +76,7 @@ async def requests_beyond_it_are_refused(api, box):
     requests = [
         *(("PUT", f"{path}/network", each) for each in policies),
         *(("PATCH", path, {"public_ports": each}) for each in ([0], [80, 81])),
-        ("POST", "/v1/templates/t/builds", {"dockerfile": "FROM base", "network": policies[0]}),
+        ("POST", "/v1/templates/t/builds", {"image": "base", "network": policies[0]}),
         *(
             ("POST", target, {field: value})
             for target in ("/v1/sandboxes", f"{path}/fork")
@@ -102,7 +102,7 @@ async def e2b_defaults_are_narrowed(api):
 async def test_a_build_beyond_a_new_ceiling_is_canceled(region, store):
     async with region(slots=1) as running:
         await create(running.api, {})  # It takes the only slot, so the build waits.
-        body = {"dockerfile": "FROM base\nRUN true", "network": {"mode": "public"}}
+        body = {"image": "base", "network": {"mode": "public"}}
         build = (await running.api.post("/v1/templates/t/builds", json=body)).json()
         await ceilings.put(store, running.tenant_id, Ceiling(mode="none"), None)
         ended = (await running.api.get(f"/v1/operations/{build['id']}?wait=100")).json()

@@ -28,18 +28,18 @@ LONGEST_REGION = "r" * 16
 MOST_SLOTS, MOST_FAILED = 1024, 200
 
 
-async def test_a_dockerfile_whose_defaults_expand_past_the_bus_is_refused(region, store):
+async def test_a_dockerfile_that_would_not_fit_the_bus_is_refused(region, store):
     async with region() as running:
-        for letters, status, code in (
-            ("a" * 6000, 400, "invalid_request"),
-            ("\1" * 900, 413, "too_large"),
+        for body, status, code, limit in (
+            ({"dockerfile": "\1" * 90_000}, 413, "too_large", "524288"),
+            ({"dockerfile": "a" * 131_073}, 400, "invalid_request", "131072"),
+            (
+                {"dockerfile": "", "args": {"A": "a" * 70_000}, "secrets": {"b": "b" * 70_000}},
+                *(400, "invalid_request", "args, secrets"),
+            ),
         ):
-            body = {"dockerfile": f"ARG X={letters}\nFROM base\n" + "ARG X\n" * 199}
             answer = await running.api.post("/v1/templates/any/builds", json=body)
-            refused(answer, status, code, "524288")
-        body = {"dockerfile": "".join(f"ARG A{n}=\n" for n in range(9000)) + "FROM base"}
-        answer = await running.api.post("/v1/templates/any/builds", json=body)
-        refused(answer, 400, "invalid_request", "more than 200 before FROM")
+            refused(answer, status, code, limit)
     assert not await store.pool.fetch("SELECT FROM events WHERE starts_with(stream_id, 'tp')")
 
 
@@ -52,14 +52,17 @@ async def test_a_build_and_a_fork_at_every_limit_fit_as_events_and_as_orders(reg
     network["inject"] = [injection | {"host": host} for host in hosts("a")[:32]]
     env = {"A" * (MAX_ENV_BYTES - len('{"":""}')): ""}
     metadata = {f"{number:02}" + "\1" * 126: "\1" * 1024 for number in range(64)}
-    dockerfile = f"ARG X={'a' * 2560}\nFROM base\n" + "ARG X\n" * 199
+    dockerfile = "FROM base\n#" + "\1" * 87_000
     async with region() as running:
 
         async def do(path, **body):
             return succeeded(await running.api.post(path, json=body, params=WAIT))
 
         await running.api.put(f"/v1/secrets/{'s' * 63}", json={"value": "x"})
-        await do("/v1/templates/any/builds", dockerfile=dockerfile, args=env, network=network)
+        body = {"dockerfile": dockerfile, "args": env, "network": network}
+        too_large = await running.api.post("/v1/templates/any/builds", json=body)
+        refused(too_large, 422, "unsatisfiable", "BuildKit's VM")
+        await do("/v1/templates/any/builds", disk_mib=2048, **body)
         assert len(msgspec.json.encode(running.worker.orders[0])) > 0.85 * MAX_MESSAGE_BYTES
         parent = await do("/v1/sandboxes", env=env, network=network)
         fork = await do(f"/v1/sandboxes/{parent['sandbox_id']}/fork", metadata=metadata)

@@ -45,7 +45,7 @@ async def test_a_full_queue_refuses_its_own_tenant_whatever_would_join_it(region
         for path, body in (
             (f"/v1/sandboxes/{asleep}/wake", {}),
             (f"/v1/sandboxes/{awake}/fork", {}),
-            ("/v1/templates/any/builds", {"dockerfile": "FROM base"}),
+            ("/v1/templates/any/builds", {"image": "base"}),
         ):
             refused(await api.post(path, json=body), 429, "too_many", "the limit is 5")
         assert (await api.post("/sandboxes", json={"templateID": "base"})).status_code == 429

@@ -141,12 +141,3 @@ def test_the_sdk_sets_a_policy_and_reports_denials(stack):
         assert box.info().network == {"mode": "allowlist", "allow": ["other.test"]}
         with pytest.raises(InvalidRequestError, match=r"allow\[0\].*port"):
             box.set_network({"allow": ["other.test:0"]})
-
-
-def test_a_build_reaches_what_its_own_policy_allows_and_its_sandboxes_do_not(stack):
-    fetch = "curl -sS -o /dev/null https://allowed.test/"
-    with stack.client() as client:
-        dockerfile, network = f"FROM base\nRUN {fetch}", {"allow": ["allowed.test"]}
-        client.templates.build("fetched", dockerfile=dockerfile, network=network)
-        with Sandbox.create("fetched", client=client) as box:
-            assert box.run(fetch).denied[0].host == "allowed.test"

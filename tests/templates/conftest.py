@@ -84,7 +84,7 @@ def front(registry):
 @pytest.fixture(scope="package")
 def stack(servers, registry, locked_registry, front):
     registries = f"{registry},{locked_registry},{front.address}"
-    with running_stack(servers, private_registries=registries) as started:
+    with running_stack(servers, built_ins=["docker"], private_registries=registries) as started:
         yield started
 
 

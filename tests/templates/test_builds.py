@@ -22,59 +22,28 @@ def output(client, script, template="base", **options):
         return box.run(script, check=True).stdout
 
 
-def test_a_dockerfile_as_people_save_it_builds_and_is_cached_by_step(cli, client, tiny, tmp_path):
-    (tmp_path / "src").mkdir(0o700)
-    for name, text in {"src/a.txt": "one", "src/b.log": "", ".dockerignore": "**/*.log"}.items():
-        (tmp_path / name).write_text(text)
-    dockerfile = f"""\ufeff# A comment
-        from {tiny}
-        arg WHO=nobody
-        run {RANDOM} > /stamp
-        env GREETING="hello $WHO" \\
-            # Within a continuation
-            PLACE=/srv/app
-        user app
-        workdir $PLACE
-        copy --chown=app src/ ./
-        copy src /tmp/
-        copy --chown=app . /whole
-        run id -u > built-by; mkdir /whole/mine
-    """
-    (tmp_path / "Dockerfile").write_bytes(dockerfile.replace("\n", "\r\n").encode())
-    arguments = ("template", "build", "typed", ".", "--build-arg", "WHO=you")
-    first = cli(*arguments)
-    assert first.returncode == 0, first.stderr
-    with Sandbox.create("typed", client=client) as box:
-        assert box.source == "base_snapshot"
-        seen = box.run("echo $GREETING $FROM_IMAGE $PWD $(id -u) $(cat built-by) $(ls)")
-        assert seen.stdout == "hello you yes /srv/app 1200 1200 a.txt built-by\n"
-        assert (box.files.stat("a.txt").uid, box.files.stat("/tmp").mode) == (1200, 0o1777)
-        stamp = box.files.read_text("/stamp")
-
-    (tmp_path / "src/a.txt").write_text("two")
-    second = cli(*arguments)
-    assert b"/stamp (cached)" in second.stderr and b"mine (cached)" not in second.stderr
-    assert output(client, "cat /stamp a.txt", "typed") == f"{stamp}two"
-    cli.text("template", "tag", first.stdout.decode().strip(), "latest")
-    assert cli.text("run", "--template", "typed", "cat", "a.txt") == "one"
+def test_versions_are_tagged_listed_and_removed(cli, client):
+    first, _ = (
+        cli.text("template", "build", "typed", "--image=base", f"--ready=echo -n {word} > word")
+        for word in ("one", "two")
+    )
+    assert output(client, "cat word", "typed") == "two"
+    cli.text("template", "tag", first.strip(), "latest")
+    assert cli.text("run", "--template", "typed", "cat", "word") == "one"
     assert cli.text("template", "ls").count("typed") == 2
     cli.text("template", "rm", "typed:latest")
-    assert output(client, "cat a.txt", "typed") == "two"
+    assert output(client, "cat word", "typed") == "two"
 
 
 def test_a_failed_build_says_why_and_changes_nothing(client, stack):
     client.templates.build("kept", image="base")
     before, log = client.templates.get("kept"), []
     newest_sandbox = client.sandboxes(include_deleted=True, limit=1)
-    dockerfile = "FROM base\nRUN echo trying; getent hosts forbidden.test"
-    with pytest.raises(
-        OperationFailedError, match=r"(?s)line 2: RUN.*denied forbidden.test"
-    ) as error:
-        client.templates.build("kept", dockerfile=dockerfile, on_log=log.append)
+    failing = {"start": "echo trying; getent hosts forbidden.test", "ready": "false"}
+    with pytest.raises(OperationFailedError, match=r"(?s)starting: .*denied forbidden") as error:
+        client.templates.build("kept", image="base", on_log=log.append, **failing)
     assert (error.value.code, error.value.fault) == ("build_failed", "caller")
     assert "\ntrying\n" in "".join(log) and client.templates.get("kept") == before
-    with pytest.raises(InvalidRequestError, match="line 3: the instruction ONBUILD"):
-        client.templates.build("kept", dockerfile="FROM base\n\nonbuild RUN true")
 
     assert error.value.operation.target_id == before.id
     assert client.sandboxes(include_deleted=True, limit=1) == newest_sandbox
@@ -225,9 +194,6 @@ def test_create_takes_an_image_and_fetches_each_digest_once(client, registry, tm
 
 
 def test_a_build_outlasts_its_workers_death(client, stack, tmp_path):
-    """It begins in a clone of the base, and goes on in a boot of the disk that it had cached."""
-    steps = "RUN echo early > /early\nRUN echo begun; sleep 3\nCOPY Dockerfile /"
-    (tmp_path / "Dockerfile").write_text(f"FROM base\n{steps}")
     kills, log = [], []
 
     def kill_once(text):
@@ -235,9 +201,11 @@ def test_a_build_outlasts_its_workers_death(client, stack, tmp_path):
         if "begun\n" in text and not kills:
             kills.append(stack.kill("worker"))
 
-    client.templates.build("survivor", tmp_path, on_log=kill_once)
-    assert kills and "/early (cached)" in "".join(log)
-    assert output(client, "cat /early /Dockerfile", "survivor") == f"early\nFROM base\n{steps}"
+    archive = save_image(tmp_path / "image.tar", tar_of(("mark", REGTYPE, b"uploaded")))
+    slow = {"start": "echo begun", "ready": "sleep 3"}
+    client.templates.build("survivor", archive=archive, on_log=kill_once, **slow)
+    assert kills and "(cached)" in "".join(log)
+    assert output(client, "cat /mark", "survivor") == "uploaded"
 
 
 def test_a_template_that_the_worker_has_evicted_is_fetched_again(start_stack, tmp_path):

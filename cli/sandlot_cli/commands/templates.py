@@ -1,5 +1,6 @@
 """template, with its build, ls, tag, pool and rm."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,10 +8,17 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import Client, OperationFailedError, TemplateInfo
-from sandlot._local_files import read_text_file
 from sandlot_cli.commands import built_in_templates
 from sandlot_cli.commands.batch import remove_named
-from sandlot_cli.commands.options import Json, flag, parse_env, repeated
+from sandlot_cli.commands.options import (
+    Json,
+    NoEntrypoint,
+    RegistryLogin,
+    flag,
+    parse_env,
+    parse_registry_login,
+    repeated,
+)
 from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
@@ -39,20 +47,25 @@ def build(
     archive: Annotated[Path | None, Parameter(help="From what `docker save` wrote.")] = None,
     sandbox: Annotated[str | None, Parameter(help="From this sandbox, as it is now.")] = None,
     build_arg: Annotated[tuple[str, ...], repeated("A value for an ARG.", "NAME[=VALUE]")] = (),
+    target: Annotated[str | None, Parameter(help="The stage to build, if not the last.")] = None,
+    secret: Annotated[
+        tuple[str, ...], repeated("For RUN --mount=type=secret.", "id=ID[,src=FILE|,env=NAME]")
+    ] = (),
     start: Annotated[str | None, Parameter(help="A command that runs in each sandbox.")] = None,
     ready: Annotated[str | None, Parameter(help="A command that succeeds once it is up.")] = None,
     ready_timeout: Annotated[
         float | None, Parameter(help="120 by default.", metavar="SECONDS")
     ] = None,
     timeout: Annotated[float | None, Parameter(help="3600 by default.", metavar="SECONDS")] = None,
-    registry_login: Annotated[
-        str | None,
-        Parameter(help="A user, and the secret with its password.", metavar="USER:SECRET"),
+    registry_login: RegistryLogin = None,
+    registry: Annotated[
+        str | None, Parameter(help="Which gets the login, if there are several.", metavar="HOST")
     ] = None,
     cpus: Annotated[int | None, Parameter(help="Of the build, and of its sandboxes.")] = None,
     memory_mib: Annotated[int | None, Parameter(help="Likewise.")] = None,
     disk_mib: Annotated[int | None, Parameter(help="Likewise.")] = None,
     pool: Annotated[int | None, Parameter(help="How many sandboxes to keep ready.")] = None,
+    no_entrypoint: NoEntrypoint = False,
     no_cache: Annotated[bool, flag("Run every step anew.")] = False,
     policy: Policy = NO_POLICY,
 ) -> None:
@@ -60,27 +73,29 @@ def build(
     if sum(each is not None for each in (folder or file, image, archive, sandbox)) != 1:
         raise CliError("give one of a folder (such as .), --image, --archive and --sandbox")
     name, _, tag = name.partition(":")
-    user, _, secret = (registry_login or "").rpartition(":")
-    if registry_login and not (user and secret):
-        raise CliError("--registry-login takes USER:SECRET, where SECRET is a stored secret's name")
+    user, password = parse_registry_login(registry_login)
     on_interrupt(interrupt)
     try:
         with progress_bar() as on_progress:
             version = Client.default().templates.build(
                 name,
-                folder or (file.parent if file else None),
+                folder,
+                file=file,
                 archive=archive,
-                dockerfile=read_text_file(file) if file else None,
+                target=target,
+                secrets=dict(map(parse_secret, secret)) or None,
+                registry=registry,
                 image=image,
                 sandbox_id=sandbox,
                 tags=[tag] if tag else None,
                 args=parse_env(build_arg) or None,
+                entrypoint=False if no_entrypoint else None,
                 start=start,
                 ready=ready,
                 ready_timeout_s=ready_timeout,
                 timeout_s=timeout,
-                registry_user=user or None,
-                registry_secret=secret or None,
+                registry_user=user,
+                registry_secret=password,
                 cpus=cpus,
                 memory_mib=memory_mib,
                 disk_mib=disk_mib,
@@ -126,6 +141,25 @@ def pool(name: str, count: int, /) -> None:
 def rm(*version: Version) -> int:
     """Delete templates, or single versions. Their sandboxes carry on."""
     return remove_named("template", version, lambda each: Client.default().templates.delete(each))
+
+
+def parse_secret(given: str) -> tuple[str, str]:
+    """Takes what `docker build --secret` does. No error quotes it, since it may be the value."""
+    fields = {key: value for key, _, value in (each.partition("=") for each in given.split(","))}
+    if not fields.get("id") or fields.keys() - {"id", "type", "src", "source", "env"}:
+        raise CliError("--secret takes id=ID,src=FILE or id=ID,env=VARIABLE")
+    name, source = fields["id"], fields.get("src") or fields.get("source")
+    variable = fields.get("env") or (fields.get("type") == "env" and (source or name))
+    if variable or (not source and name in os.environ):
+        if (value := os.environ.get(variable or name)) is None:
+            raise CliError(f"--secret {name}: its variable is not set here")
+        content = os.fsencode(value)
+    else:
+        content = Path(source or name).expanduser().read_bytes()
+    try:
+        return name, content.decode()
+    except UnicodeDecodeError:
+        raise CliError(f"--secret {name}: it is not UTF-8 text; encode it with base64") from None
 
 
 def _show_log(text: str) -> None:

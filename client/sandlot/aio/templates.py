@@ -2,31 +2,36 @@
 
 import builtins
 import inspect
-import os
 import re
 import tempfile
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from functools import partial
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Unpack
 
-from sandlot import _archives
-from sandlot._dockerignore import ignored_in
+from sandlot import _context
 from sandlot._http import paging
 from sandlot._http.call import OPERATIONS, Call, check_options, path_of, post, with_json
-from sandlot._local_files import LocalPath, read_text_file
+from sandlot._local_files import LocalPath
 from sandlot.aio.cleanup import needs_cleanup
 from sandlot.aio.commands import OnText
 from sandlot.aio.files import send_stream
 from sandlot.errors import ConflictError, OperationFailedError, SandlotError
 from sandlot.options import BuildOptions, OnProgress
-from sandlot_shared.protocol.wire import BuiltInTemplateInfo, Operation, Page, TemplateInfo
+from sandlot_shared.protocol.wire import (
+    NEEDS_CONTEXT,
+    BuiltInTemplateInfo,
+    Operation,
+    Page,
+    TemplateInfo,
+)
 
 if TYPE_CHECKING:
     from sandlot.aio.client import AsyncClient
 
 _TEMPLATES = "/v1/templates"
 _ENDS = ("operation.succeeded", "operation.failed", "operation.canceled")
-_COPIES = re.compile(r"(^|\r)\s*(copy|add)\b", re.IGNORECASE | re.MULTILINE)
+_USES_CONTEXT = re.compile(r"(^|\r)\s*(copy|add)\b|--mount", re.IGNORECASE | re.MULTILINE)
 
 
 class AsyncTemplates:
@@ -39,6 +44,7 @@ class AsyncTemplates:
         name: str,
         context: LocalPath | None = None,
         *,
+        file: LocalPath | None = None,
         archive: LocalPath | None = None,
         on_log: OnText | None = None,
         on_progress: OnProgress | None = None,
@@ -46,30 +52,46 @@ class AsyncTemplates:
     ) -> str:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
+        `file` is the path of another Dockerfile.
+
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
         canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
         """
         check_options(options, BuildOptions.__optional_keys__)
         fields: dict[str, object] = dict(options)
-        with ExitStack() as files:
-            upload: IO[bytes] | None = None
-            if archive is not None:
-                upload, fields["upload"] = files.enter_context(open(archive, "rb")), "image"
-            if context is not None:
-                text = options.get("dockerfile") or read_text_file(
-                    os.path.join(context, "Dockerfile")
-                )
-                fields["dockerfile"] = text
-                if _COPIES.search(text) and upload is None:
-                    upload, fields["upload"] = (
-                        files.enter_context(tempfile.TemporaryFile()),
-                        "context",
-                    )
-                    pack = partial(_archives.pack, context, upload, ignored_in(context))
-                    await self._session.transport.offload(pack)
-                    upload.seek(0)
-            call = post(f"{path_of(_TEMPLATES, name)}/builds", fields)
-            result = await self._run_build(call, upload, on_log, on_progress)
+        path = f"{path_of(_TEMPLATES, name)}/builds"
+
+        async def run(upload: IO[bytes] | None = None, kind: str | None = None) -> Operation:
+            call = post(path, fields | {"upload": kind})
+            return await self._run_build(call, upload, on_log, on_progress)
+
+        async def run_with_context(folder: LocalPath, dockerfile: LocalPath) -> Operation:
+            if not _USES_CONTEXT.search(str(fields["dockerfile"])):
+                try:
+                    return await run()
+                except OperationFailedError as error:
+                    # An image's ONBUILD can copy from the context too.
+                    if NEEDS_CONTEXT not in error.message:
+                        raise
+            with tempfile.TemporaryFile() as upload:
+                pack = partial(_context.pack, folder, dockerfile, upload)
+                await self._session.transport.offload(pack)
+                upload.seek(0)
+                return await run(upload, "context")
+
+        if file is not None and context is None:
+            context = Path(file).parent
+        if context is not None:
+            file = file or _context.dockerfile_in(context)
+            if not options.get("dockerfile"):
+                fields |= _context.read_dockerfile(file)
+        if archive is not None:
+            with open(archive, "rb") as upload:
+                result = await run(upload, "image")
+        else:
+            result = await (
+                run() if context is None or file is None else run_with_context(context, file)
+            )
         return f"{name}:{(result.result or {})['version']}"
 
     async def list(self) -> builtins.list[TemplateInfo]:

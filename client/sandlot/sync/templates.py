@@ -20,6 +20,7 @@ class Templates:
         name: str,
         context: LocalPath | None = None,
         *,
+        file: LocalPath | None = None,
         archive: LocalPath | None = None,
         on_log: OnText | None = None,
         on_progress: OnProgress | None = None,
@@ -27,12 +28,20 @@ class Templates:
     ) -> str:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
+        `file` is the path of another Dockerfile.
+
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
         canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
         """
         return run_sync(
             self._aio.build(
-                name, context, archive=archive, on_log=on_log, on_progress=on_progress, **options
+                name,
+                context,
+                file=file,
+                archive=archive,
+                on_log=on_log,
+                on_progress=on_progress,
+                **options,
             )
         )
 

@@ -1,17 +1,15 @@
 """Translates the steps of E2B's template builder into a recipe's steps. Nothing here does I/O."""
 
-import json
 import re
-import shlex
 from dataclasses import dataclass, field
 
 from sandlot_api.e2b.bodies import Body
 from sandlot_api.e2b.errors import unsupported
 from sandlot_api.http import inputs
-from sandlot_shared.domain.dockerfile import MAX_STEPS
 from sandlot_shared.domain.recipes import Step
 
 USER, HOME = "user", "/home/user"
+MAX_STEPS = 200
 
 _LOGIN_SHELL = 'if [ -x /bin/bash ]; then exec /bin/bash -l -c "$0"; fi; exec /bin/sh -l -c "$0"'
 # Creates E2B's default user with only the shell, because an image may have no useradd.
@@ -60,8 +58,8 @@ def translate(theirs: list[TheirStep], *, needs_account: bool) -> Translation:
         raise inputs.invalid("steps", f"there are more than {MAX_STEPS}")
     done, user = Translation(), USER
     if needs_account:
-        done.steps += [Step(0, "RUN", _ACCOUNT, "root", "/"), Step(0, "USER", USER)]
-    done.steps.append(Step(0, "SHELL", json.dumps(["/bin/sh", "-c", _LOGIN_SHELL])))
+        done.steps += [Step(0, "RUN", _ACCOUNT, "root", "/"), Step(0, "USER", USER, args=(USER,))]
+    done.steps.append(Step(0, "SHELL", "bash -l -c", args=("/bin/sh", "-c", _LOGIN_SHELL)))
     for number, step in enumerate(theirs, 1):
         kind, args = step.type.upper(), step.args
         if kind == "ENV":
@@ -76,9 +74,11 @@ def translate(theirs: list[TheirStep], *, needs_account: bool) -> Translation:
             done.steps.append(Step(number, kind, args[0], user="".join(args[1:])))
         elif kind == "COPY":
             done.uploads[number] = step.files_hash or ""
-            done.steps.append(Step(number, kind, _copy(number, user, *args)))
+            done.steps.append(
+                Step(number, kind, " ".join(args[:2]), args=_copy(number, user, *args))
+            )
         else:
-            done.steps.append(Step(number, kind, shlex.quote(args[0])))
+            done.steps.append(Step(number, kind, args[0], args=(args[0],)))
             user = args[0] if kind == "USER" else user
     return done
 
@@ -88,20 +88,17 @@ def _variables(number: int, args: list[str], values: dict[str, str]) -> list[Ste
         raise inputs.invalid(f"steps[{number - 1}].args", "must be names and values in turn")
     steps = []
     for name, value in zip(args[::2], args[1::2], strict=True):
-        if "$" in value:
-            written = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-        else:
-            values[argument := f"SANDLOT_VALUE_{len(values)}"] = value
-            steps.append(Step(number, "ARG", argument))
-            written = f'"${argument}"'
-        steps.append(Step(number, "ENV", f"{shlex.quote(name)}={written}"))
+        if not name or "=" in name:
+            raise inputs.invalid(f"steps[{number - 1}].args", "has no valid name of a variable")
+        values[argument := f"SANDLOT_VALUE_{len(values)}"] = value
+        steps.append(Step(number, "ENV", name, args=(name, argument)))
     return steps
 
 
 def _copy(
     number: int, user: str, source: str, destination: str, owner: str = "", mode: str = ""
-) -> str:
-    """Translates a COPY.
+) -> tuple[str, ...]:
+    """The source, the destination, the owner and the mode of a COPY.
 
     The upload holds only the files that a pattern matched, so everything below the pattern's fixed
     prefix is copied.
@@ -109,8 +106,6 @@ def _copy(
     parts = [str(number), *source.split("/")]
     if patterns := [at for at, part in enumerate(parts) if re.search(r"[*?\[{]", part)]:
         parts, destination = parts[: patterns[0]], destination + "/"
-    flags = {"chown": owner or user, "chmod": mode}
-    if not all(re.fullmatch(r"[\w.:-]*", value) for value in flags.values()):
+    if not (re.fullmatch(r"[\w.:-]*", owner or user) and re.fullmatch(r"([0-7]{3,4})?", mode)):
         raise inputs.invalid(f"steps[{number - 1}].args", "has no valid owner and mode")
-    written = [f"--{name}={value}" for name, value in flags.items() if value]
-    return " ".join([*written, shlex.quote("/".join(parts)), shlex.quote(destination)])
+    return "/".join(parts), destination, owner or user, mode

@@ -1,39 +1,46 @@
 """Turns a build request into a recipe, and refuses what is known to be invalid before it starts."""
 
+import re
+from string import Template
 from typing import get_args
 
 from sandlot_api.http.caller import Caller
 from sandlot_api.http.inputs import invalid
-from sandlot_shared.domain import dockerfile
+from sandlot_api.usecases import specs
+from sandlot_shared.domain.built_ins import BUILT_INS
 from sandlot_shared.domain.images import parse_image
-from sandlot_shared.domain.recipes import BuiltIn, Recipe, Step
+from sandlot_shared.domain.recipes import BuiltIn, Recipe
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.config import secrets
 
+_FROM = re.compile(r"^[ \t]*FROM\s+(?:--\S+\s+)*(\S+)", re.IGNORECASE | re.MULTILINE)
+_ARG = re.compile(r"^[ \t]*ARG\s+(\w+)=(\S*)", re.IGNORECASE | re.MULTILINE)
+
 
 async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
-    image, steps = body.image, tuple[Step, ...]()
-    if body.dockerfile is not None:
-        try:
-            image, steps = dockerfile.parse(body.dockerfile, body.args)
-        except dockerfile.DockerfileError as error:
-            raise invalid("dockerfile", str(error)) from None
-    copies = [step for step in steps if step.instruction in ("COPY", "ADD")]
-    if copies and body.upload != "context":
-        raise invalid("dockerfile", f"line {copies[0].line}: this needs the upload `context`")
+    if body.dockerfile is None:
+        for field in ("target", "secrets", "registry"):
+            if getattr(body, field):
+                raise invalid(field, "goes with a dockerfile")
+    elif body.dockerfile_encoding == "latin-1" and max(body.dockerfile, default="") > "\xff":
+        raise invalid("dockerfile", "has a letter that latin-1 lacks")
     if body.upload == "context" and body.dockerfile is None:
         raise invalid("upload", "a context goes with a dockerfile")
     await check_login_secret(caller, body.registry_user, body.registry_secret)
-    field = "image" if body.image else "dockerfile: FROM"
-    built_in = next((each for each in get_args(BuiltIn) if each == image), None)
-    image = None if built_in or image is None else image_name(field, image)
-    if body.registry_user:
+    built_in = next((each for each in get_args(BuiltIn) if each == body.image), None)
+    image = None if built_in or body.image is None else image_name("image", body.image)
+    if body.registry_user and body.dockerfile is None:
         check_login(image)
     return Recipe(
         image=image,
         built_in=built_in or "base",
         upload=body.upload,
-        steps=steps,
+        dockerfile=body.dockerfile,
+        dockerfile_encoding=body.dockerfile_encoding,
+        target=body.target,
+        registry=login_registry(body),
+        entrypoint=body.entrypoint,
         start=body.start,
         ready=body.ready,
         ready_timeout_s=body.ready_timeout_s,
@@ -42,6 +49,46 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         use_cache=body.use_cache,
         timeout_s=body.timeout_s,
     )
+
+
+def size_for(body: wire.BuildTemplate) -> Size:
+    """A build from a built-in template has that template's size, unless it gives its own."""
+    stages = _FROM.findall(body.dockerfile or "")
+    name = body.image or (stages[-1] if stages else "")
+    if name in BUILT_INS and not re.search(rf"(?i)\sAS[ \t]+{name}(?!\S)", body.dockerfile or ""):
+        return specs.size_for_built_in(name, body)
+    return Size(**specs.given_size(body))
+
+
+def login_registry(body: wire.BuildTemplate) -> str | None:
+    """The one registry that gets a Dockerfile's login. In doubt, the caller has to name it."""
+    if body.dockerfile is None or body.registry_user is None:
+        if body.registry:
+            raise invalid("registry", "goes with registry_user and registry_secret")
+        return None
+    if body.registry:
+        if (registry := _registry_of(f"{body.registry}/image")) != body.registry.lower():
+            raise invalid("registry", "must be a host, with or without a port")
+        return registry
+    text = body.dockerfile.removeprefix("\ufeff")
+    values = {name: value.strip("\"'") for name, value in _ARG.findall(text)[::-1]} | body.args
+    # The limit keeps variables from blowing a name up. No name is that long.
+    values = {name: value[:400] for name, value in values.items()}
+    names = [
+        Template(name[:400]).safe_substitute(values) for name in set(_FROM.findall(text)[:256])
+    ]
+    # A plain word is a stage, a built-in template or one of Docker's public images.
+    registries = {_registry_of(name) for name in names if "/" in name or "$" in name}
+    if len(registries) != 1 or "" in registries:
+        raise invalid("registry", "name the one that the login is for")
+    return registries.pop()
+
+
+def _registry_of(name: str) -> str:
+    try:
+        return parse_image(name).registry
+    except ValueError:
+        return ""
 
 
 async def check_login_secret(caller: Caller, user: str | None, secret: str | None) -> None:

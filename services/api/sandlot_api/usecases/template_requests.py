@@ -5,14 +5,13 @@ from msgspec.structs import replace
 
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller
-from sandlot_api.usecases import operations, policies, recipes, specs
+from sandlot_api.usecases import operations, policies, recipes
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import BuildOptions, Options, Snapshot
 from sandlot_shared.domain.id_kinds import template_id_of
-from sandlot_shared.domain.recipes import MAX_RECIPE_BYTES, Recipe
+from sandlot_shared.domain.recipes import MAX_RECIPE_BYTES, SECRET_PREFIX, Recipe, reserved_size
 from sandlot_shared.domain.sandbox.requests import check_state
-from sandlot_shared.domain.sizes import Size
 from sandlot_shared.domain.template import commands
 from sandlot_shared.domain.template.state import vm_id_of
 from sandlot_shared.protocol import wire
@@ -66,10 +65,13 @@ async def build_recipe(
 ) -> Intent:
     """With `parent`, the steps begin on that snapshot's disk."""
     inputs.check_env(body.args, "args")
+    sealed = body.args | {SECRET_PREFIX + name: value for name, value in body.secrets.items()}
+    if len(msgspec.json.encode(sealed)) > inputs.MAX_ENV_BYTES:
+        raise inputs.invalid("args, secrets", f"take over {inputs.MAX_ENV_BYTES} bytes as JSON")
     if (size_bytes := len(msgspec.json.encode(recipe))) > MAX_RECIPE_BYTES:
         why = f"take {size_bytes} bytes as JSON, and the limit is {MAX_RECIPE_BYTES}"
         raise RequestError(Code.TOO_LARGE, f"the build's steps and commands {why}")
-    size = Size(**specs.given_size(body))
+    size = recipes.size_for(body)
     if parent:
         size = replace(size, disk_mib=max(size.disk_mib, parent.size.disk_mib))
     options = BuildOptions(
@@ -78,13 +80,18 @@ async def build_recipe(
         recipe=recipe,
         origin=parent.layer if parent else None,
         size=size,
-        env_names=tuple(body.args),
+        env_names=tuple(sealed),
         network=await policies.checked(caller, body.network),
     )
     await caller.backend.worker_cache.require_fit(size)
+    try:
+        await caller.backend.worker_cache.require_fit(reserved_size(recipe, size))
+    except RequestError as error:
+        why = f"BuildKit's VM is larger than the template's. Its {error.message}"
+        raise RequestError(error.code, why) from None
     operation_id = operation_id or operations.new_operation_id(caller)
     command = _build_command(caller, name, operation_id, options)
-    args = variables.save(caller.backend.encryption_key, vm_id_of(operation_id), body.args)
+    args = variables.save(caller.backend.encryption_key, vm_id_of(operation_id), sealed)
     return Intent(command.template_id, command, guards=operations.borrowing(parent), alongside=args)
 
 

@@ -1,1 +1,1 @@
-"""Builds a template's VM from a recipe: an image, and Dockerfile steps that run in that VM."""
+"""Builds a template's VM from a recipe: an image, a Dockerfile, or a list of steps."""

@@ -5,14 +5,13 @@ import errno
 import shutil
 import tarfile
 
-from sandlot_shared.domain.dockerfile import DockerfileError
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
 from sandlot_shared.domain.id_kinds import Kind, kind_of
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.protocol.messages import Order
 from sandlot_shared.runtime import tar
 from sandlot_worker.agent import AgentDisconnected
-from sandlot_worker.builds import from_steps, image_sandbox
+from sandlot_worker.builds import from_dockerfile, from_steps, image_sandbox
 from sandlot_worker.builds.finish import finish
 from sandlot_worker.builds.job import BuildJob, BuildServices
 from sandlot_worker.microvm.host.blocking import in_thread
@@ -48,8 +47,6 @@ class Builder:
             job.log.flush()
             await asyncio.sleep(_LOG_LEAD_S)
             raise failure from error
-        except DockerfileError as error:
-            raise Failed(Cause.BUILD_FAILED, str(error)) from error
         except tar.TooLarge as error:
             raise Failed(Cause.BUILD_FAILED, f"the context passes a limit: {error}") from error
         except tarfile.TarError as error:
@@ -79,7 +76,8 @@ async def _build(job: BuildJob) -> None:
         await image_sandbox.start(job, job.recipe.image)
         return
     upload = await services.uploads.wait_for(job.order.sandbox_id) if job.recipe.upload else None
-    await finish(job, await from_steps.build(job, upload))
+    source = from_steps if job.recipe.dockerfile is None else from_dockerfile
+    await finish(job, await source.build(job, upload))
 
 
 async def _failure(job: BuildJob, error: Exception) -> Failed:

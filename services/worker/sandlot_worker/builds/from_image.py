@@ -82,6 +82,8 @@ def _puller(job: BuildJob) -> Puller:
 async def _login(job: BuildJob, image: ImageName) -> str | None:
     if (name := job.recipe.registry_secret) is None:
         return None
+    if job.recipe.registry not in (None, image.registry):
+        return None
     values = await job.services.fetch_secrets(job.order.sandbox_id) or {}
     if name not in values:
         raise Failed(Cause.BUILD_FAILED, f"the secret {name} cannot be had")

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from sandlot_shared.domain.dockerfile import WITHOUT_EFFECT
 from sandlot_shared.domain.recipes import Step
 from sandlot_worker.builds import finish, from_built_in, from_image, plan
 from sandlot_worker.builds.cache import key_of
@@ -51,8 +50,7 @@ async def build(job: BuildJob, upload: Path | None) -> Defaults:
         await job.use(await host.start_for_build(order.size, disk, inherited))
     executor = StepExecutor(job.guest, job.log, context)
     for number, (step, action, key) in enumerate(steps):
-        note = " (has no effect here)" * (step.instruction in WITHOUT_EFFECT)
-        job.begin(_label(step), " (cached)" if action and number < cached else note)
+        job.begin(_label(step), " (cached)" * bool(action and number < cached))
         if action and number >= cached:
             await executor.execute(action)
             if key:

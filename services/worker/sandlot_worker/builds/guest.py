@@ -3,7 +3,7 @@
 import secrets
 import stat
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing, suppress
 from signal import SIGKILL
 from typing import Any
@@ -21,6 +21,46 @@ _MAX_TABLE_BYTES = 1024 * 1024
 class Guest:
     def __init__(self, agent: AgentClient) -> None:
         self._agent = agent
+
+    async def output(
+        self, *argv: str, stdin: bytes | None = None, timeout_s: float | None = None
+    ) -> bytes:
+        """Runs one of our own commands as root, and returns its output. Raises `Failed`."""
+        call = calls.StartCommand(
+            f"build-{secrets.token_hex(8)}",
+            "",
+            argv=list(argv),
+            user="root",
+            stdin=stdin,
+            timeout_s=timeout_s,
+            attach=True,
+        )
+        written = {"stdout": b"", "stderr": b""}
+        async with aclosing(self._agent.call(call)) as answers:
+            while not isinstance(answer := await anext(answers), calls.Exit):
+                if isinstance(answer, calls.Output):
+                    both = written[answer.stream] + answer.data
+                    written[answer.stream] = both[-_MAX_TABLE_BYTES:]
+        if answer.exit_code != 0:
+            text = (written["stderr"] or written["stdout"])[-500:].decode(errors="replace")
+            why = text.replace("\0", "").strip() or answer.outcome.replace("_", " ")
+            if "No space left on device" in why:
+                why = "it is larger than the disk; give a larger disk_mib"
+            raise Failed(Cause.BUILD_FAILED, why)
+        return written["stdout"]
+
+    async def shell(
+        self, script: str, *args: str, stdin: bytes | None = None, timeout_s: float | None = None
+    ) -> bytes:
+        return await self.output("sh", "-ec", script, "sh", *args, stdin=stdin, timeout_s=timeout_s)
+
+    async def write_files(self, files: Mapping[str, bytes]) -> None:
+        """Only root can read them."""
+        pieces: list[bytes | calls.Entry] = []
+        for path, content in files.items():
+            entry = calls.Entry(path[1:].encode(), stat.S_IFREG | 0o600, len(content), time.time())
+            pieces += [entry, content]
+        await self.write_tree(iter(pieces))
 
     async def make_folder(self, path: str, owner: str) -> None:
         """An existing folder keeps its owner."""

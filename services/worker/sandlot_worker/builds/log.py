@@ -25,6 +25,10 @@ class BuildLog:
         self.write(("" if self.tail[-1:] in "\n" else "\n").encode() + f"{line}\n".encode())
         self.tail = ""
 
+    def set_tail(self, output: str) -> None:
+        """Chooses the output that an error message shows."""
+        self.tail = output.replace("\0", "")[-_TAIL_CHARACTERS:]
+
     def write(self, data: bytes) -> None:
         # PostgreSQL cannot store NUL.
         text = self._decoder.decode(data).replace("\0", "")

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from sandlot_shared.domain.placement import Demand, Origin, Reservation
+from sandlot_shared.domain.recipes import reserved_size
 from sandlot_shared.domain.template.state import Template, family_of, options_of
 from sandlot_shared.protocol.messages import Order, Phase, Start, dismissal
 from sandlot_shared.protocol.transfers import Transfer
@@ -17,7 +18,7 @@ def demand_of(template: Template) -> Demand | None:
         target_id=template.id,
         operation_id=build.id,
         tenant_id=template.tenant_id,
-        size=options_of(build).size,
+        size=reserved_size(recipe, options_of(build).size),
         requested_at=build.requested_at,
         deadline=(build.requeued_at or build.requested_at) + timedelta(seconds=recipe.timeout_s),
         origin=Origin(layer.id, layer.worker_id, layer.capture, memory=False) if layer else None,
@@ -28,7 +29,10 @@ def demand_of(template: Template) -> Demand | None:
 def reservation_of(template: Template) -> Reservation | None:
     if (vm := template.running_vm) is None:
         return None
-    return Reservation(template.tenant_id, vm.worker_id, options_of(template.operations[0]).size)
+    options = options_of(template.operations[0])
+    return Reservation(
+        template.tenant_id, vm.worker_id, reserved_size(options.recipe, options.size)
+    )
 
 
 def order_for(template: Template) -> Order | None:

@@ -18,19 +18,31 @@ from sandlot_shared.protocol.wire.base import (
 )
 from sandlot_shared.protocol.wire.network import NO_NETWORK, NetworkPolicy
 
+# The message of a build that failed for this reason. The SDK then sends the context.
+NEEDS_CONTEXT = "the Dockerfile copies from its context, so it needs the upload `context`"
+
+_SecretId = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_./-]+$(?!\n)", max_length=128)]
+
 
 class BuildTemplate(Request, kw_only=True):
     """From one of `dockerfile`, `image`, `sandbox_id` and the upload `image`."""
 
     dockerfile: Annotated[str, Meta(max_length=128 * 1024)] | None = None
+    dockerfile_encoding: Annotated[
+        Literal["utf-8", "latin-1"], Meta(description="How its text becomes bytes again.")
+    ] = "utf-8"
+    target: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    secrets: Annotated[dict[_SecretId, str], Meta(max_length=64)] = {}
     image: str | None = None
     sandbox_id: Name | None = None
     upload: Literal["context", "image"] | None = None
     args: Env = {}
+    entrypoint: bool = True
     start: Script | None = None
     ready: Script | None = None
     ready_timeout_s: Annotated[float, Meta(gt=0, le=3600)] = 120
     registry_user: Annotated[str, Meta(max_length=256)] | None = None
+    registry: Annotated[str, Meta(max_length=256)] | None = None
     registry_secret: Name | None = None
     use_cache: bool = True
     timeout_s: Annotated[float, Meta(gt=0, le=24 * 3600)] = 3600

@@ -3,42 +3,8 @@ import shutil
 
 import pytest
 
-from sandlot_shared.domain.dockerfile import DockerfileError, parse
 from sandlot_shared.domain.images import parse_image
-from sandlot_shared.domain.recipes import Recipe
-from sandlot_worker.builds import plan
 from sandlot_worker.builds.cache import StepCache
-from sandlot_worker.builds.defaults import Defaults
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("", "line 1: there is no FROM"),
-        ("RUN true", "line 1: FROM must come first"),
-        ("FROM a\nRUN a \\\n b\nFROM b", "line 4: a second stage"),
-        ("FROM a\r\n\r\nCOPY --from=x a b", "line 3: COPY --from"),
-        ("FROM a\nRUN --mount=type=cache true", "line 2: RUN --mount"),
-        ("FROM a\nRUN cat <<END\nx\nEND", "line 2: a here-document"),
-        ("FROM a\nADD a.tar.gz /", "line 2: ADD of a URL or an archive"),
-        ("FROM a\nENV A='b", "line 2: a ' is not closed"),
-        ("ARG A=" + "x" * 9000 + "\nARG" + " B=$A" * 15, "line 2: it is too long"),
-        ("FROM a\nCOPY a", "line 2: COPY needs"),
-        ("FROM a" + "\nRUN true" * 201, "line 202: there are more than 200"),
-    ],
-    ids=lambda text: text[:30],
-)
-def test_what_is_not_supported_is_refused_with_its_line(text, complaint):
-    with pytest.raises(DockerfileError, match=complaint):
-        parse(text, {})
-
-
-def test_variables_mean_what_they_do_in_docker():
-    text = "ARG V=1\nFROM a:$V AS x\nARG V\nENV A=${V}x B='$V' C=${NO:-d}\nENV D two $A\nRUN true"
-    image, steps = parse(text, {"V": "2"})
-    *_, (_, run) = plan.actions(Recipe(steps=steps), defaults := Defaults(), {"V": "2"})
-    assert image == "a:2" and defaults.env == {"A": "2x", "B": "$V", "C": "d", "D": "two 2x"}
-    assert run.env == {"V": "2", **defaults.env}
 
 
 def test_an_images_name_is_never_a_file_or_an_option():

@@ -1,0 +1,1 @@
+"""Programs that a build copies into its VM. They use the standard library alone."""
