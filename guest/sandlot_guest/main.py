@@ -71,6 +71,7 @@ def main() -> None:
             protocol.SIGNAL: commands.signal,
             protocol.READ_FILE: files.read,
             protocol.WRITE_FILE: files.write,
+            protocol.WRITE_WITH_METADATA: files.write,
             protocol.REMOVE_FILE: files.remove,
             protocol.AWAIT_IDLE: keep_awake.await_idle,
             protocol.TRUST: trust.install,

@@ -44,6 +44,8 @@ MAX_KEPT_CHANGES = 16384
 MAX_REPORT_BYTES = 9 * 1024 * 1024
 # How long a shell or a kernel may ignore the interrupt of a command that is to be killed.
 INTERRUPT_GRACE_S = 15
+# The most that an entry carries of a file's metadata.
+MAX_METADATA_BYTES = 4096
 
 # Requests. Their payloads are fields; an empty one means "not given".
 PREPARE = 1  # time in ns, hostname, machine id, entropy
@@ -78,6 +80,7 @@ READ_TREE = 24  # location: ENTRY and CHUNK
 WATCH_FOLDER = 25  # location, anything if recursive: CHANGE, until the folder is gone
 KEEP_WATCH = 27  # location, anything if recursive, an id for it: none
 TAKE_CHANGES = 28  # a kept watch's id, anything if it is to end: CHANGE
+WRITE_WITH_METADATA = 46  # location, mode, keys and values in turn; then as WRITE_FILE
 SYNC = 26  # nothing; answered by DONE alone
 # A "session" is two fields: SHELL_SESSION or CODE_CONTEXT, and an id or a name.
 OPEN_SESSION = 40  # session, fingerprint, name, user, cwd, NAME=VALUEs; answered as LIST_SESSIONS
@@ -104,6 +107,8 @@ IN_PLACE = 128
 DETAILED = 256
 # A flag of START and ATTACH: DESCRIPTION comes before the output.
 DESCRIBE = 512
+# A flag of a location: a write replaces the file's metadata, and a DETAILED entry ends with it.
+METADATA = 1024
 
 # Answers.
 DONE = 64
@@ -172,6 +177,16 @@ def pack_entry(
 
 def pack_details(owner: bytes, group: bytes, real_path: bytes, real_mode: int) -> bytes:
     return b"\0%b\0%b\0%b\0%d" % (owner, group, real_path, real_mode)
+
+
+def pack_metadata(metadata: dict[bytes, bytes]) -> bytes:
+    """Follows the details. It leaves out values with a NUL, and pairs beyond the limit."""
+    packed = b""
+    for key, value in metadata.items():
+        pair = b"\0%b\0%b" % (key, value)
+        if b"\0" not in value and len(packed) + len(pair) <= MAX_METADATA_BYTES:
+            packed += pair
+    return packed
 
 
 def unpack_entry(payload: bytes) -> tuple[int, int, int, int, int, bytes, bytes]:

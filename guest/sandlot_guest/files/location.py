@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from sandlot_guest import protocol
 from sandlot_guest.accounts import Accounts
+from sandlot_guest.files.metadata import read_metadata
 
 _MAX_NAME_BYTES = 255
 
@@ -48,6 +49,8 @@ class Location:
             owner, group = self._accounts.names_of(status.st_uid, status.st_gid)
             real = _followed(path) if is_link else (b"", status.st_mode)
             entry += protocol.pack_details(owner[:_MAX_NAME_BYTES], group[:_MAX_NAME_BYTES], *real)
+            if self.flags & protocol.METADATA:
+                entry += protocol.pack_metadata(read_metadata(path))
         return protocol.frame(protocol.ENTRY, entry)
 
 

@@ -47,7 +47,8 @@ class Files:
             with location.as_user, suppress(FileNotFoundError):
                 _require_regular(os.stat(path), path)
             mode = int(location.rest[0]) if location.rest[0] else None
-            connection.exchange = Upload(connection, location, mode)
+            metadata = dict(zip(location.rest[1::2], location.rest[2::2], strict=True))
+            connection.exchange = Upload(connection, location, mode, metadata)
         except OSError as error:
             raise error_for(error, path) from None
         connection.send(DONE_FRAME)

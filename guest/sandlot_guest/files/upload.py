@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from sandlot_guest import linux, protocol
 from sandlot_guest.connection import Connection, Exchange
-from sandlot_guest.errors import error_for
+from sandlot_guest.errors import INVALID_REQUEST, RequestError, error_for, printable
 from sandlot_guest.files.durability import Commit, sync_file, sync_paths
 from sandlot_guest.files.location import Location
+from sandlot_guest.files.metadata import replace_metadata
 
 _NEW_FILE_MODE = 0o644
 _COPY_BYTES = 1024 * 1024
@@ -25,8 +26,15 @@ class Upload(Exchange):
     into the target, which then keeps its hard links, its owner and its attributes.
     """
 
-    def __init__(self, connection: Connection, location: Location, mode: int | None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        location: Location,
+        mode: int | None,
+        metadata: dict[bytes, bytes],
+    ) -> None:
         self._connection, self._location, self._mode = connection, location, mode
+        self._metadata = metadata
         self._size_bytes = 0
         # Write through a symlink instead of replacing it.
         self._target = (
@@ -37,6 +45,8 @@ class Upload(Exchange):
         self._draft = b""
         self._is_whole = False
         self._fd = self._open_draft()
+        if metadata:
+            self._try_metadata()
 
     def on_frame(self, kind: int, payload: bytes) -> None:
         if kind == protocol.CHUNK:
@@ -81,6 +91,17 @@ class Upload(Exchange):
             return os.open(self._folder, os.O_RDWR | os.O_TMPFILE, 0o600)
         except OSError:  # As in /proc, or on a read-only mount.
             return os.open(b"/", os.O_RDWR | os.O_TMPFILE, 0o600)
+
+    def _try_metadata(self) -> None:
+        """Sets it on the draft, so that a refusal comes before the target has changed."""
+        try:
+            replace_metadata(self._fd, self._metadata)
+        except OSError as error:
+            self.release()
+            if error.errno != errno.EOPNOTSUPP:
+                raise
+            why = f"the file system of {printable(self._target)} cannot hold metadata"
+            raise RequestError(INVALID_REQUEST, why) from None
 
     def _create(self, path: bytes, mode: int) -> int:
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode)
@@ -154,6 +175,8 @@ class Upload(Exchange):
     def _finish(self, fd: int, mode: int | None) -> None:
         if mode is not None:
             os.fchmod(fd, mode)
+        if self._location.flags & protocol.METADATA:
+            replace_metadata(fd, self._metadata)
         sync_file(fd)
 
 

@@ -191,6 +191,8 @@ class FileOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A write goes straight into the file, so watchers of the folder see no temporary name."""
     detailed: bool = False
     """Each `Entry` has its `Details`."""
+    with_metadata: bool = False
+    """A write replaces the file's metadata, and `Details` have it."""
 
 
 class FileCall(Message, frozen=True):
@@ -207,6 +209,7 @@ class WriteFile(FileCall, frozen=True):
     """Answered by `Done`. The caller then sends `Chunk`s and `Done`, and gets `FileEnd`."""
 
     mode: int | None = None
+    metadata: dict[str, str] = {}
 
 
 class WriteTree(FileCall, frozen=True):
@@ -310,6 +313,7 @@ class Details(Struct, frozen=True):
     group: str
     real_path: bytes
     real_mode: int
+    metadata: dict[str, str] = {}
 
 
 class Entry(Message, frozen=True):

@@ -7,6 +7,7 @@ and number.
 import math
 import stat
 import struct
+from contextlib import suppress
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -83,7 +84,7 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
                 (size_bytes,) = protocol.FILE_END_HEAD.unpack_from(payload)
                 path = _text(payload[protocol.FILE_END_HEAD.size :], _MAX_PATH_BYTES)
                 return calls.FileEnd(path, size_bytes)
-            case protocol.ENTRY if len(payload) <= _MAX_RECORD_BYTES:
+            case protocol.ENTRY if len(payload) <= _MAX_RECORD_BYTES + protocol.MAX_METADATA_BYTES:
                 return _entry(payload)
             case protocol.CHANGE if 0 < len(payload) <= _MAX_RECORD_BYTES:
                 return calls.Change(_CHANGES[payload[0]], payload[1:])
@@ -109,11 +110,20 @@ def _entry(payload: bytes) -> calls.Entry:
     mode, size_bytes, modified_ns, uid, gid, name, rest = protocol.unpack_entry(payload)
     (target, *more), details = rest.split(b"\0"), None
     if more:
-        owner, group, real_path, real_mode = more
+        owner, group, real_path, real_mode, *pairs = more
         names = _text(owner, _MAX_PATH_BYTES), _text(group, _MAX_PATH_BYTES)
-        details = calls.Details(*names, real_path, int(real_mode) & 0xFFFF)
+        details = calls.Details(*names, real_path, int(real_mode) & 0xFFFF, _metadata(pairs))
     modified_s = modified_ns / 1e9
     return calls.Entry(name, mode & 0xFFFF, size_bytes, modified_s, target, uid, gid, details)
+
+
+def _metadata(pairs: list[bytes]) -> dict[str, str]:
+    """A program in the guest can set any bytes. Pairs that are not UTF-8 are left out."""
+    metadata = {}
+    for key, value in zip(pairs[::2], pairs[1::2], strict=True):
+        with suppress(UnicodeDecodeError):
+            metadata[key.decode()] = value.decode()
+    return metadata
 
 
 def _command(payload: bytes) -> calls.CommandStatus:

@@ -95,6 +95,9 @@ def for_call(call: calls.Call) -> bytes:
             return _request(protocol.LIST_COMMANDS, [_text("only", str(call.only))])
         case calls.TakeChanges():
             return _request(protocol.TAKE_CHANGES, [_text("id", call.id), b"1" * call.is_last])
+        case calls.WriteFile() if call.metadata:
+            pairs = [_text("metadata", each) for pair in call.metadata.items() for each in pair]
+            return _request(protocol.WRITE_WITH_METADATA, _file_fields(call) + pairs)
         case calls.FileCall():
             return _request(_KINDS[type(call)], _file_fields(call))
     return _request(_KINDS[type(call)], [b""])
@@ -156,6 +159,7 @@ def _file_fields(call: calls.FileCall) -> list[bytes]:
     from_home = options.from_home or _starts_at_home(*paths)
     flags = protocol.FROM_HOME * from_home | protocol.AS_ROOT * options.as_root
     flags |= protocol.IN_PLACE * options.in_place | protocol.DETAILED * options.detailed
+    flags |= protocol.METADATA * options.with_metadata
     fields = [paths[0], _text("user", call.user), b"%d" % flags]
     match call:
         case calls.WriteFile() | calls.MakeFolder() | calls.ChangeMode():
