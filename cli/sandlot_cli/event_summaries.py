@@ -127,7 +127,8 @@ def _running(words: str) -> Callable[[Data], str]:
 
 def _captured(data: Data) -> str:
     frozen = timedelta(milliseconds=data["capture"]["frozen_ms"])
-    return f"saved on its worker, frozen for {duration(frozen)}"
+    what = "saved" if data["capture"].get("memory", True) else "its disk alone saved"
+    return f"{what} on its worker, frozen for {duration(frozen)}"
 
 
 def _restored(data: Data) -> str:

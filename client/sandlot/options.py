@@ -26,6 +26,7 @@ class TimerOptions(TypedDict, total=False):
     on_idle: TimerAction | None
     timeout_s: float | None
     on_timeout: TimerAction | None
+    timeout_keeps_memory: bool | None
     auto_wake: bool | None
     checkpoint_every_s: float | None
     checkpoints_kept: int | None

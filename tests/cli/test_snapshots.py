@@ -14,8 +14,9 @@ def test_a_workspace_is_suspended_rolled_back_and_forked(cli, client, name):
     _, row = cli.text("snapshot", "ls", name).splitlines()
     assert row.split()[:4] == [snapshot["id"], name, "manual", box_id]
 
-    assert cli.text("suspend", name) == f"{name}\n"
+    assert cli.text("suspend", "--no-memory", name) == f"{name}\n"
     assert cli.json("inspect", name)["state"] == "suspended"
+    assert "without its memory" in cli.error("exec", name, "true")
     cli.text("wake", "--no-memory", name)
     assert cli("exec", name, "cat", "note", "/dev/shm/note").stdout == b"first\n"
 

@@ -21,7 +21,7 @@ async def watched(host, launch):
     async def checkpoint():
         layers.append(layer_id := new_id(Kind.LAYER, "local"))
         await flush_files(machine, layer_id)
-        await tracker.before_capture(machine, layer_id)
+        await tracker.before_capture(machine, layer_id, memory=True)
         await host.capture(machine, layer_id, then_resume=True)
         tracker.after_capture(machine)
         assert tracker.is_changed(machine), "a capture that is not stored saves nothing"

@@ -86,7 +86,8 @@ class Stream:
 
     def answer(self, **changes):
         order = self.orders.order_for(self.state)
-        fields = {"phase": order.goal, "capture": CAPTURE if order.capture else None} | changes
+        capture = replace(CAPTURE, memory=order.captures_memory) if order.capture else None
+        fields = {"phase": order.goal, "capture": capture} | changes
         rank = {"epoch": order.epoch, "version": order.version}
         return Report(sandbox_id=order.sandbox_id, instance=order.instance, **rank, **fields)
 
@@ -190,6 +191,7 @@ async def _live(web):
         on_idle="delete",
         timeout_s=7200.5,
         on_timeout="suspend",
+        timeout_keeps_memory=False,
         auto_wake=False,
         checkpoint_every_s=900.5,
         checkpoints_kept=2,
@@ -210,6 +212,10 @@ async def _live(web):
     await web.report(phase=Phase.STOPPED, lacks_layer=True)
     await web.transferred()
     await web.report(source="snapshot")
+    await web.capture("suspend", memory=False)
+    await web.request("wake")
+    await web.place()
+    await web.report(source="boot")
     first = await snapshots.resolve(web.store, web.tenant_id, "first")
     await web.request(
         "rollback", origin=first.layer, snapshot_id=first.id, memory=False, is_own=True

@@ -6,6 +6,7 @@ from typing import Annotated
 from sandlot import Client, Operation, Sandbox, SandboxInfo
 from sandlot_cli.commands.batch import for_each, print_operations
 from sandlot_cli.commands.options import (
+    DiskOnly,
     Json,
     MetadataFilter,
     NewSandbox,
@@ -46,10 +47,12 @@ def pause(*sandbox: Reference, wait: Wait = True, json: Json = False) -> int:
     return _operate(sandbox, lambda box: box.pause(wait=wait), wait, json)
 
 
-def suspend(*sandbox: Reference, wait: Wait = True, json: Json = False) -> int:
+def suspend(
+    *sandbox: Reference, no_memory: DiskOnly = False, wait: Wait = True, json: Json = False
+) -> int:
     def act(box: Sandbox) -> Operation:
         with progress_bar() as on_progress:
-            return box.suspend(wait=wait, on_progress=on_progress)
+            return box.suspend(memory=not no_memory, wait=wait, on_progress=on_progress)
 
     return _operate(sandbox, act, wait, json)
 

@@ -39,6 +39,7 @@ Quiet = Annotated[bool, flag("Print ids only.", short="-q")]
 Limit = Annotated[
     int | None, Parameter(alias="-n", help="At most this many.", validator=validators.Number(gte=1))
 ]
+DiskOnly = Annotated[bool, flag("Store the disk alone: what starts from it boots.")]
 NoMemory = Annotated[bool, flag("Boot from the disk alone: files stay, and processes do not.")]
 NoEntrypoint = Annotated[bool, flag("Do not run the image's ENTRYPOINT and CMD.")]
 RegistryLogin = Annotated[

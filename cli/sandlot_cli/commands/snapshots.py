@@ -7,6 +7,7 @@ from cyclopts import App, Parameter, validators
 from sandlot import Client, ForkFailedError, Sandbox, SnapshotInfo
 from sandlot_cli.commands.batch import for_each_reference, print_operations
 from sandlot_cli.commands.options import (
+    DiskOnly,
     Env,
     Json,
     Limit,
@@ -43,11 +44,14 @@ def take(
     ttl: Annotated[
         str | None, Parameter(help="Delete it after 90s, 15m, 6h or the like.", metavar="TIME")
     ] = None,
+    no_memory: DiskOnly = False,
     json: Json = False,
 ) -> None:
     ttl_s = None if ttl is None else parse_time("--ttl", ttl)
     with progress_bar() as on_progress:
-        snapshot = Sandbox.get(sandbox).snapshot(name, ttl_s=ttl_s, on_progress=on_progress)
+        snapshot = Sandbox.get(sandbox).snapshot(
+            name, ttl_s=ttl_s, memory=not no_memory, on_progress=on_progress
+        )
     if json:
         print_json(snapshot)
     else:

@@ -31,6 +31,9 @@ class Timers:
         str | None, _option("A hard deadline. Time suspended does not count.", "TIME")
     ] = None
     on_timeout: Annotated[TimerAction | None, _option("What then; delete for a new one.")] = None
+    timeout_keeps_memory: Annotated[
+        bool | None, _option("Whether a suspend at the deadline stores memory.")
+    ] = None
     auto_wake: Annotated[bool | None, _option("Whether a command or a copy wakes it.")] = None
     checkpoint_every: Annotated[
         str | None, _option("Take rolling snapshots; 15m after a change for a new one.", "TIME")
@@ -42,6 +45,7 @@ class Timers:
         plain = {
             "on_idle": self.on_idle,
             "on_timeout": self.on_timeout,
+            "timeout_keeps_memory": self.timeout_keeps_memory,
             "auto_wake": self.auto_wake,
             "checkpoints_kept": self.checkpoints_kept,
         }

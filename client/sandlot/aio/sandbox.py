@@ -161,10 +161,11 @@ class AsyncSandbox:
         return await self.client._operate(post(f"{self._path}/pause"), wait)
 
     async def suspend(
-        self, *, wait: bool = True, on_progress: OnProgress | None = None
+        self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
     ) -> Operation:
-        """Stores memory and disk, and frees the VM."""
-        return await self.client._operate(post(f"{self._path}/suspend"), wait, on_progress)
+        """Stores memory and disk, and frees the VM. With `memory=False`, `wake` will boot it."""
+        call = post(f"{self._path}/suspend", {"memory": memory})
+        return await self.client._operate(call, wait, on_progress)
 
     async def wake(
         self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
@@ -178,10 +179,11 @@ class AsyncSandbox:
         name: str | None = None,
         *,
         ttl_s: float | None = None,
+        memory: bool = True,
         on_progress: OnProgress | None = None,
     ) -> SnapshotInfo:
-        """Stores memory and disk, and leaves the sandbox in the state it is in."""
-        call = post(f"{self._path}/snapshots", {"name": name, "ttl_s": ttl_s})
+        """Stores the disk, and by default the memory. The sandbox stays in the state it is in."""
+        call = post(f"{self._path}/snapshots", {"name": name, "ttl_s": ttl_s, "memory": memory})
         operation = await self.client._operate(call, True, on_progress)
         if not (snapshot_id := (operation.result or {}).get("snapshot_id")):
             raise ProtocolError(f"the result of {operation.id} names no snapshot")

@@ -128,9 +128,11 @@ class Sandbox:
     def pause(self, *, wait: bool = True) -> Operation:
         return run_sync(self._aio.pause(wait=wait))
 
-    def suspend(self, *, wait: bool = True, on_progress: OnProgress | None = None) -> Operation:
-        """Stores memory and disk, and frees the VM."""
-        return run_sync(self._aio.suspend(wait=wait, on_progress=on_progress))
+    def suspend(
+        self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """Stores memory and disk, and frees the VM. With `memory=False`, `wake` will boot it."""
+        return run_sync(self._aio.suspend(memory=memory, wait=wait, on_progress=on_progress))
 
     def wake(
         self, *, memory: bool = True, wait: bool = True, on_progress: OnProgress | None = None
@@ -143,10 +145,13 @@ class Sandbox:
         name: str | None = None,
         *,
         ttl_s: float | None = None,
+        memory: bool = True,
         on_progress: OnProgress | None = None,
     ) -> SnapshotInfo:
-        """Stores memory and disk, and leaves the sandbox in the state it is in."""
-        return run_sync(self._aio.snapshot(name, ttl_s=ttl_s, on_progress=on_progress))
+        """Stores the disk, and by default the memory. The sandbox stays in the state it is in."""
+        return run_sync(
+            self._aio.snapshot(name, ttl_s=ttl_s, memory=memory, on_progress=on_progress)
+        )
 
     def snapshots(self, *, limit: int | None = None) -> builtins.list[SnapshotInfo]:
         """This sandbox's snapshots, including checkpoints, newest first."""

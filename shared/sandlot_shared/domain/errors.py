@@ -73,6 +73,10 @@ class RequestError(Exception):
         self.message = message
 
 
+class NoRoomYet(RequestError):
+    """A VM cannot be queued or started until others have ended."""
+
+
 class Cause(StrEnum):
     """Why an operation or a sandbox failed."""
 
@@ -98,6 +102,14 @@ class Cause(StrEnum):
     WRONG_STATE = "wrong_state"
     CANCELED = "canceled"
 
+
+# The causes of a failed start that pass once other sandboxes have ended.
+LACK_OF_ROOM = (
+    Cause.NO_CAPACITY,
+    Cause.QUOTA_EXCEEDED,
+    Cause.HOST_DISK_FULL,
+    Cause.HOST_OUT_OF_MEMORY,
+)
 
 FAULT: dict[Cause, Fault] = {
     Cause.NO_CAPACITY: "platform",

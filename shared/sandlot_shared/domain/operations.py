@@ -54,12 +54,9 @@ class Pending(Struct, frozen=True):
         return None
 
     @property
-    def restores_memory(self) -> bool:
-        """False if its VM boots from the disk alone."""
-        options = self.options
-        if isinstance(options, events.CreateOptions | events.RollbackOptions | events.WakeOptions):
-            return options.memory
-        return self.kind != "build"
+    def wants_memory(self) -> bool:
+        """False if its caller asked to save, or to start from, the disk alone."""
+        return getattr(self.options, "memory", True)
 
     @property
     def is_rescue(self) -> bool:

@@ -2,7 +2,7 @@
 
 A layer is a folder of whole files that never change, with a description. Its files are reflinks of
 its parent's, so it costs only what differs. A template's image and a base snapshot are public
-layers, named by digest; all others belong to one tenant.
+layers, named by digest; all others belong to one tenant. A capture without memory has only a disk.
 
 Layers live in the worker's layer cache. The worker creates the cache, adds captures to it and
 evicts from it. The snapshotter stores layers from it and fetches layers into it. Both build a

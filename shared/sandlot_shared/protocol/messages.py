@@ -77,6 +77,7 @@ class Order(Struct, frozen=True, kw_only=True):
     """
     capture: str | None = None
     """If set, the worker captures the instance as a layer with this id."""
+    captures_memory: bool = True
     is_checkpoint: bool = False
     min_idle_s: float | None = None
     """Refuse the capture, or the delete, if there has been activity in this time."""

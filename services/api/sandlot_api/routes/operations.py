@@ -15,7 +15,7 @@ from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
 from sandlot_api.usecases import operations, sandbox_requests, template_requests, withholding
 from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
-from sandlot_shared.domain.events import Options, SnapshotOptions, WakeOptions
+from sandlot_shared.domain.events import Options, SnapshotOptions, SuspendOptions, WakeOptions
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.projections import sandboxes
 from sandlot_shared.store.projections.operations import search
@@ -89,12 +89,17 @@ async def pause_sandbox(
     return await _request(request, sandbox, "pause", Options(), wait, idempotency_key)
 
 
-@post("/sandboxes/{sandbox:str}/suspend", opt=USE, status_code=202)
+@post(
+    "/sandboxes/{sandbox:str}/suspend",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.SuspendSandbox),
+)
 async def suspend_sandbox(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
-    await inputs.read_body(request, wire.Request)
-    return await _request(request, sandbox, "suspend", Options(), wait, idempotency_key)
+    options = SuspendOptions(memory=(await inputs.read_body(request, wire.SuspendSandbox)).memory)
+    return await _request(request, sandbox, "suspend", options, wait, idempotency_key)
 
 
 @post(
@@ -120,7 +125,7 @@ async def take_snapshot(
     request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
 ) -> Accepted:
     body = await inputs.read_body(request, wire.TakeSnapshot)
-    options = SnapshotOptions(name=body.name, ttl_s=body.ttl_s)
+    options = SnapshotOptions(name=body.name, ttl_s=body.ttl_s, memory=body.memory)
     return await _request(request, sandbox, "snapshot", options, wait, idempotency_key)
 
 

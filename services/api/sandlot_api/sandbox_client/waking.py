@@ -3,20 +3,13 @@
 from sandlot_api.http.caller import Caller
 from sandlot_api.usecases import operations, sandbox_requests
 from sandlot_api.usecases.operations import Intent
-from sandlot_shared.domain.errors import Cause, Code, RequestError
+from sandlot_shared.domain.errors import LACK_OF_ROOM, Cause, Code, NoRoomYet, RequestError
 from sandlot_shared.domain.events import Options
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.domain.sandbox.requests import wrong_state
 from sandlot_shared.protocol import wire
 
-_TRANSIENT_CAUSES = (
-    Cause.NO_CAPACITY,
-    Cause.QUOTA_EXCEEDED,
-    Cause.STORE_UNREACHABLE,
-    Cause.TIMED_OUT,
-    Cause.HOST_DISK_FULL,
-    Cause.HOST_OUT_OF_MEMORY,
-)
+_TRANSIENT_CAUSES = (*LACK_OF_ROOM, Cause.STORE_UNREACHABLE, Cause.TIMED_OUT)
 
 
 async def until_running(caller: Caller, sandbox: Sandbox, *, wake: bool) -> Sandbox:
@@ -60,9 +53,8 @@ async def _wake(caller: Caller, sandbox: Sandbox) -> None:
     # A restore is canceled if the worker comes back.
     if (error := operation.error) and error.code != Cause.CANCELED:
         code = Code.UNAVAILABLE if error.code in _TRANSIENT_CAUSES else Code.WRONG_STATE
-        raise RequestError(
-            code, f"sandbox {sandbox.id} did not wake ({error.code}): {error.message}"
-        )
+        refusal = NoRoomYet if error.code in LACK_OF_ROOM else RequestError
+        raise refusal(code, f"sandbox {sandbox.id} did not wake ({error.code}): {error.message}")
 
 
 async def _until_changed(caller: Caller, sandbox: Sandbox) -> None:

@@ -8,7 +8,7 @@ from sandlot_api.http.caller import Caller
 from sandlot_api.usecases import operations, policies, recipes
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.errors import Code, RequestError
-from sandlot_shared.domain.events import BuildOptions, Options, Snapshot
+from sandlot_shared.domain.events import BuildOptions, Snapshot, SnapshotOptions
 from sandlot_shared.domain.id_kinds import template_id_of
 from sandlot_shared.domain.recipes import MAX_RECIPE_BYTES, SECRET_PREFIX, Recipe, reserved_size
 from sandlot_shared.domain.sandbox.requests import check_state
@@ -40,7 +40,10 @@ async def describe(caller: Caller, name: str) -> wire.TemplateInfo:
     raise RequestError(Code.NOT_FOUND, f"there is no template {name}")
 
 
-async def build(caller: Caller, name: str, body: wire.BuildTemplate) -> Intent:
+async def build(
+    caller: Caller, name: str, body: wire.BuildTemplate, *, memory: bool = True
+) -> Intent:
+    """Without `memory`, a build from a sandbox takes its disk alone."""
     sources = (body.dockerfile, body.image, body.sandbox_id, body.upload == "image" or None)
     if sum(each is not None for each in sources) != 1:
         raise inputs.invalid("dockerfile, image, sandbox_id", "give one, or the upload `image`")
@@ -49,8 +52,10 @@ async def build(caller: Caller, name: str, body: wire.BuildTemplate) -> Intent:
     if others := [key for key in msgspec.to_builtins(body) if key not in _FIELDS_WITH_SANDBOX]:
         raise inputs.invalid(others[0], "does not go with sandbox_id")
     sandbox = await caller.sandbox(body.sandbox_id)
-    check_state(sandbox, "snapshot", Options())
-    options = BuildOptions(tags=body.tags, pool_size=body.pool_size, sandbox_id=sandbox.id)
+    check_state(sandbox, "snapshot", SnapshotOptions(memory=memory))
+    options = BuildOptions(
+        tags=body.tags, pool_size=body.pool_size, sandbox_id=sandbox.id, memory=memory
+    )
     command = _build_command(caller, name, operations.new_operation_id(caller), options)
     return Intent(command.template_id, command)
 

@@ -149,6 +149,7 @@ class VmHost:
         layer_id: str,
         *,
         then_resume: bool,
+        memory: bool = True,
         on_resumed: Callable[[], None] | None = None,
     ) -> float:
         """Saves the machine's state as a durable layer. Returns the milliseconds it was paused.
@@ -156,7 +157,7 @@ class VmHost:
         If the layer exists already, it is kept. After `Failed`, nothing is left of a new one.
         `on_resumed` is called once the guest runs again, which is before the layer is written out.
         """
-        capture = CaptureJob(machine, layer_id, self._cache_manager, self.space, on_resumed)
+        capture = CaptureJob(machine, layer_id, memory, self._cache_manager, self.space, on_resumed)
         return await capture.run(then_resume)
 
     async def rebase(self, machine: Machine, layer_id: str) -> None:

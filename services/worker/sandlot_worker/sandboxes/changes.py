@@ -54,9 +54,12 @@ class ChangeTracker:
         self._calls = self._idle.calls_begun
         self._measure_from(machine, machine.written_bytes())
 
-    async def before_capture(self, machine: Machine, layer_id: str) -> None:
-        """Starts a new period. The guest still counts as changed until the layer is stored."""
-        is_busy = not machine.paused and await _runs_commands(machine)
+    async def before_capture(self, machine: Machine, layer_id: str, memory: bool) -> None:
+        """Starts a new period. The guest still counts as changed until the layer is stored.
+
+        If the layer lacks its memory, it does so afterwards too.
+        """
+        is_busy = not memory or (not machine.paused and await _runs_commands(machine))
         self._is_blank &= self._idle.calls_begun == self._calls and not self._has_worked
         self._has_worked = is_busy or self._idle.has_open_calls
         self._unstored_layer = layer_id

@@ -20,6 +20,7 @@ from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.sandboxes.context import WorkerContext
 
 _FLUSH_TIMEOUT_S = 5
+_FULL_FLUSH_TIMEOUT_S = 45
 
 
 class Instances:
@@ -75,7 +76,11 @@ class Instances:
             self._host.space.require_space_for_checkpoint(machine.max_capture_bytes())
         with telemetry.span("vm.capture"):
             frozen_ms = await self._host.capture(
-                machine, layer_id, then_resume=order.goal == Phase.RUNNING, on_resumed=on_resumed
+                machine,
+                layer_id,
+                then_resume=order.goal == Phase.RUNNING,
+                memory=order.captures_memory,
+                on_resumed=on_resumed,
             )
         # Report the CPU time now. Once suspended, the sandbox may be placed on another worker, and
         # this one could no longer report on it.
@@ -88,6 +93,7 @@ class Instances:
             compatibility=platform.compatibility,
             cpu_features=platform.cpu_features,
             platform=f"{vmm} on {platform.cpu}",
+            memory=order.captures_memory,
         )
 
     def detach(self) -> None:
@@ -142,6 +148,19 @@ async def flush_files(machine: Machine, layer_id: str) -> None:
                 # The image may have no `sync` program.
                 if isinstance(answer, calls.Exit) and answer.exit_code:
                     await machine.agent.sync()
+
+
+async def flush_all_files(machine: Machine) -> None:
+    """Syncs the guest for a capture without memory, which must fail rather than lose a write."""
+    kept = "so its disk alone would lack some files"
+    if machine.paused:
+        raise Failed(Cause.WRONG_STATE, f"the VM is paused and cannot sync, {kept}")
+    try:
+        async with asyncio.timeout(_FULL_FLUSH_TIMEOUT_S):
+            await machine.agent.sync()
+    except (TimeoutError, AgentDisconnected, RequestError) as error:
+        why = f"the guest did not sync within {_FULL_FLUSH_TIMEOUT_S} s, {kept}"
+        raise Failed(Cause.GUEST_UNRESPONSIVE, why) from error
 
 
 class CpuMeter:

@@ -29,7 +29,7 @@ from sandlot_worker.sandboxes.command_log import CommandLog
 from sandlot_worker.sandboxes.context import WorkerContext
 from sandlot_worker.sandboxes.entrypoint import start_entrypoint
 from sandlot_worker.sandboxes.idle import IdleTracker
-from sandlot_worker.sandboxes.instances import Instances, flush_files
+from sandlot_worker.sandboxes.instances import Instances, flush_all_files, flush_files
 from sandlot_worker.sandboxes.records import SandboxRecord
 
 log = structlog.get_logger()
@@ -269,14 +269,27 @@ class SandboxRunner:
         except OSError as error:
             cause = Cause.HOST_DISK_FULL if error.errno == errno.ENOSPC else Cause.WORKER_ERROR
             raise Failed(cause, f"the worker cannot write: {error.strerror}") from error
-        if not machine.paused:
+        if not order.captures_memory:
+            await self._flush_all_files(order, machine)
+        elif not machine.paused:
             await flush_files(machine, layer_id)
-        await self._changes.before_capture(machine, layer_id)
+        await self._changes.before_capture(machine, layer_id, order.captures_memory)
         on_resumed = partial(self._admit_calls_during, order)
         capture = await self._instances.capture(machine, layer_id, order, on_resumed)
         self._changes.after_capture(machine)
         crash_point("worker.captured")
         return capture
+
+    async def _flush_all_files(self, order: Order, machine: Machine) -> None:
+        if order.goal == Phase.FROZEN:
+            # A call in flight could otherwise report a write that came after the sync.
+            machine.agent.disconnect()
+        try:
+            await flush_all_files(machine)
+        except Failed:
+            self.idle.renew_watch(machine)
+            self.commands.renew_watch(machine)
+            raise
 
     def _admit_calls_during(self, order: Order) -> None:
         """Lets calls in while a checkpoint is still being written out.

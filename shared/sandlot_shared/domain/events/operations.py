@@ -31,6 +31,10 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: Reason = "caller"
 
 
+class SuspendOptions(Options, frozen=True, kw_only=True):
+    memory: bool = True
+
+
 class WakeOptions(Options, frozen=True, kw_only=True):
     memory: bool = True
 
@@ -54,6 +58,7 @@ class RollbackOptions(Options, frozen=True, kw_only=True):
 class SnapshotOptions(Options, frozen=True, kw_only=True):
     name: str | None = None
     ttl_s: float | None = None
+    memory: bool = True
     template_id: str | None = None
     """If the capture is for a build, the template that gets the layer."""
 
@@ -73,6 +78,8 @@ class BuildOptions(Options, frozen=True, kw_only=True):
     tags: tuple[str, ...] = ()
     pool_size: int | None = None
     sandbox_id: str | None = None
+    memory: bool = True
+    """Whether the capture of `sandbox_id` includes its memory."""
     recipe: Recipe | None = None
     origin: Layer | None = None
     """The steps begin on this layer's disk."""
@@ -91,7 +98,7 @@ class CopyOptions(Options, frozen=True, kw_only=True):
 OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {
     "create": CreateOptions,
     "pause": Options,
-    "suspend": Options,
+    "suspend": SuspendOptions,
     "wake": WakeOptions,
     "snapshot": SnapshotOptions,
     "fork": ForkOptions,

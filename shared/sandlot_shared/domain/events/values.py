@@ -24,6 +24,7 @@ class Timers(Struct, frozen=True, kw_only=True):
     on_idle: wire.TimerAction = "suspend"
     timeout_s: float | None = None
     on_timeout: wire.TimerAction = "delete"
+    timeout_keeps_memory: bool = True
     auto_wake: bool = True
     checkpoint_every_s: float | None = None
     checkpoints_kept: int = wire.DEFAULT_CHECKPOINTS_KEPT
@@ -65,6 +66,8 @@ class Capture(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """These two decide where the memory loads: see `sandlot_shared.domain.compatibility`."""
     platform: str
     """The same in words, for error messages."""
+    memory: bool = True
+    """False if it has only the disk, so that whatever starts from it boots."""
 
 
 class Layer(Struct, frozen=True, kw_only=True):

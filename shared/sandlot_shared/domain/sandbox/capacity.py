@@ -11,7 +11,7 @@ def demand_of(sandbox: Sandbox | None) -> Demand | None:
         return None
     origin = None
     if layer := sandbox.origin_of(waiting):
-        origin = Origin(layer.id, layer.worker_id, layer.capture, waiting.restores_memory)
+        origin = Origin(layer.id, layer.worker_id, layer.capture, sandbox.restores_memory(waiting))
     return Demand(
         target_id=sandbox.id,
         operation_id=waiting.id,

@@ -142,7 +142,8 @@ def _started(sandbox: Sandbox, at: datetime) -> Sandbox:
 def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
     starter = sandbox.operations[0]
     if origin := sandbox.origin_of(starter):
-        sandbox = replace(sandbox, booted_layer_id=None if starter.restores_memory else origin.id)
+        booted_id = None if sandbox.restores_memory(starter) else origin.id
+        sandbox = replace(sandbox, booted_layer_id=booted_id)
     return replace(
         sandbox,
         state="running",

@@ -31,6 +31,7 @@ def order_for(sandbox: Sandbox) -> Order | None:
         instance=starting.id if starting else sandbox.instance,
         start=_start(sandbox, starting) if starting else None,
         capture=capturing.layer_id if capturing else None,
+        captures_memory=capturing is None or capturing.wants_memory,
         is_checkpoint=capturing is not None and capturing.options.reason == "checkpoint",
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
@@ -56,7 +57,7 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
         family=origin.family if origin else sandbox.family,
         layer_id=origin.id if origin else active.layer_id,
         parent_id=sandbox.layer.id if sandbox.layer and not origin else None,
-        memory=active.restores_memory,
+        memory=sandbox.restores_memory(active),
         traceparent=active.traceparent,
     )
 
@@ -67,11 +68,12 @@ def _start(sandbox: Sandbox, pending: Pending) -> Start:
     is_foreign = isinstance(options, RollbackOptions) and not options.is_own
     recipe = sandbox.spec.recipe if pending.kind == "create" else None
     awaits = isinstance(options, CreateOptions | RollbackOptions) and options.awaits_entrypoint
-    lacks_entrypoint = recipe is not None or awaits or not pending.restores_memory
+    memory = sandbox.restores_memory(pending)
+    lacks_entrypoint = recipe is not None or awaits or not memory
     return Start(
         layer_id=origin.id if origin else None,
         disk_of=None if origin else sandbox.instance,
-        memory=pending.restores_memory,
+        memory=memory,
         recipe=recipe,
         template=built_in_template(sandbox.spec) or DEFAULT_TEMPLATE,
         is_create=pending.kind == "create",

@@ -56,6 +56,7 @@ def wrong_state(sandbox: Sandbox) -> RequestError:
         detail = f"is being created; wait for it with GET /v1/operations/{operation_id}?wait=60"
     else:
         why = f" ({sandbox.held.cause}: {sandbox.held.message})" if sandbox.held else ""
+        why += " without its memory" * sandbox.is_suspended_without_memory
         detail = f"is {sandbox.state}{why}; wake it with POST {path}/wake"
         if sandbox.held and sandbox.held.cause == Cause.HOST_DISK_FULL:
             detail += (
@@ -203,6 +204,11 @@ def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> Reques
         return wrong_state(sandbox)
     if sandbox.state == "suspended" and kind == "pause":
         return wrong_state(sandbox)
+    if options.reason == "call_inside" and sandbox.is_suspended_without_memory:
+        # The call's sender expects the processes that were running, so only a wake may boot it.
+        return wrong_state(sandbox)
+    if isinstance(options, events.SuspendOptions | events.SnapshotOptions) and not options.memory:
+        return _obstacle_to_disk_capture(sandbox)
     if sandbox.state == "paused" and from_disk:
         return RequestError(
             Code.WRONG_STATE,
@@ -210,6 +216,17 @@ def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> Reques
             f"first POST /v1/sandboxes/{sandbox.id}/suspend",
         )
     return None
+
+
+def _obstacle_to_disk_capture(sandbox: Sandbox) -> RequestError | None:
+    """Only a guest that runs can write out the files that are still in its memory."""
+    if sandbox.state == "running" or sandbox.is_suspended_without_memory:
+        return None
+    return RequestError(
+        Code.WRONG_STATE,
+        f"sandbox {sandbox.id} is {sandbox.state}, and its memory may hold files that are not on "
+        f"its disk; to store the disk alone, first POST /v1/sandboxes/{sandbox.id}/wake",
+    )
 
 
 def _needless(sandbox: Sandbox, pending: Pending) -> bool:

@@ -70,6 +70,10 @@ class Sandbox(Resource, frozen=True, kw_only=True):
         return self.state == "failed" and cause == Cause.WORKER_LOST
 
     @property
+    def is_suspended_without_memory(self) -> bool:
+        return self.state == "suspended" and not (self.layer and self.layer.capture.memory)
+
+    @property
     def timeout_at(self) -> datetime | None:
         timeout_s = self.spec.timers.timeout_s
         if timeout_s is None or self.awake_since is None:
@@ -136,6 +140,11 @@ class Sandbox(Resource, frozen=True, kw_only=True):
         return pending.kind in ("create", "rollback") or (
             pending.kind == "wake" and not self.has_vm
         )
+
+    def restores_memory(self, pending: Pending) -> bool:
+        """False if the operation's VM boots from a disk alone."""
+        origin = self.origin_of(pending)
+        return pending.wants_memory and (origin is None or origin.capture.memory)
 
     def origin_of(self, pending: Pending) -> Layer | None:
         """The layer from which an operation starts its VM."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sandlot_shared.domain.built_ins import BOOT_SCRIPT_TIMEOUT_S, PREPARE_TIMEOUT_S
 from sandlot_shared.domain.commands import Expire, Tick
 from sandlot_shared.domain.errors import Cause
-from sandlot_shared.domain.events import Failure, Options
+from sandlot_shared.domain.events import Failure, Options, SuspendOptions
 from sandlot_shared.domain.operations import MAX_PENDING_OPERATIONS, Pending
 from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.domain.sandbox.capacity import built_in_template
@@ -41,9 +41,8 @@ def tick(draft: SandboxDraft, command: Tick) -> None:
         draft.cancel(draft.first.id, why)
     idle = timers.idle_timeout_s is not None and command.idle_s >= timers.idle_timeout_s
     if has_come(_timeout_due(sandbox)):
-        due = commands.Request(
-            timers.on_timeout, command.operation_id, None, Options(reason="timeout")
-        )
+        options = _timeout_options(sandbox)
+        due = commands.Request(timers.on_timeout, command.operation_id, None, options)
     elif idle and sandbox.has_vm and not sandbox.operations:
         due = commands.Request(timers.on_idle, command.operation_id, None, Options(reason="idle"))
     elif has_come(_checkpoint_due(sandbox)):
@@ -94,7 +93,16 @@ def _extra_time_s(sandbox: Sandbox, active: Pending) -> float:
         return sandbox.spec.recipe.timeout_s
     if active.kind == "create" and built_in_template(sandbox.spec) not in (None, DEFAULT_TEMPLATE):
         return PREPARE_TIMEOUT_S + BOOT_SCRIPT_TIMEOUT_S
-    return 0 if active.restores_memory else BOOT_SCRIPT_TIMEOUT_S
+    return 0 if sandbox.restores_memory(active) else BOOT_SCRIPT_TIMEOUT_S
+
+
+def _timeout_options(sandbox: Sandbox) -> Options:
+    """Only a guest that syncs can do without its memory, so a paused one or a retry keeps it."""
+    timers = sandbox.spec.timers
+    may_sync = sandbox.state == "running" and sandbox.timeout_fired_at is None
+    if timers.on_timeout == "suspend" and may_sync and not timers.timeout_keeps_memory:
+        return SuspendOptions(reason="timeout", memory=False)
+    return Options(reason="timeout")
 
 
 def _timeout_due(sandbox: Sandbox) -> datetime | None:

@@ -79,6 +79,7 @@ def describe_snapshot(snapshot: Snapshot) -> wire.SnapshotInfo:
         sandbox_id=snapshot.sandbox_id,
         template=snapshot.template or snapshot.made_from,
         stored_bytes=snapshot.layer.stored_bytes,
+        memory=snapshot.layer.capture.memory,
         created_at=snapshot.created_at,
         expires_at=snapshot.expires_at,
         **msgspec.structs.asdict(snapshot.size),

@@ -30,7 +30,9 @@ def start_next(draft: Draft[Template]) -> None:
     waiting = draft.state.waiting
     if waiting and (sandbox_id := options_of(waiting).sandbox_id):
         draft.emit(events.OperationStarted(operation_id=waiting.id))
-        options = SnapshotOptions(reason="build", template_id=draft.state.id)
+        options = SnapshotOptions(
+            reason="build", template_id=draft.state.id, memory=waiting.wants_memory
+        )
         draft.send(sandbox_id, CaptureForBuild(_capture_id(waiting), waiting.traceparent, options))
 
 

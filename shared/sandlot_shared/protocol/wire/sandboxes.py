@@ -36,6 +36,7 @@ class UpdateSandbox(Request, kw_only=True):
     on_idle: TimerAction | UnsetType = UNSET
     timeout_s: Seconds | UnsetType | None = UNSET
     on_timeout: TimerAction | UnsetType = UNSET
+    timeout_keeps_memory: bool | UnsetType = UNSET
     auto_wake: bool | UnsetType = UNSET
     checkpoint_every_s: Annotated[float, Meta(ge=1, le=MAX_SECONDS)] | UnsetType | None = UNSET
     checkpoints_kept: Annotated[int, Meta(ge=1, le=20)] | UnsetType = UNSET
@@ -79,6 +80,10 @@ class ForkSandbox(UpdateSandbox, kw_only=True):
     network: NetworkPolicy | None = None
 
 
+class SuspendSandbox(Request):
+    memory: Annotated[bool, Meta(description="False stores the disk alone.")] = True
+
+
 class WakeSandbox(Request):
     memory: Annotated[bool, Meta(description="False boots from the disk alone.")] = True
 
@@ -91,6 +96,7 @@ class RollBack(Request):
 class TakeSnapshot(Request, kw_only=True):
     name: Name | None = None
     ttl_s: Seconds | None = None
+    memory: Annotated[bool, Meta(description="False stores the disk alone.")] = True
 
 
 class CopySnapshot(Request):
@@ -125,6 +131,7 @@ class SandboxInfo(Struct, kw_only=True):
     on_idle: str = "suspend"
     timeout_s: float | None = None
     on_timeout: str = "delete"
+    timeout_keeps_memory: bool = True
     timeout_at: datetime | None = None
     auto_wake: bool = True
     checkpoint_every_s: float | None = None
@@ -143,3 +150,4 @@ class SnapshotInfo(Struct, kw_only=True):
     stored_bytes: int
     created_at: datetime
     expires_at: datetime | None
+    memory: Annotated[bool, Meta(description="If false, what starts from it boots.")] = True

@@ -16,7 +16,7 @@ import tenacity
 
 from sandlot_shared.domain.actors import Attribution
 from sandlot_shared.domain.decider import FollowUp, R, fold
-from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.errors import Code, NoRoomYet, RequestError
 from sandlot_shared.domain.events import Event, Recorded
 from sandlot_shared.domain.id_kinds import kind_of
 from sandlot_shared.protocol import wire
@@ -221,7 +221,7 @@ def _violations_explained(aggregate: Aggregate[R], state: R) -> Iterator[None]:
                 raise RequestError(Code.NOT_FOUND, f"there is no {state.id}") from None
             case "queue_full":
                 message = f"{error.message}; wait until some have started, or delete some"
-                raise RequestError(Code.TOO_MANY, message) from None
+                raise NoRoomYet(Code.TOO_MANY, message) from None
         if refusal := aggregate.explain(error.constraint_name, state):
             raise refusal from None
         raise

@@ -1,4 +1,4 @@
-"""Saves a VM's memory, device state and disk as a layer in the layer cache."""
+"""Saves a VM's memory, device state and disk, or its disk alone, as a layer in the layer cache."""
 
 import asyncio
 import errno
@@ -37,6 +37,7 @@ class CaptureJob:
         self,
         machine: Machine,
         layer_id: str,
+        memory: bool,
         cache_manager: LayerCacheManager,
         space: DiskSpace,
         on_resumed: Callable[[], None] | None,
@@ -44,6 +45,7 @@ class CaptureJob:
         self._machine = machine
         self._lineage = machine.resources.lineage
         self._layer_id = layer_id
+        self._memory = memory
         self._cache_manager = cache_manager
         self._space = space
         self._on_resumed = on_resumed
@@ -79,7 +81,7 @@ class CaptureJob:
         try:
             if machine.ended.done():
                 raise VmmError("the VM has ended")
-            max_bytes = machine.max_capture_bytes()
+            max_bytes = machine.max_capture_bytes() if self._memory else 0
             with self._space.promised(max_bytes, is_last_resort=not then_resume):
                 await in_thread(self._begin, draft)
                 async with machine.control:
@@ -105,13 +107,15 @@ class CaptureJob:
         """Does what can be done before the guest is paused."""
         self._lineage.record_capture(self._layer_id)
         draft.mkdir()
-        if basis := self._lineage.basis_memory:
+        if self._memory and (basis := self._lineage.basis_memory):
             reflink(basis, draft / layers.MEMORY_FILE)
 
     async def _save(self, draft: Path) -> list[layers.Range]:
         crash_point("worker.capture.frozen")
-        async with asyncio.timeout(_SAVE_TIMEOUT_S):
-            changed = await self._machine.save(draft, self._lineage.basis_memory)
+        changed: list[layers.Range] = []
+        if self._memory:
+            async with asyncio.timeout(_SAVE_TIMEOUT_S):
+                changed = await self._machine.save(draft, self._lineage.basis_memory)
         await in_thread(reflink, self._machine.resources.files.disk, draft / layers.DISK_FILE)
         # The reflink has flushed the disk's pages. If the host dropped any, the layer would lack
         # them.
@@ -124,7 +128,7 @@ class CaptureJob:
         ancestry, changed = self._lineage.ancestry, {}
         if parent_disk := self._lineage.parent_disk:
             changed[layers.DISK_FILE] = changed_ranges(draft / layers.DISK_FILE, parent_disk)
-            if ancestry.memory_basis == ancestry.parent:
+            if self._memory and ancestry.memory_basis == ancestry.parent:
                 changed[layers.MEMORY_FILE] = changed_memory
         description = layers.Description(
             id=self._layer_id,

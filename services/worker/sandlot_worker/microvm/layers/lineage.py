@@ -39,7 +39,7 @@ class Ancestry(Struct, frozen=True, kw_only=True):
     memory_basis: str | None = None
     """The layer that the guest's memory equals, wherever the guest has not written since.
 
-    If both this and `parent` are set, they are the same.
+    If both this and `parent` are set, they are the same, unless the parent has no memory.
     """
     kernel: str = ""
     captures: tuple[str, ...] = ()
@@ -127,7 +127,9 @@ class Lineage:
             return
         new = replace(old, parent=None)
         if layer_id in old.captures and self._link(layer):
-            new = replace(old, parent=layer_id, memory_basis=layer_id)
+            has_memory = (self.folder / layer_id / layers.MEMORY_FILE).exists()
+            basis = layer_id if has_memory else old.memory_basis
+            new = replace(old, parent=layer_id, memory_basis=basis)
         # Set this first, in case the volume is too full to save it. The next capture then saves it.
         self.ancestry = new
         self._save(new)
@@ -135,7 +137,7 @@ class Lineage:
         # has.
         sync_path(self.folder / _STATE_FILE)
         for held in self.folder.iterdir():
-            if held.is_dir() and held.name != new.memory_basis:
+            if held.is_dir() and held.name not in (new.parent, new.memory_basis):
                 shutil.rmtree(held)
 
     def _is_before_basis(self, layer_id: str) -> bool:
@@ -149,7 +151,7 @@ class Lineage:
             link_layer(layer, held)
         except OSError:
             return False
-        return (held / layers.MEMORY_FILE).exists()
+        return (held / layers.DISK_FILE).exists()
 
     def _save(self, ancestry: Ancestry) -> None:
         write_atomically(self.folder / _STATE_FILE, msgspec.json.encode(ancestry))
