@@ -16,6 +16,7 @@ from tests.templates.conftest import PASSWORD, locked_registry_in, push
 from tests.templates.images import save_image
 
 PROGRAMS = Path(__file__).with_name("programs")
+QUEUE_LIMIT = 4
 
 
 @pytest.fixture(scope="package")
@@ -33,7 +34,10 @@ def registry(internet, tmp_path_factory):
 @pytest.fixture(scope="package")
 def stack(internet, registry):
     with running_stack(
-        built_ins=["science"], private_registries=registry, **internet.settings
+        built_ins=["science"],
+        private_registries=registry,
+        tenant_queue_limit=QUEUE_LIMIT,
+        **internet.settings,
     ) as started:
         yield started
 

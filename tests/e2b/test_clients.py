@@ -39,10 +39,22 @@ def test_javascript(run):
 
 
 @pytest.mark.parametrize(
-    "scenario", ["forks_and_streams", "ports_and_deadlines", "derived_templates", "refusals"]
+    "scenario",
+    ["forks_and_streams", "file_metadata", "ports_and_deadlines", "derived_templates", "refusals"],
 )
 def test_newer_calls(run_python, scenario):
     run_python("newest", "newer_calls", scenario)
+
+
+@pytest.mark.parametrize("client", ["baseline", "middle", "newest"])
+def test_a_sandbox_that_ends_says_so(run_python, client):
+    run_python(client, "endings")
+
+
+def test_pauses_and_snapshots_without_memory_store_none(run_python, api):
+    box = run_python("newest", "newer_calls", "without_memory").strip()
+    stored = api.history(sandbox_id=box, type="sandbox.stored")
+    assert [each["data"]["layer"]["capture"]["memory"] for each in stored] == [False] * 4
 
 
 def test_network_rules_go_through_the_gateway(run_python, internet, api):

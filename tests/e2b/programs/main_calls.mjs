@@ -46,7 +46,22 @@ assert.equal(await box.isRunning(), false);
 const [listed] = await Sandbox.list({ query: { metadata } }).nextItems();
 assert.deepEqual([listed.sandboxId, listed.state], [box.sandboxId, "paused"]);
 assert.equal(await output(await Sandbox.connect(box.sandboxId), "cat dir/*"), "text");
+await box.files.write("labeled", "", { metadata: { of: "javascript" } });
+assert.deepEqual((await box.files.getInfo("labeled")).metadata, { of: "javascript" });
+
+const watchEnd = Promise.withResolvers();
+await box.files.watchDir("dir", () => {}, { onExit: watchEnd.resolve, timeoutMs: 0 });
+const open = [
+  await box.commands.run("sleep 600", { background: true, timeoutMs: 0 }),
+  await box.pty.create({ cols: 80, rows: 24, onData, timeoutMs: 0 }),
+];
+const ends = [watchEnd.promise, ...open.map((each) => each.wait().catch((error) => error))];
 assert.deepEqual([await box.kill(), await Sandbox.kill(box.sandboxId)], [true, false]);
+for (const error of await Promise.all(ends)) {
+  assert.ok(error instanceof e2b.SandboxNotRunningError, error);
+  assert.match(error.message, /killed or reached its end of life/);
+  assert.doesNotMatch(error.message, /timeout/i);
+}
 
 mkdirSync("of-javascript");
 writeFileSync("of-javascript/a.txt", "copied");

@@ -63,6 +63,54 @@ async def forks_and_streams():
     box.kill()
 
 
+async def file_metadata():
+    def stored(path):
+        return box.files.get_info(path).metadata
+
+    box, first = Sandbox.create(), {"author": "a b", "empty": ""}
+    assert box.files.write("a", "1", metadata={"Author": "a b", "empty": ""}).metadata == first
+    box.files.write_files([{"path": f"dir/{n}", "data": n} for n in "xy"], metadata={"of": "both"})
+    assert box.files.rename("a", "dir/a").metadata == first
+    assert [each.metadata for each in box.files.list("dir")] == [first, *[{"of": "both"}] * 2]
+
+    # A program in the guest sees the same attributes, and may set any bytes.
+    odd = {"text": "ü".encode(), "latin": b"\xfc", "nul": b"a\0b"}
+    script = f"import os\nfor k, v in {odd}.items(): os.setxattr('dir/x', 'user.e2b.' + k, v)\n"
+    box.files.write("set.py", script + "print(os.getxattr('dir/x', 'user.e2b.of').decode())")
+    assert output(box, "python3 -IS set.py") == "both"
+    assert stored("dir/x") == {"of": "both", "text": "ü"}
+
+    for largest in ({"k": "v" * 4033}, {f"{n:05}": "v" for n in range(90)}, {"k" * 246: "v"}):
+        box.files.write("dir/a", "2", metadata=largest, use_octet_stream=True)
+        assert stored("dir/a") == largest
+    for too_large in ({"k": "v" * 4034}, {"k" * 247: "v"}):
+        with raises(e2b.InvalidArgumentException, "metadata"):
+            box.files.write("dir/a", "3", metadata=too_large)
+    with raises(e2b.InvalidArgumentException, "cannot hold metadata"):
+        box.files.write("/dev/shm/a", "3", metadata=first)
+    assert box.files.read("dir/a") == "2" and not box.files.exists("/dev/shm/a")
+    assert box.files.write("dir/a", "4").metadata is None and stored("dir/a") is None
+    box.kill()
+
+
+async def without_memory():
+    on_timeout = {"action": "pause", "mode": "filesystem"}
+    box = Sandbox.create(lifecycle={"on_timeout": on_timeout}, envs={"KEPT": "yes"})
+    waiting = box.commands.run("sleep 600", background=True, timeout=0)
+    output(box, "echo unsynced > note; touch /dev/shm/gone")
+    box.create_snapshot(mode="filesystem")
+    box.create_snapshot(name="disk-alone", mode="filesystem")
+    assert box.pause(mode="filesystem") and not box.is_running()
+    box.connect()
+    assert output(box, "cat note; ls /dev/shm; pgrep sleep; echo $KEPT") == "unsynced\nyes"
+    with raises(e2b.SandboxException, "was replaced"):
+        waiting.wait()
+    box.set_timeout(1)
+    await until(lambda: box.get_info().state == e2b.SandboxState.PAUSED)
+    box.kill()
+    print(box.sandbox_id)
+
+
 async def ports_and_deadlines():
     def serving(**options):
         box = Sandbox.create(**options)
@@ -152,8 +200,6 @@ async def refusals():
         "mcp": lambda: Sandbox.create(mcp={"github/example/server": {"run_cmd": "true"}}),
         "egressProxy": lambda: box.update_network({"egress_proxy": {"address": "proxy.test:1"}}),
         "paused-retention": lambda: box.set_paused_retention(86400),
-        "without memory": lambda: box.pause(keep_memory=False),
-        "metadata": lambda: box.files.write("a", "", metadata={"a": "b"}),
     }.items():
         with raises(Exception, name):
             call()

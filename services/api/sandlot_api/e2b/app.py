@@ -11,6 +11,7 @@ from sandlot_api.e2b import (
     create,
     errors,
     filesystem,
+    logs,
     processes,
     sandboxes,
     secrets,
@@ -33,7 +34,7 @@ ROOTS = frozenset(
 )
 _QUERY_NAMES = {
     *("limit", "nextToken", "metadata", "state", "order", "startedAfter", "template", "start"),
-    *("end", "sandboxID", "name", "statuses", "tags", "logsOffset"),
+    *("end", "sandboxID", "name", "statuses", "tags", "logsOffset", "teamID"),
 }
 
 
@@ -43,6 +44,7 @@ def create_app(backend: Backend) -> Litestar:
         route_handlers=[
             *create.ROUTES,
             *sandboxes.ROUTES,
+            *logs.ROUTES,
             *snapshots.ROUTES,
             *secrets.ROUTES,
             *templates.ROUTES,

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sandlot_api.e2b import bodies, interpreter, names, network, outcomes, views
 from sandlot_api.e2b.bodies import Body, Json
-from sandlot_api.e2b.errors import E2bError, unsupported
+from sandlot_api.e2b.errors import E2bError, no_room, unsupported
 from sandlot_api.e2b.sandboxes import DEFAULT_TIMEOUT_S, Timeout, deadline_s
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
@@ -85,10 +85,12 @@ async def create(request: HttpRequest, idempotency_key: IdempotencyKey = None) -
         # The worker goes on preparing the template.
         if not claim:
             await _discard(caller, operation.target_id)
+        if operation.state == "queued":
+            raise no_room("the sandbox is still waiting for capacity or quota")
         raise E2bError(503, why_slow, retry_after_s=_RETRY_AFTER_S)
     if operation.error:
         await _discard(caller, operation.target_id)
-    await outcomes.until_ready(caller, outcomes.succeeded(operation))
+    await outcomes.until_started(caller, operation)
     return await views.connection(request, operation.target_id, reference.partition(":")[0])
 
 
@@ -110,7 +112,8 @@ async def fork(request: HttpRequest, sandbox_id: str) -> list[Json]:
     ]
     for error in operation.result["errors"]:
         await _discard(caller, error["sandbox_id"])
-        results.append({"error": outcomes.error_of(error["code"], error["message"]).body})
+        why = await outcomes.start_error(caller, parent.id, error["code"], error["message"])
+        results.append({"error": why.body})
     return results
 
 
@@ -132,8 +135,9 @@ async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
     net = body.network_ or network.Network()
     if body.mcp is not None or reference == "mcp-gateway":
         raise unsupported("the option mcp")
-    if body.auto_pause_memory is False:
-        raise unsupported("a pause without memory (autoPauseMemory)")
+    auto_wake = bool(body.auto_resume and body.auto_resume.enabled)
+    if auto_wake and body.auto_pause_memory is False:
+        raise inputs.invalid("autoResume", "does not go with a pause without memory")
     if net.expose_localhost_ports is False:
         raise unsupported("hiding loopback ports (network.exposeLocalhostPorts)")
     ports = () if net.allow_public_traffic is False else (wire.EVERY_PORT,)
@@ -146,7 +150,8 @@ async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
         metadata=body.metadata,
         timeout_s=deadline_s(body.timeout),
         on_timeout="suspend" if body.auto_pause else "delete",
-        auto_wake=bool(body.auto_resume and body.auto_resume.enabled),
+        timeout_keeps_memory=body.auto_pause_memory is not False,
+        auto_wake=auto_wake,
         network=await network.policy_of(caller, net, body.allow_internet_access),
         public_ports=(await caller.bounds()).narrow_ports(ports),
         port_host=net.mask_request_host.replace("${PORT}", "{port}")

@@ -6,7 +6,7 @@ from litestar import Response
 
 from sandlot_api.http.caller import HttpRequest
 from sandlot_api.http.problems import RETRYABLE, problem_of
-from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.errors import Code, NoRoomYet, RequestError
 
 _STATUSES = {Code.UNSATISFIABLE: 400, Code.IDEMPOTENCY_MISMATCH: 409}
 
@@ -32,9 +32,16 @@ def unsupported(what: str) -> E2bError:
     return E2bError(501, f"Sandlot does not support {what}")
 
 
+def no_room(why: str) -> E2bError:
+    """Clients such as Harbor wait for a slot only if a 429 has E2B's first words."""
+    return E2bError(429, f"you have reached the maximum number of concurrent sandboxes: {why}")
+
+
 def translated(error: Exception) -> E2bError:
     if isinstance(error, E2bError):
         return error
+    if isinstance(error, NoRoomYet):
+        return no_room(error.message)
     problem = problem_of(error)
     status = _STATUSES.get(Code(problem.code), problem.status)
     return E2bError(status, problem.detail, retry_after_s=1 if problem.code in RETRYABLE else None)

@@ -20,7 +20,9 @@ from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
 from sandlot_shared.protocol.wire.inside import MAX_PATH_BYTES
 
-FILE_OPTIONS = calls.FileOptions(from_home=True, as_root=True, in_place=True, detailed=True)
+FILE_OPTIONS = calls.FileOptions(
+    from_home=True, as_root=True, in_place=True, detailed=True, with_metadata=True
+)
 
 _MAX_ENTRIES = 100_000
 _FILE_TYPES = {stat.S_IFREG: "FILE_TYPE_FILE", stat.S_IFDIR: "FILE_TYPE_DIRECTORY"}
@@ -136,7 +138,13 @@ async def _create_watcher(call: Call, message: Watch) -> Json:
 async def _get_watcher_events(call: Call, message: Watcher) -> Json:
     watch_id, _, folder = message.watcher_id.partition(":")
     take = calls.TakeChanges(watch_id)
-    changes = await sandbox_client.collect(call.caller, call.sandbox.id, take, calls.Change)
+    try:
+        changes = await sandbox_client.collect(call.caller, call.sandbox.id, take, calls.Change)
+    except RequestError as refusal:
+        # To its client, a watcher that is polled is one long call.
+        if refusal.code == Code.WRONG_STATE:
+            raise sandbox_client.VmStopped from None
+        raise
     return {"events": [await _event(call, each, folder.encode() or None) for each in changes]}
 
 
@@ -187,6 +195,7 @@ def _entry(entry: calls.Entry) -> Json:
         "owner": details.owner,
         "group": details.group,
         "modifiedTime": info.modified_at,
+        "metadata": details.metadata,
     }
     target = paths.shown(details.real_path or entry.target)[0]
     return described | ({"symlinkTarget": target, "isSymlink": True} if is_link else {})

@@ -7,18 +7,18 @@ from contextlib import aclosing, suppress
 from functools import partial
 
 from sandlot_api import sandbox_client
-from sandlot_api.e2b.errors import E2bError
+from sandlot_api.e2b.errors import E2bError, no_room
 from sandlot_api.http.caller import Caller
 from sandlot_api.usecases import operations, sandbox_requests
 from sandlot_api.usecases.operations import Intent
-from sandlot_shared.domain.errors import Cause, RequestError
+from sandlot_shared.domain.errors import LACK_OF_ROOM, Cause, RequestError
 from sandlot_shared.domain.events import Options
 from sandlot_shared.protocol import calls, wire
+from sandlot_shared.store.config import quotas
 from sandlot_shared.store.projections import snapshots
 
 _STATUSES: dict[str, int] = {
-    Cause.NO_CAPACITY: 429,
-    Cause.QUOTA_EXCEEDED: 429,
+    Cause.WRONG_STATE: 400,
     Cause.CANCELED: 404,
     Cause.TIMED_OUT: 504,
     Cause.STORE_UNREACHABLE: 503,
@@ -33,6 +33,24 @@ def error_of(code: str, message: str) -> E2bError:
     return E2bError(_STATUSES.get(code, 500), f"{message} ({code})")
 
 
+async def start_error(caller: Caller, sandbox_id: str, code: str, message: str) -> E2bError:
+    """Why a VM did not start. A client is told to wait only for room that can come."""
+    if code == Cause.QUOTA_EXCEEDED:
+        size = (await caller.sandbox(sandbox_id)).spec.size
+        quota = (await quotas.account(caller.store, caller.tenant_id)).quota
+        needs = (size.memory_mib, quota.memory_mib), (size.disk_mib, quota.disk_mib)
+        if any(limit and asked > limit for asked, limit in needs):
+            return E2bError(400, f"the sandbox alone is over the quota: {message} ({code})")
+    return no_room(f"{message} ({code})") if code in LACK_OF_ROOM else error_of(code, message)
+
+
+async def until_started(caller: Caller, start: wire.Operation) -> None:
+    """Takes a create or a wake that has ended."""
+    if error := start.error:
+        raise await start_error(caller, start.target_id, error.code, error.message)
+    await _until_ready(caller, succeeded(start))
+
+
 def succeeded(operation: wire.Operation) -> wire.Operation:
     if operation.error:
         raise error_of(operation.error.code, operation.error.message)
@@ -45,7 +63,7 @@ async def run(caller: Caller, plan: Callable[[], Awaitable[Intent]]) -> wire.Ope
     return succeeded(await operations.submit(caller, await plan(), wire.MAX_WAIT_S))
 
 
-async def until_ready(caller: Caller, started: wire.Operation) -> None:
+async def _until_ready(caller: Caller, started: wire.Operation) -> None:
     """Waits for the template's ready command after a boot, which runs its start command again."""
     if (started.result or {}).get("source") != "boot":
         return

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sandlot_api import sandbox_client
 from sandlot_api.e2b import rpc, views
 from sandlot_api.e2b.bodies import Body, Json
-from sandlot_api.e2b.errors import E2bError, NotRunning
+from sandlot_api.e2b.errors import E2bError
 from sandlot_api.e2b.rpc import Call, Messages, Method
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import HttpRequest
@@ -130,7 +130,7 @@ async def _start(call: Call, message: Start) -> Messages:
     async with aclosing(answers):
         if not (found := await _list(call, command_id)):
             # The VM that accepted the command has been replaced.
-            raise NotRunning
+            raise sandbox_client.VmStopped
         process = found[0]
         if not process.pid:
             why = await anext(answers)
@@ -267,7 +267,7 @@ def _end(end: calls.Exit) -> Json:
     if end.outcome == "timed_out":
         raise rpc.deadline_exceeded()
     if end.exit_code is None:
-        raise NotRunning
+        raise sandbox_client.VmStopped
     exited = end.outcome == "exited"
     status = f"exit status {end.exit_code}"
     if not exited:

@@ -11,9 +11,10 @@ import msgspec
 from litestar import Response
 from litestar.response import Stream
 
-from sandlot_api.e2b import bodies, errors, tokens
+from sandlot_api.e2b import bodies, errors, interruptions, tokens
 from sandlot_api.e2b.bodies import Body, Json
 from sandlot_api.e2b.errors import E2bError, NotRunning
+from sandlot_api.e2b.interruptions import Interrupted
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_shared.domain.sandbox import Sandbox
@@ -98,12 +99,22 @@ async def serve(request: HttpRequest, methods: Mapping[str, Method], name: str) 
         # answer 502.
         first = await anext(messages)
     except Exception as error:
-        if isinstance(failure := errors.translated_inside(error), NotRunning):
+        if isinstance(failure := await interruptions.explain(request, error), NotRunning):
             return errors.respond(failure)
+        if interruptions.is_told_by_hangup(request, failure):
+            media_type = _STREAM_TYPE if is_stream else "application/json"
+            return Stream(_cut_short(request), headers={"content-type": media_type})
         if is_stream:
             return Response(_end(failure), headers={"content-type": _STREAM_TYPE})
         return Response(_error(failure), status_code=failure.status)
-    return Stream(_framed(first, messages, method, call), headers={"content-type": _STREAM_TYPE})
+    frames = _framed(request, first, messages, method, call)
+    return Stream(frames, headers={"content-type": _STREAM_TYPE})
+
+
+async def _cut_short(request: HttpRequest) -> AsyncGenerator[bytes, None]:
+    """The answer begins before it breaks off, or a client might send its call again."""
+    yield b""
+    await caller_of(request).request.break_off()
 
 
 async def _only(answer: Awaitable[Json]) -> Messages:
@@ -111,7 +122,7 @@ async def _only(answer: Awaitable[Json]) -> Messages:
 
 
 async def _framed(
-    first: Json, rest: Messages, method: Method, call: Call
+    request: HttpRequest, first: Json, rest: Messages, method: Method, call: Call
 ) -> AsyncGenerator[bytes, None]:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + (call.timeout_s or float("inf"))
@@ -133,7 +144,10 @@ async def _framed(
                 yield _frame(_MESSAGE, message)
         raise deadline_exceeded()
     except Exception as error:
-        yield _end(errors.translated_inside(error))
+        failure = await interruptions.explain(request, error)
+        if interruptions.is_told_by_hangup(request, failure):
+            await call.caller.request.break_off()
+        yield _end(failure)
     finally:
         upcoming.add_done_callback(lambda _: _closing.start(rest.aclose()))
         upcoming.cancel()
@@ -186,4 +200,5 @@ def _end(error: E2bError) -> bytes:
 
 
 def _error(error: E2bError) -> Json:
-    return {"code": _CODES.get(error.status, "internal"), "message": error.message}
+    code = "aborted" if isinstance(error, Interrupted) else _CODES.get(error.status, "internal")
+    return {"code": code, "message": error.message}

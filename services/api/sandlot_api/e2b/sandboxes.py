@@ -15,8 +15,8 @@ from sandlot_api.e2b.errors import E2bError, unsupported
 from sandlot_api.http import cursors, inputs
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.http.scopes import READ, USE
-from sandlot_api.usecases import policies, specs
-from sandlot_shared.domain.events import NetworkOptions, WakeOptions
+from sandlot_api.usecases import operations, policies, sandbox_requests, specs
+from sandlot_shared.domain.events import NetworkOptions, SuspendOptions, WakeOptions
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.protocol import calls, wire
 from sandlot_shared.store.log.append import append
@@ -65,8 +65,9 @@ async def connect(request: HttpRequest, sandbox_id: str) -> Response[Json]:
     ):
         await _set_timeout(caller, sandbox, body.timeout)
     if wakes:
-        woken = await outcomes.request(caller, sandbox.id, "wake", WakeOptions(memory=body.memory))
-        await outcomes.until_ready(caller, woken)
+        options = WakeOptions(memory=body.memory)
+        wake = await sandbox_requests.request(caller, sandbox.id, "wake", options)
+        await outcomes.until_started(caller, await operations.submit(caller, wake, wire.MAX_WAIT_S))
     described = await views.connection(request, sandbox.id, views.template_id(sandbox))
     return Response(described, status_code=201 if wakes else 200)
 
@@ -122,14 +123,15 @@ async def set_timeout(request: HttpRequest, sandbox_id: str) -> None:
 @post("/sandboxes/{sandbox_id:str}/pause", opt=USE, status_code=204)
 async def pause(request: HttpRequest, sandbox_id: str) -> None:
     caller, body = caller_of(request), await bodies.read(request, Pause)
-    if not body.memory:
-        raise unsupported("a pause without memory; resume with a reboot instead")
     sandbox = await views.find(caller, sandbox_id)
     if sandbox.state == "suspended" and not sandbox.operations:
         raise E2bError(409, f"sandbox {sandbox.id} is already paused")
+    if sandbox.state == "paused" and not body.memory:
+        # Our own refusal is a 409, which clients would take for success.
+        raise E2bError(400, f"resume sandbox {sandbox.id} first, so that it can sync its files")
     if body.require_healthy_guest and sandbox.state == "running":
         await sandbox_client.collect_one(caller, sandbox.id, calls.GetMetrics(), calls.Usage)
-    await outcomes.request(caller, sandbox.id, "suspend")
+    await outcomes.request(caller, sandbox.id, "suspend", SuspendOptions(memory=body.memory))
 
 
 @put("/sandboxes/{sandbox_id:str}/network", opt=USE, status_code=204)

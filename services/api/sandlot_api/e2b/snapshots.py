@@ -8,11 +8,11 @@ from litestar.params import QueryParameter
 
 from sandlot_api.e2b import bodies, names, outcomes, views
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
-from sandlot_api.e2b.errors import unsupported
 from sandlot_api.http import cursors, inputs
 from sandlot_api.http.caller import HttpRequest, caller_of
 from sandlot_api.http.scopes import READ, USE
 from sandlot_api.usecases import template_requests
+from sandlot_shared.domain.events import SnapshotOptions
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.projections import snapshots
 
@@ -25,17 +25,16 @@ class Take(Body):
 @post("/sandboxes/{sandbox_id:str}/snapshots", opt=USE)
 async def take(request: HttpRequest, sandbox_id: str) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Take)
-    if not body.memory:
-        raise unsupported("a snapshot without memory")
     sandbox = await views.find(caller, sandbox_id)
     if not body.name:
-        result = (await outcomes.request(caller, sandbox.id, "snapshot")).result or {}
+        options = SnapshotOptions(memory=body.memory)
+        result = (await outcomes.request(caller, sandbox.id, "snapshot", options)).result or {}
         return {"snapshotID": result["snapshot_id"], "names": []}
     name, _, tag = names.reference(body.name, caller.store.region).partition(":")
     template_requests.check_name(name)
     tag = tag or wire.DEFAULT_TAG
     build = inputs.validated(wire.BuildTemplate, sandbox_id=sandbox.id, tags=[tag])
-    plan = partial(template_requests.build, caller, name, build)
+    plan = partial(template_requests.build, caller, name, build, memory=body.memory)
     result = (await outcomes.run(caller, plan)).result or {}
     return {"snapshotID": result["version"], "names": [f"{name}:{names.other_tag(tag)}"]}
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from sandlot_api.e2b import bodies, interpreter, names
 from sandlot_api.e2b.bodies import Body, Json, Limit, NextToken
+from sandlot_api.e2b.errors import E2bError
 from sandlot_api.e2b.views import ENVD_VERSION
 from sandlot_api.http import cursors, inputs
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
@@ -16,6 +17,7 @@ from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.store.projections import snapshots, templates
 
+_MAX_UNPAGED = 10_000
 Tags = Annotated[list[str], Meta(max_length=wire.MAX_TAGS)]
 
 
@@ -83,6 +85,19 @@ async def list_templates(
     found = await templates.describe(caller.store, caller.tenant_id, after=after, limit=limit + 1)
     page = cursors.page_by_name(caller.store.region, found, limit, _view)
     return bodies.page(page.items, page.next_cursor)
+
+
+@get("/templates", opt=READ)
+async def list_all_templates(request: HttpRequest) -> list[Json]:
+    """The older route, which E2B's CLI calls. It has no pages."""
+    caller, shown = caller_of(request), list[Json]()
+    while found := await templates.describe(
+        caller.store, caller.tenant_id, after=shown[-1]["templateID"] if shown else "", limit=100
+    ):
+        shown += map(_view, found)
+        if len(shown) > _MAX_UNPAGED:
+            raise E2bError(400, f"there are over {_MAX_UNPAGED} templates; use GET /v2/templates")
+    return shown
 
 
 @get("/templates/{template:str}/builds", opt=READ)
@@ -158,5 +173,5 @@ def _build(version: wire.TemplateVersion) -> Json:
 
 ROUTES = [
     *(find_alias, assign_tags, remove_tags, list_tags, get_info, list_templates, list_builds),
-    delete_template,
+    *(list_all_templates, delete_template),
 ]

@@ -1,6 +1,7 @@
 """The plain HTTP routes into a sandbox: its health, and files' contents."""
 
 import posixpath
+import re
 from collections.abc import AsyncIterator
 
 import multipart
@@ -27,6 +28,12 @@ _MAX_PART_HEADER_BYTES = 16 * 1024
 # A body is read only as fast as the guest accepts it. Parts that are not files have no such
 # backpressure, so their size is limited.
 _MAX_UNUSED_BYTES = 1024 * 1024
+_METADATA_HEADER = b"x-metadata-"
+# What is left of an attribute's name after `user.e2b.`.
+_MAX_KEY_BYTES = 246
+# ext4 keeps a file's attributes in one block of 4096 bytes, with a header and padding for each.
+_MAX_METADATA_BYTES = 4060
+_KEY_OVERHEAD_BYTES = 26
 
 # A part's headers, a piece of its content, or None at its end.
 _Parts = AsyncIterator[multipart.MultipartSegment | bytes | None]
@@ -52,16 +59,17 @@ async def download(request: HttpRequest, path: str, username: str | None = None)
 
 @post("/files", opt=USE, status_code=200)
 async def upload(request: HttpRequest, path: str = "", username: str | None = None) -> list[Json]:
-    if any(name.startswith("x-metadata-") for name in request.headers):
-        raise unsupported("metadata on files")
+    metadata = _metadata(request)
 
     async def write(target: str, content: AsyncIterator[bytes]) -> Json:
         if not target:
             raise inputs.invalid("path", "give it in the query, or as each part's filename")
-        call = calls.WriteFile(raw(target), username, FILE_OPTIONS)
+        call = calls.WriteFile(raw(target), username, FILE_OPTIONS, metadata=metadata)
         end = await sandbox_client.upload(caller_of(request), sandbox_of(request).id, call, content)
         written = posixpath.normpath(end.path)
-        return {"name": posixpath.basename(written), "type": "file", "path": written}
+        entry: Json = {"name": posixpath.basename(written), "type": "file", "path": written}
+        # Clients that know no metadata fail on the key.
+        return entry | {"metadata": metadata} if metadata else entry
 
     body: AsyncIterator[bytes] = request.stream()
     if (encoding := request.headers.get("content-encoding", "identity")) == "gzip":
@@ -78,6 +86,23 @@ async def upload(request: HttpRequest, path: str = "", username: str | None = No
         if isinstance(part, multipart.MultipartSegment) and part.name == "file":
             written.append(await write(path or part.filename or "", _content(parts)))
     return written
+
+
+def _metadata(request: HttpRequest) -> dict[str, str]:
+    """Of a header that is repeated, the first counts, as in E2B."""
+    metadata: dict[str, str] = {}
+    for name, value in request.scope["headers"]:
+        if name.startswith(_METADATA_HEADER) and (key := name.removeprefix(_METADATA_HEADER)):
+            if len(key) > _MAX_KEY_BYTES:
+                raise inputs.invalid("metadata", f"has a key of over {_MAX_KEY_BYTES} bytes")
+            if not re.fullmatch(rb"[ -~]*", key + value):
+                raise inputs.invalid("metadata", "must be printable ASCII")
+            metadata.setdefault(key.decode(), value.decode())
+    size_bytes = sum(len(key) + len(value) + _KEY_OVERHEAD_BYTES for key, value in metadata.items())
+    if size_bytes > _MAX_METADATA_BYTES:
+        why = f"is over {_MAX_METADATA_BYTES} bytes, counting {_KEY_OVERHEAD_BYTES} for each key"
+        raise inputs.invalid("metadata", why)
+    return metadata
 
 
 async def _parts(body: AsyncIterator[bytes], boundary: str) -> _Parts:

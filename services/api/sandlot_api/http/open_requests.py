@@ -97,6 +97,12 @@ class OpenRequest:
             return
         _interrupt(self._waits)
 
+    async def break_off(self) -> None:
+        """Never returns: the server closes the connection in the middle of the answer."""
+        self.cancel_on_hangup()
+        self.hang_up()
+        await asyncio.Event().wait()
+
     def revoke(self, error: RequestError) -> None:
         """Ends the request with this error. Call it again for as long as the request is open.
 
