@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +55,7 @@ class OpenRequest:
         self._streams: set[asyncio.Timeout] = set()
         self.revocation: RequestError | None = None
         self.has_begun_answer = False
+        self.reset_connection: Callable[[], None] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -98,9 +99,10 @@ class OpenRequest:
         _interrupt(self._waits)
 
     async def break_off(self) -> None:
-        """Never returns: the server closes the connection in the middle of the answer."""
+        """Never returns: the server resets the connection in the middle of the answer."""
+        assert self.reset_connection is not None
         self.cancel_on_hangup()
-        self.hang_up()
+        self.reset_connection()
         await asyncio.Event().wait()
 
     def revoke(self, error: RequestError) -> None:

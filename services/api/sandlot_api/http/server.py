@@ -7,6 +7,7 @@ for ever.
 import asyncio
 import resource
 import socket
+import struct
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -34,6 +35,8 @@ KEEP_ALIVE_S = 330
 # How long to wait after an error. Closing with unread input resets the connection, and the client
 # would lose the response.
 _LINGER_S = 10
+# A reset discards what the transport has not sent yet.
+_LAST_WRITE_S = 0.05
 # Short, because streams never end by themselves, and their clients can resume them.
 _SHUTDOWN_S = 1
 _PEER_PROBED_AFTER_S = 60
@@ -135,7 +138,9 @@ class _Connection(HttpToolsProtocol):
         super().on_headers_complete()
         # A WebSocket handshake does not start a request cycle.
         if self.cycle is not earlier:
-            self._unanswered.append((self.cycle, open_request_of(self.scope)))
+            request = open_request_of(self.scope)
+            request.reset_connection = self._reset
+            self._unanswered.append((self.cycle, request))
         self._framing_bytes, self._is_in_head, self._is_in_body = 0, False, True
         self._stop_timer()
 
@@ -196,6 +201,14 @@ class _Connection(HttpToolsProtocol):
         if self.transport.can_write_eof():  # TLS cannot close one direction alone.
             self.transport.write_eof()
         self._after(_LINGER_S, self.transport.abort)
+
+    def _reset(self) -> None:
+        """Some clients take a reset for a broken connection, and a close for a malformed answer."""
+        if not self.transport.is_closing():
+            no_linger = struct.pack("ii", 1, 0)
+            client = self.transport.get_extra_info("socket")
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+            self._after(_LAST_WRITE_S, self.transport.abort)
 
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
         self._stop_timer()
