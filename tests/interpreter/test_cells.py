@@ -33,6 +33,8 @@ def test_output_results_and_errors(box):
         ("42", True),
     ]
     assert box.run_code("print('[result]\\n1'); 1").stdout == "[result]\n1\n"
+    box.run_code("sys.stdout.close()")
+    assert box.run_code("print('open')").stdout == "open\n"
     assert box.run_code("{'a': [1]}").results[0].json == {"a": [1]}
     assert box.run_code("[float('nan'), '\\ud800', object]").results[0].json is None
     assert box.run_code("import asyncio; await asyncio.sleep(0, 'async')").text == "'async'"

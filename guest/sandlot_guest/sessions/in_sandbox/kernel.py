@@ -266,7 +266,7 @@ class Kernel:
         code = _read(f"{folder}/script").decode(errors="replace")
         for fd, name in enumerate(("stdin", "stdout", "stderr")):
             _reopen(fd, f"{folder}/{name}", os.O_WRONLY if fd else os.O_RDONLY)
-        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+        _renew_streams()
         try:
             try:
                 self._in_cell = True
@@ -314,6 +314,14 @@ def _write_report(folder: str, report: Report, execution_count: int) -> None:
     fields = {"results": report.results, "error": report.error, "truncated": report.truncated}
     with open(f"{folder}/report", "wb") as file:
         file.write(_encode(fields | {"execution_count": execution_count, "summaries": summaries}))
+
+
+def _renew_streams() -> None:
+    """An earlier cell may have read ahead in its input, or closed its output."""
+    sys.stdin = os.fdopen(0, closefd=False)
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(getattr(sys, name), "closed", False):
+            setattr(sys, name, os.fdopen(fd, "w", 1, errors="backslashreplace", closefd=False))
 
 
 def _flush() -> None:

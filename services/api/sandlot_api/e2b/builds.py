@@ -192,9 +192,8 @@ async def _origin(caller: Caller, body: Start) -> tuple[str | None, Snapshot | N
     """The image or the template version that the build starts from, unless that is built in."""
     if body.from_template:
         reference = names.reference(body.from_template, caller.store.region)
-        if reference == wire.DEFAULT_TEMPLATE or await interpreter.means_built_in(
-            caller, reference
-        ):
+        is_interpreter = await interpreter.means_built_in(caller, reference)
+        if is_interpreter or reference == wire.DEFAULT_TEMPLATE:
             return None, None
         resolve = snapshots.resolve if is_id(reference, Kind.SNAPSHOT) else templates.resolve
         return None, await resolve(caller.store, caller.tenant_id, reference)
