@@ -126,11 +126,13 @@ def _shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}\n...\n{text[-most // 2 :]}"
 
 
-def _table(frame: Any) -> dict[str, Any]:
+def _table(frame: Any) -> dict[str, Any] | None:
     head = frame.iloc[: MAX_TABLE_VALUES // max(len(frame.columns), 1)]
-    parts = json.loads(
-        head.to_json(orient="split", date_format="iso", double_precision=15, default_handler=str)
-    )
+    options = {"date_format": "iso", "double_precision": 15, "default_handler": str}
+    try:
+        parts = json.loads(head.to_json(orient="split", **options))
+    except (ValueError, OverflowError):
+        return None  # JSON cannot hold it, as with raw bytes. That is no fault of the cell.
     return {
         "columns": [str(name) for name in parts["columns"]],
         "index": parts["index"],
