@@ -16,7 +16,7 @@ SECRET_PREFIX = "secret="
 _BUILDKIT_MEMORY_MIB = 512
 
 
-class Step(Struct, frozen=True):
+class Step(Struct, frozen=True, omit_defaults=True):
     """A step of one of E2B's builds, which runs without BuildKit."""
 
     line: int
