@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from tarfile import REGTYPE
 
+import httpx
 import pytest
 
 from sandlot import InvalidRequestError, OperationFailedError, Sandbox
@@ -93,6 +94,32 @@ def test_later_creates_restore_and_share_nothing(cli, client, stack, locked_regi
         pytest.raises(OperationFailedError, match=r"(?i)unauthorized|authentication"),
     ):
         Sandbox.create(image=f"{name}@sha256:{digest}", client=outsider)
+
+
+def test_a_templates_entrypoint_starts_at_each_create_or_is_saved_running(client, stack, tmp_path):
+    archive = service_image(tmp_path, WorkingDir="/srv", Env=["FROM_IMAGE=yes", "PASSWORD=built"])
+    version = client.templates.build("cold", archive=archive)
+    with Sandbox.create("cold", client=client, env={"PASSWORD": "given"}) as box:
+        assert (box.source, starts(box)) == ("base_snapshot", [f"given yes 1200 /srv {box.id}"])
+        with box.fork()[0] as child:
+            assert programs(child).count("/enter") == 1
+        box.rollback(version.partition(":")[2])
+        assert starts(box) == [f"given yes 1200 /srv {box.id}"]
+    e2b_create = {"templateID": "cold", "allow_internet_access": False}
+    with httpx.Client(base_url=stack.url, timeout=300, trust_env=False) as http:
+        made = http.post("/sandboxes", json=e2b_create, headers={"X-API-Key": stack.api_key})
+    with Sandbox.get(made.json()["sandboxID"], client=client) as box:
+        assert programs(box) == []
+
+    client.templates.build("warm", archive=archive, ready="[ -e /tmp/starts ]")
+    with Sandbox.create("warm", client=client, env={"PASSWORD": "given"}) as box:
+        assert programs(box) == ["/enter"] and starts(box)[0].startswith("built ")
+    with Sandbox.create("warm", client=client, entrypoint=False) as box:
+        assert (box.source, programs(box)) == ("boot", [])
+
+    client.templates.build("off", archive=archive, entrypoint=False)
+    with Sandbox.create("off", client=client) as box:
+        assert programs(box) == []
 
 
 def test_an_entrypoint_needs_no_shell(client, registry, tmp_path):
