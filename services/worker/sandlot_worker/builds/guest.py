@@ -4,7 +4,7 @@ import secrets
 import stat
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from signal import SIGKILL
 from typing import Any
 
@@ -116,13 +116,16 @@ class Guest:
         raise Failed(Cause.BUILD_FAILED, f"/etc/{table} has no {name}")
 
     async def read(self, path: bytes) -> bytes:
-        """Returns the file's content, or no bytes if it cannot be read."""
+        """Returns the file's content, or no bytes if there is no such file to read."""
         text = b""
-        with suppress(RequestError):
+        try:
             async with aclosing(self._agent.call(calls.ReadFile(path, "root"))) as answers:
                 async for answer in answers:
                     if len(text := text + getattr(answer, "data", b"")) > _MAX_TABLE_BYTES:
                         break
+        except RequestError as refusal:
+            if refusal.code == Code.GUEST_ERROR:
+                raise
         return text
 
 
