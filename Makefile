@@ -31,7 +31,7 @@ down: venv
 
 test-tools: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static \
-		systemd-analyze=systemd
+		systemd-analyze=systemd redis-cli=redis-tools
 	@$(AS_ROOT) $(BIN)/python -m scripts.prepare_tests
 
 test: test-tools
@@ -60,7 +60,8 @@ soak: test-tools
 	$(AS_ROOT) env SANDLOT_TEST_SOAK=1 $(PYTEST) -m "soak or soak_only" $(ARGS)
 
 bench: dev-venv
-	@$(PREPARE_HOST) git runsc curl ip=iproute2
+	@$(PREPARE_HOST) git runsc curl ip=iproute2 docker-registry busybox=busybox-static \
+		redis-cli=redis-tools
 	@$(AS_ROOT) $(BIN)/python -m scripts.e2b_clients baseline newest
 	$(AS_ROOT) $(BIN)/python -m bench $(ARGS)
 

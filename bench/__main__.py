@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from bench import (
     burst,
     cli,
+    compose,
     create,
     e2b,
     egress,
@@ -42,6 +43,7 @@ from tests.egress.internet import Internet, small_internet
 
 Section = Literal[
     "template",
+    "compose",
     "release",
     "create",
     "suspend",
@@ -140,6 +142,10 @@ def _measure(
     match section:
         case "template":
             template.measure(samples, env.stack(), rounds)
+        case "compose":
+            with compose.served_image(env.folder) as image:
+                stack = env.stack(private_registries=image.registry, pool_size=0)
+                compose.measure(samples, stack, image, max(1, rounds // 18))
         case "release":
             release.measure(samples, env.stack(), env.stack("released", released), rounds)
         case "create":

@@ -58,16 +58,19 @@ class Tools:
         cwd: str | None = None,
         timeout_s: _Timeout = 120,
         session: str | None = None,
+        service: str | None = None,
     ) -> str:
         """Run a shell command and wait for it. Of long output you get the start and the end.
 
         Files stay between calls; variables and the working directory stay only in a `session`.
+        In a sandbox with a Compose project, `service` runs it in that service's container.
         """
         box, shown = (
             await self._owned_sandbox(sandbox),
             {"stdout": _HeadAndTail(), "stderr": _HeadAndTail()},
         )
-        async with box.stream(command, cwd=cwd, timeout_s=timeout_s, session=session) as output:
+        output = box.stream(command, cwd=cwd, timeout_s=timeout_s, session=session, service=service)
+        async with output:
             await _read(output, shown)
         ending = f"exit code {output.exit_code} ({output.outcome})"
         return "\n".join([ending, *_describe(output, shown)])
@@ -106,12 +109,16 @@ class Tools:
         return [text, *(Image(data=data, format=kind) for data, kind in kept)]
 
     async def read_file(
-        self, sandbox: str, path: str, offset: Annotated[int, Field(ge=0)] = 0
+        self,
+        sandbox: str,
+        path: str,
+        offset: Annotated[int, Field(ge=0)] = 0,
+        service: str | None = None,
     ) -> str:
         """Read a text file from a byte offset. If there is more, the answer says where to go on."""
         box, window = await self._owned_sandbox(sandbox), _Window(offset)
         with suppress(_Full):
-            await box.files.download(path, window)
+            await box.files.download(path, window, service=service)
         data = window.getvalue()
         if b"\0" in data:
             raise ToolError(f"{path} is not text; look at it with run_command")
@@ -123,9 +130,12 @@ class Tools:
         )
         return f"{data[:end].decode(errors='replace')}\n[more follows from offset={offset + end}]"
 
-    async def write_file(self, sandbox: str, path: str, content: str) -> str:
+    async def write_file(
+        self, sandbox: str, path: str, content: str, service: str | None = None
+    ) -> str:
         """Create or replace a text file, and any missing folders."""
-        written = await (await self._owned_sandbox(sandbox)).files.write(path, content)
+        box = await self._owned_sandbox(sandbox)
+        written = await box.files.write(path, content, service=service)
         return f"wrote {written.size_bytes} bytes to {written.path}"
 
     async def snapshot_sandbox(self, sandbox: str, name: str | None = None) -> str:

@@ -114,6 +114,7 @@ class CommandOptions(SessionCommandOptions, total=False):
     user: str | None
     pty: TerminalSize | bool | None
     session: str | None
+    service: str | None
 
 
 class SandboxFilter(TypedDict, total=False):

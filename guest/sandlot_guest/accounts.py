@@ -96,11 +96,14 @@ class Accounts:
         defaults = os.access(protocol.DEFAULTS_FILE, os.F_OK) and version(protocol.DEFAULTS_FILE)
         versions = (version(_PASSWD), version(_GROUP), defaults)
         if versions != self._versions:
-            self._known = _read_accounts()
-            self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}
+            self._read_tables()
             self._user, self._folder, self._start_command, *self._variables = _read_defaults()
             self._on_variables(self._variables)
             self._versions = versions
+
+    def _read_tables(self) -> None:
+        self._known = _read_accounts()
+        self._group_names = {row[2]: row[0] for row in _read_table(_GROUP, columns=4)}
 
     def _resolve(self, user: bytes) -> Account:
         """Resolves `user:group` or a bare uid.

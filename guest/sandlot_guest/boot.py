@@ -98,7 +98,7 @@ def _leave_initramfs_to_kernel() -> None:
     os.symlink("busybox", "/sbin/modprobe")
     os.mkdir("/proc")
     linux.mount("proc", "/proc", "proc")
-    linux.unshare_mounts()
+    linux.unshare(linux.CLONE_NEWNS)
 
 
 def _mount_root() -> None:

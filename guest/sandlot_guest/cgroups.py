@@ -8,6 +8,7 @@ series of short commands creates and removes no cgroups.
 import os
 import signal
 from contextlib import suppress
+from functools import cache
 
 _ROOT = "/sys/fs/cgroup"
 _COMMANDS = f"{_ROOT}/commands"
@@ -43,6 +44,28 @@ class ProcessTree:
         return False
 
 
+class NestedTree(ProcessTree):
+    """A command in a container. Its cgroup is in the container's, and is removed with that."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        self._folder = folder
+        self._earlier_oom_kills = self._oom_kills()
+
+    def add(self, pid: int) -> None:
+        _write(f"{self._folder}/cgroup.procs", b"%d" % pid)
+
+    def had_oom_kill(self) -> bool:
+        return self._oom_kills() > self._earlier_oom_kills
+
+    def _oom_kills(self) -> int:
+        """The container counts them, since a cgroup with processes hands no controller down."""
+        with suppress(OSError):
+            events = _read(f"{os.path.dirname(self._folder)}/memory.events").split()
+            return int(events[events.index(b"oom_kill") + 1])
+        return 0
+
+
 class Cgroups:
     def __init__(self) -> None:
         _write(f"{_ROOT}/cgroup.subtree_control", b"+memory")
@@ -71,18 +94,26 @@ class Cgroups:
             _write(f"{folder}/cgroup.procs", b"%d" % pid)
         return ProcessTree(folder)
 
+    def nest(self, parent: str) -> NestedTree:
+        """Makes an empty cgroup in a container's, whose path is as in /proc/PID/cgroup."""
+        self._made += 1
+        os.mkdir(folder := f"{_ROOT}{parent}/command-{self._made}")
+        return NestedTree(folder)
+
     def signal(self, tree: ProcessTree, number: int) -> None:
         if tree is self._occupant:
             self._enter_new_cgroup()
         if tree.folder is None:
             return
-        if number == signal.SIGKILL:
-            # Unlike a loop over pids, cgroup.kill cannot miss a process that forks meanwhile.
-            _write(f"{tree.folder}/cgroup.kill", b"1")
-            return
-        for pid in tree.pids():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        # A nested tree may have gone with its container.
+        with suppress(FileNotFoundError):
+            if number == signal.SIGKILL:
+                # Unlike a loop over pids, cgroup.kill cannot miss a process that forks meanwhile.
+                _write(f"{tree.folder}/cgroup.kill", b"1")
+                return
+            for pid in tree.pids():
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def retire(self, tree: ProcessTree) -> None:
         """Call when a command's main process has exited. Its background children may live on."""
@@ -120,6 +151,15 @@ def move_to_root(pid: int) -> None:
     _write(f"{_ROOT}/cgroup.procs", b"%d" % pid)
 
 
+@cache
+def _root_folder() -> int:
+    """Writes go through this, so that they also work while the agent has a container's root.
+
+    The first one is at the boot.
+    """
+    return os.open(_ROOT, os.O_PATH)
+
+
 def _read(path: str) -> bytes:
     fd = os.open(path, os.O_RDONLY)
     try:
@@ -132,7 +172,7 @@ def _read(path: str) -> bytes:
 
 
 def _write(path: str, value: bytes) -> None:
-    fd = os.open(path, os.O_WRONLY)
+    fd = os.open(path.removeprefix(f"{_ROOT}/"), os.O_WRONLY, dir_fd=_root_folder())
     try:
         os.write(fd, value)
     finally:

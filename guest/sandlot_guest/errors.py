@@ -30,6 +30,11 @@ _ERRNOS = {
     ),
 }
 _CODES: dict[int | None, bytes] = {n: code for code, numbers in _ERRNOS.items() for n in numbers}
+# A shell's exit codes for a program that it cannot run.
+EXIT_CODES: dict[int | None, int] = {
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), 127),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.ENOEXEC, errno.EISDIR, errno.ETXTBSY), 126),
+}
 _MAX_SHOWN_BYTES = 512
 
 

@@ -1,6 +1,7 @@
 """The system calls that the standard library lacks. Their constants are the same on arm64."""
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -19,7 +20,14 @@ MS_SHARED = 1 << 20
 SIGNAL_INFO = struct.Struct("I4xi4xI108x")
 SI_USER = 0
 
-_CLONE_NEWNS = 0x20000
+CLONE_NEWNS = 0x0002_0000
+CLONE_NEWCGROUP = 0x0200_0000
+CLONE_NEWUTS = 0x0400_0000
+CLONE_NEWIPC = 0x0800_0000
+CLONE_NEWPID = 0x2000_0000
+CLONE_NEWNET = 0x4000_0000
+
+_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
 _FALLOC_FL_KEEP_SIZE = 1
 _RB_POWER_OFF = 0x4321FEDC
 _SIGSET_BYTES = 128
@@ -41,8 +49,31 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
 
 
-def unshare_mounts() -> None:
-    _checked(_libc.unshare(_CLONE_NEWNS), "unshare")
+def unshare(namespaces: int) -> None:
+    _checked(_libc.unshare(namespaces), "unshare")
+
+
+def set_namespaces(pidfd: int, namespaces: int) -> None:
+    _checked(_libc.setns(pidfd, namespaces), "setns")
+
+
+def drop_capability(number: int) -> bool:
+    """Takes it out of the bounding set. Returns whether the kernel has such a capability."""
+    try:
+        _prctl(_PR_CAPBSET_DROP, number)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        return False
+    return True
+
+
+def forbid_new_privileges() -> None:
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))), "prctl")
 
 
 def load_module(path: str) -> None:

@@ -16,12 +16,12 @@ from sandlot_guest.commands.keep_awake import KeepAwake
 from sandlot_guest.commands.table import Commands
 from sandlot_guest.connection import DONE_FRAME, Connection
 from sandlot_guest.files import folders
-from sandlot_guest.files.single import Files
-from sandlot_guest.files.tree_upload import TreeUpload
-from sandlot_guest.files.watch import KeptWatches, Watch
+from sandlot_guest.files.handlers import file_handlers
+from sandlot_guest.files.watch import KeptWatches
 from sandlot_guest.identity import Identity
 from sandlot_guest.loop import Loop
 from sandlot_guest.server import Server
+from sandlot_guest.services import requests as services
 from sandlot_guest.sessions.table import install_kernel_script
 from sandlot_guest.trust import Trust
 from sandlot_guest.tunnel import Tunnel
@@ -46,7 +46,6 @@ def main() -> None:
     accounts = Accounts(use_template_variables)
     keep_awake = KeepAwake()
     commands = Commands(loop, accounts, keep_awake, trust)
-    files = Files(accounts)
     identity = Identity()
     watches = KeptWatches(loop)
 
@@ -69,10 +68,6 @@ def main() -> None:
             protocol.READ_REPORT: commands.sessions.read_report,
             protocol.ATTACH: commands.attach,
             protocol.SIGNAL: commands.signal,
-            protocol.READ_FILE: files.read,
-            protocol.WRITE_FILE: files.write,
-            protocol.WRITE_WITH_METADATA: files.write,
-            protocol.REMOVE_FILE: files.remove,
             protocol.AWAIT_IDLE: keep_awake.await_idle,
             protocol.TRUST: trust.install,
             protocol.INPUT: commands.write_input,
@@ -81,17 +76,10 @@ def main() -> None:
             protocol.WATCH_EXITS: commands.exits.watch,
             protocol.MEASURE: partial(Sample, loop),
             protocol.CONNECT: partial(Tunnel.begin, loop),
-            protocol.WRITE_TREE: partial(TreeUpload.begin, accounts),
-            protocol.WATCH_FOLDER: partial(Watch, loop, accounts),
             protocol.KEEP_WATCH: folders.handler(accounts, watches.keep),
             protocol.TAKE_CHANGES: watches.take,
-            protocol.STAT: folders.handler(accounts, folders.stat_path),
-            protocol.LIST_FOLDER: folders.handler(accounts, folders.list_folder),
-            protocol.MAKE_FOLDER: folders.handler(accounts, folders.make_folder),
-            protocol.CHANGE_MODE: folders.handler(accounts, folders.change_mode),
-            protocol.MOVE: folders.handler(accounts, folders.move),
-            protocol.REMOVE_TREE: folders.handler(accounts, folders.remove_tree),
-            protocol.READ_TREE: folders.handler(accounts, folders.read_tree),
+            protocol.IN_SERVICE: partial(services.serve, commands),
+            **file_handlers(loop, accounts),
         },
     )
     # Garbage collection writes to every object that it visits, which would unshare clones' memory.

@@ -89,6 +89,7 @@ LIST_SESSIONS = 42  # session, or its kind alone; answered by DONE, SESSIONs and
 CLOSE_SESSION = 43  # session
 RESTART_CONTEXT = 44  # its id or name, a key under which it is restarted once (empty for none)
 READ_REPORT = 45  # a cell's id; answered as READ_FILE
+IN_SERVICE = 51  # a Compose service, then the kind and the payload of START or of a file request
 
 SHELL_SESSION, CODE_CONTEXT = b"session", b"context"
 DEFAULT_CONTEXT = b"default"
@@ -124,6 +125,7 @@ CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
 EXIT_OUTPUT_OPEN = 75  # as EXIT, while a background process still holds the command's output
 SESSION = 84  # the fields id, name, user, its command's id, why it has ended, its folder
+OF_SERVICE = 91  # a service, a NUL, a byte for COMMAND or DESCRIPTION, and its payload
 DESCRIPTION = 93  # the folder in which the command started, a NUL, and then as COMMAND
 
 OUTPUT_HEAD = struct.Struct("!BQ")  # stream, offset

@@ -11,12 +11,17 @@ from tests.templates.images import save_image, tar_of
 _MORE_PROGRAMS = ("env", "find", "grep", "ip", "mv", "nc", "nslookup", "ping", "true")
 
 
+def libraries_of(*programs):
+    """The members of a layer with the host's libraries that these programs need."""
+    paths = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    return [(each[1:], REGTYPE, Path(each).read_bytes()) for each in sorted(set(paths))]
+
+
 def save_curl_image(path):
     curl = shutil.which("curl")
-    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", curl], text=True))
     layer = tar_of(
         ("bin/curl", REGTYPE, Path(curl).read_bytes()),
-        *((each[1:], REGTYPE, Path(each).read_bytes()) for each in libraries),
+        *libraries_of(curl),
         *((f"bin/{name}", SYMTYPE, "busybox") for name in _MORE_PROGRAMS),
     )
     return save_image(path, layer, Env=["PATH=/bin"])

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 
 from sandlot import FileInfo, Files, Sandbox
 from sandlot_cli.commands.copy import split_location
-from sandlot_cli.commands.options import Json, User, flag
+from sandlot_cli.commands.options import Json, Service, User, flag
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import age, plain, print_json, print_table, size
 
@@ -26,62 +26,83 @@ def ls(
     *,
     depth: Annotated[int, Parameter(help="How many levels.")] = 1,
     user: User = None,
+    service: Service = None,
     json: Json = False,
 ) -> None:
     """List a folder."""
     files, path = _open(place)
-    _show(files.list(path, depth=depth, user=user), json)
+    _show(files.list(path, depth=depth, user=user, service=service), json)
 
 
 @app.command
-def stat(place: Location, /, *, user: User = None, json: Json = False) -> None:
+def stat(
+    place: Location, /, *, user: User = None, service: Service = None, json: Json = False
+) -> None:
     """Show one file, folder or symlink."""
     files, path = _open(place)
-    found = files.stat(path, user=user)
+    found = files.stat(path, user=user, service=service)
     print_json(found) if json else _show([found], json)
 
 
 @app.command
-def mkdir(place: Location, /, *, user: User = None) -> None:
+def mkdir(place: Location, /, *, user: User = None, service: Service = None) -> None:
     """Make a folder, with its parents."""
     files, path = _open(place)
-    files.mkdir(path, user=user)
+    files.mkdir(path, user=user, service=service)
 
 
 @app.command
 def mv(
-    place: Location, to: Annotated[str, Parameter(help="The new path.")], /, *, user: User = None
+    place: Location,
+    to: Annotated[str, Parameter(help="The new path.")],
+    /,
+    *,
+    user: User = None,
+    service: Service = None,
 ) -> None:
     """Rename a file or a folder."""
     files, path = _open(place)
-    files.move(path, to.removeprefix(f"{split_location(place)[0]}:"), user=user)
+    files.move(path, to.removeprefix(f"{split_location(place)[0]}:"), user=user, service=service)
 
 
 @app.command
-def rm(place: Location, /, *, recursive: Recursive = False, user: User = None) -> None:
+def rm(
+    place: Location, /, *, recursive: Recursive = False, user: User = None, service: Service = None
+) -> None:
     """Remove a file, or with -r a folder."""
     files, path = _open(place)
-    files.remove(path, recursive=recursive, user=user)
+    files.remove(path, recursive=recursive, user=user, service=service)
 
 
 @app.command
 def chmod(
-    mode: Annotated[str, Parameter(help="In octal.")], place: Location, /, *, user: User = None
+    mode: Annotated[str, Parameter(help="In octal.")],
+    place: Location,
+    /,
+    *,
+    user: User = None,
+    service: Service = None,
 ) -> None:
     """Set the permission bits."""
     if not re.fullmatch(r"[0-7]{1,4}", mode):
         raise CliError(f"the mode is octal, such as 755, not {mode!r}")
     files, path = _open(place)
-    files.chmod(path, int(mode, 8), user=user)
+    files.chmod(path, int(mode, 8), user=user, service=service)
 
 
 @app.command
 def watch(
-    place: Location, /, *, recursive: Recursive = False, user: User = None, json: Json = False
+    place: Location,
+    /,
+    *,
+    recursive: Recursive = False,
+    user: User = None,
+    service: Service = None,
+    json: Json = False,
 ) -> None:
     """Print the changes in a folder as they come."""
     files, path = _open(place)
-    for change in files.watch(path, recursive=recursive, user=user):
+    for change in files.watch(path, recursive=recursive, user=user, service=service):
         if json:
             print_json(change, one_line=True)
         else:

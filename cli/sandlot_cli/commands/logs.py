@@ -112,7 +112,8 @@ class Transcript:
 
 def _heading(entry: CommandInfo) -> list[str]:
     first, *rest = _plain_lines(entry.line) or ["(login shell)"]
-    place = plain(" ".join(each for each in (entry.user, entry.cwd) if each))
+    user = f"{entry.user}@{entry.service}" if entry.service else entry.user
+    place = plain(" ".join(each for each in (user, entry.cwd) if each))
     prompt = ">>>" if entry.kind == "code" else "$"
     return [
         f"{entry.started_at.astimezone():%Y-%m-%d %H:%M:%S} {place} {prompt} {first}",

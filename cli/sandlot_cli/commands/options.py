@@ -50,6 +50,7 @@ QueueTimeout = Annotated[
 ]
 Regions = Annotated[str | None, Parameter(help="Span regions: all, or names such as eu,us.")]
 User = Annotated[str | None, Parameter(alias="-u", help="The user inside the sandbox.")]
+Service = Annotated[str | None, Parameter(help="In the container of this Compose service.")]
 Env = Annotated[
     tuple[str, ...],
     repeated("Set a variable; NAME alone passes yours on.", "NAME[=VALUE]", short="-e"),

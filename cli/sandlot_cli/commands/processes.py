@@ -102,4 +102,5 @@ def _find(box: Sandbox, prefix: str) -> CommandInfo:
 def _row(info: CommandInfo) -> tuple[str, ...]:
     state = f"{info.outcome} ({info.exit_code})" if info.outcome else "running"
     words = shlex.join(info.argv)[:_SHOWN_CHARACTERS] if any(info.argv) else "(login shell)"
-    return info.id, str(info.pid), info.user, age(info.started_at), state, words
+    user = f"{info.user}@{info.service}" if info.service else info.user
+    return info.id, str(info.pid), user, age(info.started_at), state, words

@@ -18,6 +18,7 @@ from sandlot_cli.commands.options import (
     Env,
     NewSandbox,
     Reference,
+    Service,
     User,
     flag,
     parse_env,
@@ -47,6 +48,7 @@ class RunOptions:
     shell: Annotated[bool, flag("The command is one line for the shell.", short="-c")] = False
     cwd: Annotated[str | None, Parameter(alias="-w", help="The working folder.")] = None
     user: User = None
+    service: Service = None
     timeout: Annotated[
         float | None, Parameter(help="Kill the command then, and exit 124.", metavar="SECONDS")
     ] = None
@@ -70,6 +72,7 @@ class RunOptions:
         return {
             "cwd": self.cwd,
             "user": self.user,
+            "service": self.service,
             "timeout_s": self.timeout,
             "stdin": self.interactive or None,
             "pty": terminal_size() if self.tty else None,
@@ -86,6 +89,8 @@ class RunOptions:
 
 
 _LOGIN_SHELL = ("/bin/sh", "-c", 'exec "${SHELL:-/bin/sh}" -l')
+# A string runs in bash if the container has that, and else in sh.
+_SERVICE_SHELL = 'exec "$0"'
 _ADD_TO_OPTIONS = "to let it through, add {}"
 _DEFAULT_RUN = RunOptions()
 _DEFAULT_SANDBOX = NewSandbox()
@@ -122,7 +127,9 @@ def run(
         if keep:
             warn(f"keeping {box.id}")
         for local, remote in uploads:
-            copy.copy_in(box, local, run_options.inside(remote), run_options.user)
+            copy.copy_in(
+                box, local, run_options.inside(remote), run_options.user, run_options.service
+            )
         output = box.stream(to_run, **options)
         try:
             with output:
@@ -190,6 +197,7 @@ def shell(
     /,
     *,
     user: User = None,
+    service: Service = None,
     new: NewSandbox = _DEFAULT_SANDBOX,
     policy: Policy = NO_POLICY,
 ) -> int:
@@ -197,12 +205,13 @@ def shell(
         raise CliError("the options for a new sandbox do not go with one that exists")
     on_interrupt(interrupt)
     box = Sandbox.get(sandbox) if sandbox else new.create(NO_TIMERS, policy.body())
-    run_options = RunOptions(user=user, interactive=True, tty=sys.stdin.isatty())
+    run_options = RunOptions(user=user, service=service, interactive=True, tty=sys.stdin.isatty())
     # The guest has terminfo entries for these two, but not for every terminal.
     term = "xterm-256color" if os.environ.get("TERM") != "dumb" else "dumb"
     options = run_options.options()
     options["env"] = {"TERM": term} | parse_env(new.env)
-    output = box.stream(**options) if run_options.tty else box.stream(_LOGIN_SHELL, **options)
+    without_terminal = _SERVICE_SHELL if service else _LOGIN_SHELL
+    output = box.stream(None if run_options.tty else without_terminal, **options)
     try:
         with output:
             return run_options.stream_command(
@@ -225,7 +234,7 @@ def _copies(option: str, specs: Sequence[str]) -> list[tuple[str, str]]:
 def _copy_out(box: Sandbox, run_options: RunOptions, remote: str, local: str) -> bool:
     """Reports a failure and goes on, because the sandbox and its other files are about to go."""
     try:
-        copy.copy_out(box, run_options.inside(remote), local, run_options.user)
+        copy.copy_out(box, run_options.inside(remote), local, run_options.user, run_options.service)
     except (CliError, SandlotError, OSError) as error:
         warn(f"--copy-out {remote}: {explain(error)}")
         return False

@@ -43,10 +43,18 @@ def build(
     /,
     *,
     file: Annotated[Path | None, Parameter(alias="-f", help="Another Dockerfile.")] = None,
+    compose: Annotated[
+        Path | None,
+        Parameter(
+            help="Save this Compose project running: its file, or its folder.", metavar="FILE"
+        ),
+    ] = None,
     image: Annotated[str | None, Parameter(help="From this image, with no Dockerfile.")] = None,
     archive: Annotated[Path | None, Parameter(help="From what `docker save` wrote.")] = None,
     sandbox: Annotated[str | None, Parameter(help="From this sandbox, as it is now.")] = None,
-    build_arg: Annotated[tuple[str, ...], repeated("A value for an ARG.", "NAME[=VALUE]")] = (),
+    build_arg: Annotated[
+        tuple[str, ...], repeated("A value for an ARG, or for Compose's ${NAME}.", "NAME[=VALUE]")
+    ] = (),
     target: Annotated[str | None, Parameter(help="The stage to build, if not the last.")] = None,
     secret: Annotated[
         tuple[str, ...], repeated("For RUN --mount=type=secret.", "id=ID[,src=FILE|,env=NAME]")
@@ -70,7 +78,7 @@ def build(
     policy: Policy = NO_POLICY,
 ) -> None:
     """Build a new version, and print its name. The log goes to standard error."""
-    if sum(each is not None for each in (folder or file, image, archive, sandbox)) != 1:
+    if sum(each is not None for each in (folder or file or compose, image, archive, sandbox)) != 1:
         raise CliError("give one of a folder (such as .), --image, --archive and --sandbox")
     name, _, tag = name.partition(":")
     user, password = parse_registry_login(registry_login)
@@ -81,6 +89,7 @@ def build(
                 name,
                 folder,
                 file=file,
+                compose=compose,
                 archive=archive,
                 target=target,
                 secrets=dict(map(parse_secret, secret)) or None,

@@ -24,19 +24,29 @@ _CHUNK_BYTES = 1024 * 1024
 
 
 class AsyncFiles:
-    """A sandbox's files. As in `os`, bytes of a name that are not UTF-8 become lone surrogates."""
+    """A sandbox's files. As in `os`, bytes of a name that are not UTF-8 become lone surrogates.
+
+    With `service`, a call is about the files of that Compose service's container.
+    """
 
     def __init__(self, session: Session, sandbox_path: str) -> None:
         self._session = session
         self._sandbox_path = sandbox_path
 
-    async def read(self, path: str, *, user: str | None = None) -> bytes:
-        return await self._session.send(self._call("GET", "files", path, user))
+    async def read(
+        self, path: str, *, user: str | None = None, service: str | None = None
+    ) -> bytes:
+        return await self._session.send(self._call("GET", "files", path, user, service))
 
     async def read_text(
-        self, path: str, *, encoding: str = "utf-8", user: str | None = None
+        self,
+        path: str,
+        *,
+        encoding: str = "utf-8",
+        user: str | None = None,
+        service: str | None = None,
     ) -> str:
-        return (await self.read(path, user=user)).decode(encoding)
+        return (await self.read(path, user=user, service=service)).decode(encoding)
 
     async def write(
         self,
@@ -45,10 +55,11 @@ class AsyncFiles:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Makes missing parents. An open file is streamed from its present position."""
-        call = self._call("PUT", "files", path, user, mode=_octal(mode))
+        call = self._call("PUT", "files", path, user, service, mode=_octal(mode))
         if isinstance(data, str):
             data = data.encode()
         if isinstance(data, bytes) and len(data) <= _CHUNK_BYTES:
@@ -63,6 +74,7 @@ class AsyncFiles:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Streams a local file in, with its own permission bits unless `mode` is given."""
@@ -70,7 +82,9 @@ class AsyncFiles:
             status = os.fstat(source.fileno())
             if mode is None and stat.S_ISREG(status.st_mode):
                 mode = status.st_mode & 0o777
-            return await self.write(path, source, mode=mode, user=user, on_progress=on_progress)
+            return await self.write(
+                path, source, mode=mode, user=user, service=service, on_progress=on_progress
+            )
 
     async def download(
         self,
@@ -78,10 +92,11 @@ class AsyncFiles:
         local: LocalPath | IO[bytes],
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> int:
         """Streams a file out and returns its size. A local path changes only on success."""
-        call = self._call("GET", "files", path, user)
+        call = self._call("GET", "files", path, user, service)
         if not isinstance(local, str | os.PathLike):
             return await self._download(call, local, on_progress, can_restart=False)
         whole = is_replaceable(local)
@@ -94,6 +109,7 @@ class AsyncFiles:
         path: str,
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Copies what is in `local` into `path`, with modes, times and symlinks."""
@@ -101,7 +117,7 @@ class AsyncFiles:
             await self._session.transport.offload(partial(_archives.pack, local, archive))
             archive.seek(0)
             return await self._upload(
-                self._call("PUT", "archive", path, user), archive, on_progress
+                self._call("PUT", "archive", path, user, service), archive, on_progress
             )
 
     async def download_folder(
@@ -110,53 +126,86 @@ class AsyncFiles:
         local: LocalPath,
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
         """Copies what is in `path` into `local`, once all has arrived, and never outside it."""
         with tempfile.TemporaryFile() as archive:
-            call = self._call("GET", "archive", path, user)
+            call = self._call("GET", "archive", path, user, service)
             await self._download(call, archive, on_progress, can_restart=True)
             archive.seek(0)
             await self._session.transport.offload(partial(_archives.unpack, archive, local))
 
-    async def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
-        call = self._call("DELETE", "files", path, user, recursive=_flag(recursive))
+    async def remove(
+        self,
+        path: str,
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> None:
+        call = self._call("DELETE", "files", path, user, service, recursive=_flag(recursive))
         await self._session.send(call)
 
-    async def stat(self, path: str, *, user: str | None = None) -> FileInfo:
+    async def stat(
+        self, path: str, *, user: str | None = None, service: str | None = None
+    ) -> FileInfo:
         """Does not follow a symlink."""
-        return await self._info(self._call("GET", "files/stat", path, user))
+        return await self._info(self._call("GET", "files/stat", path, user, service))
 
     async def list(
-        self, path: str = ".", *, depth: int = 1, user: str | None = None
+        self,
+        path: str = ".",
+        *,
+        depth: int = 1,
+        user: str | None = None,
+        service: str | None = None,
     ) -> builtins.list[FileInfo]:
         found: builtins.list[FileInfo] = []
         cursor = None
         while True:
             options = {"depth": depth, "limit": 10_000, "cursor": cursor}
-            call = self._call("GET", "files/list", path, user, **options)
+            call = self._call("GET", "files/list", path, user, service, **options)
             page = await self._session.fetch(call, Page[FileInfo])
             found += map(_with_raw_path, page.items)
             if (cursor := page.next_cursor) is None:
                 return found
 
     async def mkdir(
-        self, path: str, *, mode: int | None = None, user: str | None = None
+        self,
+        path: str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
     ) -> FileInfo:
         """Also creates missing parents. An existing folder is not an error."""
-        return await self._info(self._call("POST", "files/mkdir", path, user, mode=_octal(mode)))
+        return await self._info(
+            self._call("POST", "files/mkdir", path, user, service, mode=_octal(mode))
+        )
 
-    async def move(self, path: str, to: str, *, user: str | None = None) -> FileInfo:
-        return await self._info(self._call("POST", "files/move", path, user, to=_raw(to)))
+    async def move(
+        self, path: str, to: str, *, user: str | None = None, service: str | None = None
+    ) -> FileInfo:
+        return await self._info(self._call("POST", "files/move", path, user, service, to=_raw(to)))
 
-    async def chmod(self, path: str, mode: int, *, user: str | None = None) -> FileInfo:
-        return await self._info(self._call("POST", "files/chmod", path, user, mode=_octal(mode)))
+    async def chmod(
+        self, path: str, mode: int, *, user: str | None = None, service: str | None = None
+    ) -> FileInfo:
+        return await self._info(
+            self._call("POST", "files/chmod", path, user, service, mode=_octal(mode))
+        )
 
     def watch(
-        self, path: str = ".", *, recursive: bool = False, user: str | None = None
+        self,
+        path: str = ".",
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> "AsyncWatch":
         """Every change from the start of its `async with` block on is seen."""
-        call = self._call("GET", "files/events", path, user, recursive=_flag(recursive))
+        call = self._call("GET", "files/events", path, user, service, recursive=_flag(recursive))
         return AsyncWatch(EventStream(self._session, call))
 
     async def _info(self, call: Call) -> FileInfo:
@@ -189,8 +238,10 @@ class AsyncFiles:
         await self._session.retry_window().retry(attempt, lambda: can_restart or size_bytes == 0)
         return size_bytes
 
-    def _call(self, method: str, route: str, path: str, user: str | None, **more: Any) -> Call:
-        query = {"path": _raw(path), "user": user, **more}
+    def _call(
+        self, method: str, route: str, path: str, user: str | None, service: str | None, **more: Any
+    ) -> Call:
+        query = {"path": _raw(path), "user": user, "service": service, **more}
         headers = {"Content-Type": "application/octet-stream"} if method == "PUT" else {}
         return Call(method, f"{self._sandbox_path}/{route}", query, headers, may_wake=True)
 

@@ -4,19 +4,20 @@ import builtins
 import inspect
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Unpack
 
-from sandlot import _context
+from sandlot import _archives, _compose, _context
 from sandlot._http import paging
 from sandlot._http.call import OPERATIONS, Call, check_options, path_of, post, with_json
 from sandlot._local_files import LocalPath
 from sandlot.aio.cleanup import needs_cleanup
 from sandlot.aio.commands import OnText
 from sandlot.aio.files import send_stream
-from sandlot.errors import ConflictError, OperationFailedError, SandlotError
+from sandlot.errors import ConflictError, OperationFailedError, SandlotError, invalid_request
 from sandlot.options import BuildOptions, OnProgress
 from sandlot_shared.protocol.wire import (
     NEEDS_CONTEXT,
@@ -45,6 +46,7 @@ class AsyncTemplates:
         context: LocalPath | None = None,
         *,
         file: LocalPath | None = None,
+        compose: LocalPath | None = None,
         archive: LocalPath | None = None,
         on_log: OnText | None = None,
         on_progress: OnProgress | None = None,
@@ -52,7 +54,8 @@ class AsyncTemplates:
     ) -> str:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
-        `file` is the path of another Dockerfile.
+        `file` is the path of another Dockerfile. With `compose`, the folder is a Compose project,
+        which is saved running: give the path of its file, or of the folder that has one.
 
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
         canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
@@ -73,12 +76,23 @@ class AsyncTemplates:
                     # An image's ONBUILD can copy from the context too.
                     if NEEDS_CONTEXT not in error.message:
                         raise
+            return await run_packed(partial(_context.pack, folder, dockerfile))
+
+        async def run_packed(pack: Callable[[IO[bytes]], None]) -> Operation:
             with tempfile.TemporaryFile() as upload:
-                pack = partial(_context.pack, folder, dockerfile, upload)
-                await self._session.transport.offload(pack)
+                await self._session.transport.offload(partial(pack, upload))
                 upload.seek(0)
                 return await run(upload, "context")
 
+        has_source = compose or file or options.get("dockerfile")
+        if not has_source and context is not None and _compose.is_project(context):
+            compose = "."
+        if compose is not None:
+            if file is not None or archive is not None:
+                raise invalid_request("compose goes with neither file nor archive")
+            folder, fields["compose"] = _compose.locate(context, compose)
+            # Nothing is left out, since a bind mount may need a file that an ignore file names.
+            return _version(name, await run_packed(partial(_archives.pack, folder)))
         if file is not None and context is None:
             context = Path(file).parent
         if context is not None:
@@ -92,7 +106,7 @@ class AsyncTemplates:
             result = await (
                 run() if context is None or file is None else run_with_context(context, file)
             )
-        return f"{name}:{(result.result or {})['version']}"
+        return _version(name, result)
 
     async def list(self) -> builtins.list[TemplateInfo]:
         call = Call("GET", _TEMPLATES)
@@ -186,6 +200,10 @@ class AsyncTemplates:
             # If the answer was lost, repeat the call with its idempotency key to learn the id.
             build = build or await self._session.fetch(call, Operation, brief=True)
             await self._client._cancel(build, brief=True)
+
+
+def _version(name: str, build: Operation) -> str:
+    return f"{name}:{(build.result or {})['version']}"
 
 
 async def _log(on_log: OnText, text: str) -> None:

@@ -12,16 +12,26 @@ from sandlot_shared.protocol.wire import FileChange, FileInfo, FileWritten
 
 
 class Files:
-    """A sandbox's files. As in `os`, bytes of a name that are not UTF-8 become lone surrogates."""
+    """A sandbox's files. As in `os`, bytes of a name that are not UTF-8 become lone surrogates.
+
+    With `service`, a call is about the files of that Compose service's container.
+    """
 
     def __init__(self, aio: AsyncFiles) -> None:
         self._aio = aio
 
-    def read(self, path: str, *, user: str | None = None) -> bytes:
-        return run_sync(self._aio.read(path, user=user))
+    def read(self, path: str, *, user: str | None = None, service: str | None = None) -> bytes:
+        return run_sync(self._aio.read(path, user=user, service=service))
 
-    def read_text(self, path: str, *, encoding: str = "utf-8", user: str | None = None) -> str:
-        return run_sync(self._aio.read_text(path, encoding=encoding, user=user))
+    def read_text(
+        self,
+        path: str,
+        *,
+        encoding: str = "utf-8",
+        user: str | None = None,
+        service: str | None = None,
+    ) -> str:
+        return run_sync(self._aio.read_text(path, encoding=encoding, user=user, service=service))
 
     def write(
         self,
@@ -30,10 +40,15 @@ class Files:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Makes missing parents. An open file is streamed from its present position."""
-        return run_sync(self._aio.write(path, data, mode=mode, user=user, on_progress=on_progress))
+        return run_sync(
+            self._aio.write(
+                path, data, mode=mode, user=user, service=service, on_progress=on_progress
+            )
+        )
 
     def upload(
         self,
@@ -42,11 +57,14 @@ class Files:
         *,
         mode: int | None = None,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Streams a local file in, with its own permission bits unless `mode` is given."""
         return run_sync(
-            self._aio.upload(local, path, mode=mode, user=user, on_progress=on_progress)
+            self._aio.upload(
+                local, path, mode=mode, user=user, service=service, on_progress=on_progress
+            )
         )
 
     def download(
@@ -55,10 +73,13 @@ class Files:
         local: LocalPath | IO[bytes],
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> int:
         """Streams a file out and returns its size. A local path changes only on success."""
-        return run_sync(self._aio.download(path, local, user=user, on_progress=on_progress))
+        return run_sync(
+            self._aio.download(path, local, user=user, service=service, on_progress=on_progress)
+        )
 
     def upload_folder(
         self,
@@ -66,10 +87,15 @@ class Files:
         path: str,
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> FileWritten:
         """Copies what is in `local` into `path`, with modes, times and symlinks."""
-        return run_sync(self._aio.upload_folder(local, path, user=user, on_progress=on_progress))
+        return run_sync(
+            self._aio.upload_folder(
+                local, path, user=user, service=service, on_progress=on_progress
+            )
+        )
 
     def download_folder(
         self,
@@ -77,38 +103,71 @@ class Files:
         local: LocalPath,
         *,
         user: str | None = None,
+        service: str | None = None,
         on_progress: OnProgress | None = None,
     ) -> None:
         """Copies what is in `path` into `local`, once all has arrived, and never outside it."""
-        run_sync(self._aio.download_folder(path, local, user=user, on_progress=on_progress))
+        run_sync(
+            self._aio.download_folder(
+                path, local, user=user, service=service, on_progress=on_progress
+            )
+        )
 
-    def remove(self, path: str, *, recursive: bool = False, user: str | None = None) -> None:
-        run_sync(self._aio.remove(path, recursive=recursive, user=user))
+    def remove(
+        self,
+        path: str,
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> None:
+        run_sync(self._aio.remove(path, recursive=recursive, user=user, service=service))
 
-    def stat(self, path: str, *, user: str | None = None) -> FileInfo:
+    def stat(self, path: str, *, user: str | None = None, service: str | None = None) -> FileInfo:
         """Does not follow a symlink."""
-        return run_sync(self._aio.stat(path, user=user))
+        return run_sync(self._aio.stat(path, user=user, service=service))
 
     def list(
-        self, path: str = ".", *, depth: int = 1, user: str | None = None
+        self,
+        path: str = ".",
+        *,
+        depth: int = 1,
+        user: str | None = None,
+        service: str | None = None,
     ) -> builtins.list[FileInfo]:
-        return run_sync(self._aio.list(path, depth=depth, user=user))
+        return run_sync(self._aio.list(path, depth=depth, user=user, service=service))
 
-    def mkdir(self, path: str, *, mode: int | None = None, user: str | None = None) -> FileInfo:
+    def mkdir(
+        self,
+        path: str,
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+        service: str | None = None,
+    ) -> FileInfo:
         """Also creates missing parents. An existing folder is not an error."""
-        return run_sync(self._aio.mkdir(path, mode=mode, user=user))
+        return run_sync(self._aio.mkdir(path, mode=mode, user=user, service=service))
 
-    def move(self, path: str, to: str, *, user: str | None = None) -> FileInfo:
-        return run_sync(self._aio.move(path, to, user=user))
+    def move(
+        self, path: str, to: str, *, user: str | None = None, service: str | None = None
+    ) -> FileInfo:
+        return run_sync(self._aio.move(path, to, user=user, service=service))
 
-    def chmod(self, path: str, mode: int, *, user: str | None = None) -> FileInfo:
-        return run_sync(self._aio.chmod(path, mode, user=user))
+    def chmod(
+        self, path: str, mode: int, *, user: str | None = None, service: str | None = None
+    ) -> FileInfo:
+        return run_sync(self._aio.chmod(path, mode, user=user, service=service))
 
     def watch(
-        self, path: str = ".", *, recursive: bool = False, user: str | None = None
+        self,
+        path: str = ".",
+        *,
+        recursive: bool = False,
+        user: str | None = None,
+        service: str | None = None,
     ) -> "Watch":
         """Every change from the start of its `with` block on is seen."""
-        return Watch(self._aio.watch(path, recursive=recursive, user=user))
+        return Watch(self._aio.watch(path, recursive=recursive, user=user, service=service))
 
 
 class Watch:

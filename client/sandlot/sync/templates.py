@@ -21,6 +21,7 @@ class Templates:
         context: LocalPath | None = None,
         *,
         file: LocalPath | None = None,
+        compose: LocalPath | None = None,
         archive: LocalPath | None = None,
         on_log: OnText | None = None,
         on_progress: OnProgress | None = None,
@@ -28,7 +29,8 @@ class Templates:
     ) -> str:
         """From a folder with a Dockerfile, an `image`, a `docker save` archive or a `sandbox_id`.
 
-        `file` is the path of another Dockerfile.
+        `file` is the path of another Dockerfile. With `compose`, the folder is a Compose project,
+        which is saved running: give the path of its file, or of the folder that has one.
 
         Returns `name:version`. A build that fails changes nothing, and one that is interrupted is
         canceled. Builds of one template run one at a time, and `on_log` is told of a wait.
@@ -38,6 +40,7 @@ class Templates:
                 name,
                 context,
                 file=file,
+                compose=compose,
                 archive=archive,
                 on_log=on_log,
                 on_progress=on_progress,

@@ -36,7 +36,7 @@ class Command:
         """`label` is its id, its user, its note and its arguments."""
         self.fingerprint = fingerprint
         self.pid = 0
-        self.folder = b""
+        self.folder = self.service = b""
         self.input: Input | None = None
         self._label = protocol.pack_fields(label)[: _LABEL_BYTES + len(label[2])]
         self._started_ns = time.time_ns()
@@ -64,9 +64,12 @@ class Command:
         sizes, has_ended = (stream.end for stream in self.streams), bool(self.exit_frame)
         facts = (self.pid, self._started_ns, is_terminal, *sizes, has_ended, *self._ending)
         payload = protocol.COMMAND_HEAD.pack(*facts) + self._label
+        kind = protocol.DESCRIPTION if with_folder else protocol.COMMAND
         if with_folder:
-            return frame(protocol.DESCRIPTION, self.folder[:_FOLDER_BYTES] + b"\0" + payload)
-        return frame(protocol.COMMAND, payload)
+            payload = self.folder[:_FOLDER_BYTES] + b"\0" + payload
+        if self.service:
+            return frame(protocol.OF_SERVICE, b"%b\0%c%b" % (self.service, kind, payload))
+        return frame(kind, payload)
 
     def account_for_exit(self, *, seen: bool = False) -> None:
         """Reports the exit to the host, unless a reader delivers it or already has."""

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from collections.abc import Callable
 
 from sandlot_guest import errors, logins
 from sandlot_guest.accounts import Account
@@ -15,10 +16,9 @@ _SYSTEM_PATH = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # only those, because glibc 2.36 queries the kernel about each one that is left out.
 _ALL_SIGNALS = tuple(map(int, signal.valid_signals()))
 _USUAL_SCHEDULING = (os.SCHED_OTHER, os.sched_param(0))
-_EXIT_CODES: dict[int | None, int] = {
-    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP), 127),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.ENOEXEC, errno.EISDIR, errno.ETXTBSY), 126),
-}
+
+# Starts a program from its arguments, environment, folder and three streams, and gives its pid.
+Start = Callable[[bytes, list[bytes], dict[bytes, bytes], bytes, tuple[int, int, int]], int]
 
 
 class CannotExecute(Exception):
@@ -30,9 +30,13 @@ class CannotExecute(Exception):
         self.message = message
 
 
+def find_shell() -> bytes:
+    return b"/bin/bash" if os.access(b"/bin/bash", os.X_OK) else b"/bin/sh"
+
+
 def shell_argv(script: bytes) -> list[bytes]:
     # Not a login shell: reading the profiles costs several times what the shell does.
-    return [b"/bin/bash" if os.access(b"/bin/bash", os.X_OK) else b"/bin/sh", b"-c", b"--", script]
+    return [find_shell(), b"-c", b"--", script]
 
 
 def spawn(
@@ -43,11 +47,13 @@ def spawn(
     stdin: bytes | None,
     terminal_size: bytes,
     outputs: Outputs,
+    in_container: Start | None = None,
 ) -> tuple[int, int | None]:
     """Returns the pid, and the agent's end of the input if that stays open.
 
     The input stays open for a terminal, which has a single output, and as a pipe if `stdin` is
-    None. An empty program means the account's login shell.
+    None. An empty program means the account's login shell. With `in_container`, the agent
+    must have the container's root.
     """
     opened: list[int] = []
     stdout, stderr = outputs.streams
@@ -56,45 +62,64 @@ def spawn(
             outputs.open_pipes(account.uid, account.gid)
         # The user must own the terminal or the input pipe too, to reopen it by name.
         with account:
-            environment = _environment(account, _enter(account, cwd), variables)
+            folder = _enter(account, cwd)
+            if in_container:
+                environment = _container_environment(account, variables)
+            else:
+                environment = _environment(account, folder, variables)
             program = _find_program(argv[0] or account.shell, environment[b"PATH"])
-            actions: list[tuple[int | str, ...]]
             if terminal_size:
                 opened += (terminal := os.openpty())
                 set_size(terminal[0], terminal_size)
                 opened.append(our_input := os.dup(terminal[0]))
-                their_input = None
+                their_input, theirs = None, (terminal[1], terminal[1], terminal[1])
                 environment.setdefault(b"TERM", b"xterm-256color")
-                # Opened by name, it becomes the new session's controlling terminal.
-                actions = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(terminal[1]), os.O_RDWR, 0)]
-                actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
             else:
                 their_input, our_input = os.pipe() if stdin is None else (_open_input(stdin), -1)
                 opened += [fd for fd in (their_input, our_input) if fd >= 0]
                 theirs = (their_input, stdout.write_end, stderr.write_end)
-                actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(theirs)]
-            pid = os.posix_spawn(
-                program,
-                argv if argv[0] else [b"-" + os.path.basename(program)],
-                environment,
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=_ALL_SIGNALS,
-                scheduler=_USUAL_SCHEDULING,
-            )
+            if not in_container:
+                pid = _posix_spawn(program, argv, environment, theirs, bool(terminal_size))
+        if in_container:
+            pid = in_container(program, argv, environment, folder, theirs)
         opened[:] = [] if their_input is None else [their_input]
         if terminal_size:
             stdout.connect(terminal)
         return pid, our_input if our_input >= 0 else None
     except OSError as error:
-        if exit_code := _EXIT_CODES.get(error.errno):
+        if exit_code := errors.EXIT_CODES.get(error.errno):
             raise CannotExecute(exit_code, f"{printable(argv[0])}: {error.strerror}") from None
         raise error_for(error, argv[0]) from None
     finally:
         for fd in opened:
             os.close(fd)
         os.chdir(b"/")
+
+
+def _posix_spawn(
+    program: bytes,
+    argv: list[bytes],
+    environment: dict[bytes, bytes],
+    stdio: tuple[int, int, int],
+    is_terminal: bool,
+) -> int:
+    actions: list[tuple[int | str, ...]]
+    if is_terminal:
+        # Opened by name, it becomes the new session's controlling terminal.
+        actions = [(os.POSIX_SPAWN_OPEN, 0, os.ttyname(stdio[0]), os.O_RDWR, 0)]
+        actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+    else:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+    return os.posix_spawn(
+        program,
+        argv if argv[0] else [b"-" + os.path.basename(program)],
+        environment,
+        file_actions=actions,
+        setsid=True,
+        setsigmask=(),
+        setsigdef=_ALL_SIGNALS,
+        scheduler=_USUAL_SCHEDULING,
+    )
 
 
 def _enter(account: Account, cwd: bytes) -> bytes:
@@ -128,6 +153,11 @@ def _environment(account: Account, cwd: bytes, variables: list[bytes]) -> dict[b
     if path in variables and path not in account.variables:
         environment[logins.PATH_VARIABLE] = environment[b"PATH"]
     return environment
+
+
+def _container_environment(account: Account, variables: list[bytes]) -> dict[bytes, bytes]:
+    pairs = (each.partition(b"=") for each in variables)
+    return {b"HOME": account.home, b"PATH": _SYSTEM_PATH} | {key: value for key, _, value in pairs}
 
 
 def _find_program(name: bytes, search_path: bytes) -> bytes:

@@ -3,21 +3,23 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from sandlot_guest import errors, protocol
 from sandlot_guest.accounts import Account, Accounts
-from sandlot_guest.cgroups import Cgroups
+from sandlot_guest.cgroups import Cgroups, ProcessTree
 from sandlot_guest.commands.command import Command, Reader
 from sandlot_guest.commands.exits import ExitReporter
 from sandlot_guest.commands.input import Input
 from sandlot_guest.commands.keep_awake import KeepAwake
 from sandlot_guest.commands.output import Budget, Outputs
-from sandlot_guest.commands.spawn import CannotExecute, shell_argv, spawn
+from sandlot_guest.commands.spawn import CannotExecute, find_shell, shell_argv, spawn
 from sandlot_guest.connection import DONE_FRAME, Connection
 from sandlot_guest.errors import RequestError, error_for, printable
 from sandlot_guest.loop import Loop
+from sandlot_guest.services import directory
+from sandlot_guest.services.container import Container
 from sandlot_guest.sessions.session import SessionCommand
 from sandlot_guest.sessions.table import Sessions
 from sandlot_guest.trust import Trust
@@ -50,6 +52,9 @@ class Commands:
 
     def start_in_session(self, connection: Connection, fields: list[bytes]) -> None:
         self._start(connection, fields[2:], partial(self._submit, fields[0], fields[1]))
+
+    def start_in_service(self, connection: Connection, service: bytes, fields: list[bytes]) -> None:
+        self._start(connection, fields, partial(self._launch_in_service, service))
 
     def _start(
         self, connection: Connection, fields: list[bytes], launch: Callable[[list[bytes]], Command]
@@ -153,14 +158,25 @@ class Commands:
             raise RequestError(errors.NOT_FOUND, f"there is no command {printable(command_id)}")
         return self._known[command_id]
 
-    def _launch(self, fields: list[bytes]) -> Command:
+    def _launch_in_service(self, service: bytes, fields: list[bytes]) -> Command:
+        with closing(directory.find(service)) as container:
+            return self._launch(fields, container)
+
+    def _launch(self, fields: list[bytes], container: Container | None = None) -> Command:
         command_id, fingerprint, flags, user, cwd, timeout_s, size, note = fields[:8]
         count, *rest, stdin = fields[8:]
         self._require_room()
-        account, argv = self._accounts.find(user), rest[: int(count)]
-        variables = self._trust.variables + account.variables + rest[int(count) :]
-        if int(flags) & protocol.SHELL:
-            argv = shell_argv(argv[0])
+        accounts = container.accounts if container else self._accounts
+        account, argv = accounts.find(user), rest[: int(count)]
+        variables = account.variables + rest[int(count) :]
+        if container:
+            with container:
+                # A service's account often has no login shell, and a profile would reset its PATH.
+                argv = shell_argv(argv[0]) if int(flags) & protocol.SHELL else argv
+                argv[0] = argv[0] or find_shell()
+        else:
+            variables = self._trust.variables + variables
+            argv = shell_argv(argv[0]) if int(flags) & protocol.SHELL else argv
         outputs = Outputs(self._loop, self._budget) if size else self._next_outputs()
         command = Command(
             self._loop,
@@ -172,12 +188,18 @@ class Commands:
         )
         command.until_output_ends = bool(int(flags) & protocol.UNTIL_OUTPUT_ENDS)
         command.on_end = partial(self._remember, command_id)
-        cwd = cwd and self._accounts.absolute(account, cwd, int(flags))
+        cwd = cwd and accounts.absolute(account, cwd, int(flags))
         command.folder = cwd or account.start
-        self._cgroups.prepare_for_spawn()
+        given = None if int(flags) & protocol.OPEN_INPUT else stdin
+        start = partial(spawn, account, argv, cwd, variables, given, size, outputs)
         try:
-            given = None if int(flags) & protocol.OPEN_INPUT else stdin
-            pid, input_fd = spawn(account, argv, cwd, variables, given, size, outputs)
+            if container:
+                command.service = container.service
+                command.tree, pid, input_fd = self._spawn_in(container, account, start)
+            else:
+                self._cgroups.prepare_for_spawn()
+                pid, input_fd = start()
+                command.tree = self._cgroups.claim()
         except CannotExecute as failure:
             self._consume_spare(outputs, account)
             stream = command.streams[protocol.STDOUT if size else protocol.STDERR]
@@ -185,7 +207,6 @@ class Commands:
             command.end(protocol.EXITED, failure.exit_code)
         else:
             self._consume_spare(outputs, account)
-            command.tree = self._cgroups.claim()
             self._running[pid] = command
             command.pid = pid
             if input_fd is not None:
@@ -196,6 +217,17 @@ class Commands:
                 self._loop.call_later(float(timeout_s), command.time_out)
         self._known[command_id] = command
         return command
+
+    def _spawn_in(
+        self, container: Container, account: Account, start: Callable[..., tuple[int, int | None]]
+    ) -> tuple[ProcessTree, int, int | None]:
+        tree = self._cgroups.nest(container.cgroup)
+        try:
+            with container:
+                return tree, *start(partial(container.start, tree, account))
+        except (CannotExecute, RequestError):
+            self._cgroups.retire(tree)
+            raise
 
     def _submit(self, kind: bytes, reference: bytes, fields: list[bytes]) -> Command:
         command_id, fingerprint, flags, _, _, timeout_s, _, note = fields[:8]

@@ -52,6 +52,8 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     target: str | None = None
     registry: str | None = None
     """Of a Dockerfile's registries, the one that gets the login."""
+    compose: str | None = None
+    """The path in the context of a Compose file, or of the folder that has one."""
 
 
 def builder_size(size: Size) -> Size:

@@ -63,6 +63,8 @@ class StartCommand(Message, frozen=True):
     """The session or the interpreter's context that runs it."""
     is_cell: bool = False
     """`shell` then holds code for the interpreter."""
+    service: str | None = None
+    """The Compose service in whose container it runs."""
 
 
 class AttachCommand(Message, frozen=True):
@@ -193,6 +195,8 @@ class FileOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Each `Entry` has its `Details`."""
     with_metadata: bool = False
     """A write replaces the file's metadata, and `Details` have it."""
+    service: str | None = None
+    """The Compose service in whose container the path is."""
 
 
 class FileCall(Message, frozen=True):
@@ -349,6 +353,7 @@ class CommandStatus(Message, tag="CommandFacts", frozen=True):
     stdout_bytes: int = 0
     stderr_bytes: int = 0
     cwd: str | None = None
+    service: str | None = None
 
     @property
     def line(self) -> str:

@@ -11,7 +11,7 @@ import msgspec
 
 from sandlot_shared.protocol import calls
 
-VERSION = 2
+VERSION = 3
 # A command may carry a whole request body; all else is far smaller.
 MAX_FRAME_BYTES = 4 * 1024 * 1024
 _LENGTH_BYTES = 4
@@ -29,8 +29,10 @@ class Opening(msgspec.Struct, frozen=True):
 
 
 def version_for(call: calls.Call) -> int:
-    """A worker of version 1 would ignore a command's `session`, and run even a cell in bash."""
-    return 2 if isinstance(call, calls.StartCommand) and call.session else 1
+    """A worker would ignore a field that it does not know, and do the call in the wrong place."""
+    if isinstance(call, calls.StartCommand):
+        return 3 if call.service else 2 if call.session else 1
+    return 3 if isinstance(call, calls.FileCall) and call.options.service else 1
 
 
 OPENING = msgspec.msgpack.Decoder(Opening)

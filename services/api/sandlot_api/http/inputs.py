@@ -176,6 +176,8 @@ def check_command(command: wire.RunCommand) -> None:
         if command.session and getattr(command, field):
             why = "a session has its own folder, user and variables, and no terminal"
             raise invalid(field, f"does not go with session; {why}")
+    if command.session and command.service:
+        raise invalid("service", "does not go with session; a session's shell is the sandbox's")
     if command.argv and not command.argv[0]:
         raise invalid("argv", "the program's name is empty")
     field = "argv" if command.argv else "shell"

@@ -73,6 +73,7 @@ async def run_command(
         terminal=wire.TerminalSize() if body.pty is True else body.pty or None,
         keep_awake=body.keep_awake,
         session=body.session,
+        service=body.service,
         attach=streamed or bool(wait),
     )
     answers = await sandbox_client.call(caller, sandbox, start)
@@ -258,6 +259,7 @@ def _info(status: calls.CommandStatus) -> wire.CommandInfo:
         line=status.line,
         stdout_bytes=status.stdout_bytes,
         stderr_bytes=status.stderr_bytes,
+        service=status.service,
     )
 
 

@@ -1,7 +1,7 @@
 """Turns a build request into a recipe, and refuses what is known to be invalid before it starts."""
 
+import posixpath
 import re
-from string import Template
 from typing import get_args
 
 from sandlot_api.http.caller import Caller
@@ -10,27 +10,28 @@ from sandlot_api.usecases import specs
 from sandlot_shared.domain.built_ins import BUILT_INS
 from sandlot_shared.domain.images import parse_image
 from sandlot_shared.domain.recipes import BuiltIn, Recipe
+from sandlot_shared.domain.registry_logins import FROM, images_in, only_registry, registry_of
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.config import secrets
 
-_FROM = re.compile(r"^[ \t]*FROM\s+(?:--\S+\s+)*(\S+)", re.IGNORECASE | re.MULTILINE)
-_ARG = re.compile(r"^[ \t]*ARG\s+(\w+)=(\S*)", re.IGNORECASE | re.MULTILINE)
-
 
 async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
+    has_steps = body.dockerfile is not None or body.compose is not None
+    if body.compose is not None:
+        _check_compose(body.compose, body.upload)
     if body.dockerfile is None:
-        for field in ("target", "secrets", "registry"):
+        for field in ("target", "secrets", *["registry"] * (not has_steps)):
             if getattr(body, field):
                 raise invalid(field, "goes with a dockerfile")
     elif body.dockerfile_encoding == "latin-1" and max(body.dockerfile, default="") > "\xff":
         raise invalid("dockerfile", "has a letter that latin-1 lacks")
-    if body.upload == "context" and body.dockerfile is None:
-        raise invalid("upload", "a context goes with a dockerfile")
+    if body.upload == "context" and not has_steps:
+        raise invalid("upload", "a context goes with a dockerfile or with compose")
     await check_login_secret(caller, body.registry_user, body.registry_secret)
     built_in = next((each for each in get_args(BuiltIn) if each == body.image), None)
     image = None if built_in or body.image is None else image_name("image", body.image)
-    if body.registry_user and body.dockerfile is None:
+    if body.registry_user and not has_steps:
         check_login(image)
     return Recipe(
         image=image,
@@ -39,6 +40,7 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         dockerfile=body.dockerfile,
         dockerfile_encoding=body.dockerfile_encoding,
         target=body.target,
+        compose=body.compose,
         registry=login_registry(body),
         entrypoint=body.entrypoint,
         start=body.start,
@@ -53,7 +55,9 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
 
 def size_for(body: wire.BuildTemplate) -> Size:
     """A build from a built-in template has that template's size, unless it gives its own."""
-    stages = _FROM.findall(body.dockerfile or "")
+    if body.compose is not None:
+        return specs.size_for_built_in("docker", body)
+    stages = FROM.findall(body.dockerfile or "")
     name = body.image or (stages[-1] if stages else "")
     if name in BUILT_INS and not re.search(rf"(?i)\sAS[ \t]+{name}(?!\S)", body.dockerfile or ""):
         return specs.size_for_built_in(name, body)
@@ -61,34 +65,27 @@ def size_for(body: wire.BuildTemplate) -> Size:
 
 
 def login_registry(body: wire.BuildTemplate) -> str | None:
-    """The one registry that gets a Dockerfile's login. In doubt, the caller has to name it."""
-    if body.dockerfile is None or body.registry_user is None:
+    """The one registry that gets the login. In doubt, the caller has to name it."""
+    if body.registry_user is None:
         if body.registry:
             raise invalid("registry", "goes with registry_user and registry_secret")
         return None
     if body.registry:
-        if (registry := _registry_of(f"{body.registry}/image")) != body.registry.lower():
+        if (registry := registry_of(f"{body.registry}/image")) != body.registry.lower():
             raise invalid("registry", "must be a host, with or without a port")
         return registry
-    text = body.dockerfile.removeprefix("\ufeff")
-    values = {name: value.strip("\"'") for name, value in _ARG.findall(text)[::-1]} | body.args
-    # The limit keeps variables from blowing a name up. No name is that long.
-    values = {name: value[:400] for name, value in values.items()}
-    names = [
-        Template(name[:400]).safe_substitute(values) for name in set(_FROM.findall(text)[:256])
-    ]
-    # A plain word is a stage, a built-in template or one of Docker's public images.
-    registries = {_registry_of(name) for name in names if "/" in name or "$" in name}
-    if len(registries) != 1 or "" in registries:
+    if body.dockerfile is None:
+        return None  # An image names its own, and a Compose project's are known only in the build.
+    if not (only := only_registry(images_in(body.dockerfile, body.args))):
         raise invalid("registry", "name the one that the login is for")
-    return registries.pop()
+    return only
 
 
-def _registry_of(name: str) -> str:
-    try:
-        return parse_image(name).registry
-    except ValueError:
-        return ""
+def _check_compose(path: str, upload: str | None) -> None:
+    if upload != "context":
+        raise invalid("compose", "goes with the upload `context`")
+    if "\0" in path or posixpath.normpath(path).partition("/")[0] in ("", ".."):
+        raise invalid("compose", "must be a relative path inside the context")
 
 
 async def check_login_secret(caller: Caller, user: str | None, secret: str | None) -> None:

@@ -44,9 +44,17 @@ async def build(
     caller: Caller, name: str, body: wire.BuildTemplate, *, memory: bool = True
 ) -> Intent:
     """Without `memory`, a build from a sandbox takes its disk alone."""
-    sources = (body.dockerfile, body.image, body.sandbox_id, body.upload == "image" or None)
+    sources = (
+        body.dockerfile,
+        body.compose,
+        body.image,
+        body.sandbox_id,
+        body.upload == "image" or None,
+    )
     if sum(each is not None for each in sources) != 1:
-        raise inputs.invalid("dockerfile, image, sandbox_id", "give one, or the upload `image`")
+        raise inputs.invalid(
+            "dockerfile, compose, image, sandbox_id", "give one, or the upload `image`"
+        )
     if not body.sandbox_id:
         return await build_recipe(caller, name, body, await recipes.for_build(caller, body))
     if others := [key for key in msgspec.to_builtins(body) if key not in _FIELDS_WITH_SANDBOX]:

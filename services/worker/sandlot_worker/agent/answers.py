@@ -93,6 +93,12 @@ def decode(kind: int, payload: bytes) -> calls.Answer:
             case protocol.DESCRIPTION if len(payload) <= _MAX_RECORD_BYTES:
                 folder, _, rest = payload.partition(b"\0")
                 return replace(_command(rest), cwd=_text(folder, _MAX_PATH_BYTES))
+            case protocol.OF_SERVICE:
+                service, _, rest = payload.partition(b"\0")
+                if rest and rest[0] in (protocol.COMMAND, protocol.DESCRIPTION):
+                    return replace(
+                        decode(rest[0], rest[1:]), service=_text(service, _MAX_PATH_BYTES)
+                    )
             case protocol.SESSION if len(payload) <= _MAX_RECORD_BYTES:
                 return _session(payload)
             case protocol.USAGE:

@@ -76,7 +76,7 @@ def for_call(call: calls.Call) -> bytes:
         case calls.ReadCellReport():
             return _request(protocol.READ_REPORT, [_text("id", call.id)])
         case calls.StartCommand():
-            return _request(protocol.START, _start_fields(call))
+            return _in_service(call.service, protocol.START, _start_fields(call))
         case calls.AttachCommand():
             flags = protocol.FOLLOW * call.follow | protocol.DESCRIBE * call.describe
             numbers = (call.stdout_offset, call.stderr_offset, flags)
@@ -99,7 +99,7 @@ def for_call(call: calls.Call) -> bytes:
             pairs = [_text("metadata", each) for pair in call.metadata.items() for each in pair]
             return _request(protocol.WRITE_WITH_METADATA, _file_fields(call) + pairs)
         case calls.FileCall():
-            return _request(_KINDS[type(call)], _file_fields(call))
+            return _in_service(call.options.service, _KINDS[type(call)], _file_fields(call))
     return _request(_KINDS[type(call)], [b""])
 
 
@@ -211,6 +211,13 @@ def _text(field: str, value: str | None) -> bytes:
 
 def _texts(field: str, *values: str | None) -> list[bytes]:
     return [_text(field, value) for value in values]
+
+
+def _in_service(service: str | None, kind: int, fields: list[bytes]) -> bytes:
+    if service is None:
+        return _request(kind, fields)
+    inner = [b"%d" % kind, protocol.pack_fields(fields)]
+    return _request(protocol.IN_SERVICE, [_text("service", service), *inner])
 
 
 def _request(kind: int, fields: list[bytes]) -> bytes:

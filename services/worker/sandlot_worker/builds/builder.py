@@ -11,7 +11,7 @@ from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.protocol.messages import Order
 from sandlot_shared.runtime import tar
 from sandlot_worker.agent import AgentDisconnected
-from sandlot_worker.builds import from_dockerfile, from_steps, image_sandbox
+from sandlot_worker.builds import from_compose, from_dockerfile, from_steps, image_sandbox
 from sandlot_worker.builds.finish import finish
 from sandlot_worker.builds.job import BuildJob, BuildServices
 from sandlot_worker.microvm.host.blocking import in_thread
@@ -77,6 +77,7 @@ async def _build(job: BuildJob) -> None:
         return
     upload = await services.uploads.wait_for(job.order.sandbox_id) if job.recipe.upload else None
     source = from_steps if job.recipe.dockerfile is None else from_dockerfile
+    source = source if job.recipe.compose is None else from_compose
     await finish(job, await source.build(job, upload))
 
 

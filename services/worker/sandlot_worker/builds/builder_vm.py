@@ -35,6 +35,7 @@ ENGINE = "curl --silent --show-error --fail-with-body --unix-socket /run/docker.
 
 _MIB = 1024 * 1024
 _BLOCK_BYTES = 4096
+_END_MARKER = bytes(1024)
 _DISK_BYTES = (MAX_IMAGES + 8) * MAX_ROOT_DISK_BYTES
 _DOCKER_ROOT = "/var/lib/docker"
 _CHECK_EVERY_S = 1
@@ -196,6 +197,12 @@ class BuilderVm:
         with self._disk.open("rb") as disk, file.open("xb") as target:
             share_range(disk.fileno(), offset, size_bytes, target.fileno(), 0)
             target.truncate(size_bytes)
+
+
+def has_end_marker(archive: Path) -> bool:
+    with archive.open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - len(_END_MARKER), 0))
+        return file.read() == _END_MARKER
 
 
 def _round_up(number: int, unit: int) -> int:

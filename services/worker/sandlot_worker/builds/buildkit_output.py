@@ -16,7 +16,7 @@ _MIN_SECRET_CHARACTERS, _MIN_ARGUMENT_CHARACTERS = 4, 8
 _STEP_OUTPUT = re.compile(r"(#\d+ )?\d+\.\d+ ")
 _SUMMARY = re.compile(r"^------\n > (.*):\n((?:(?!------\n).*\n)*)------$", re.MULTILINE)
 _SOURCE = re.compile(r"^ *(\d+) \| >>> (.*)$", re.MULTILINE)
-_ERROR = re.compile(r"^ERROR: (?:failed to solve: )?", re.MULTILINE)
+_ERROR = re.compile(r"^(?:(?:ERROR: )?failed to solve: |ERROR: )", re.MULTILINE)
 _EXIT = re.compile(r"did not complete successfully: exit code: (\d+)\s*$")
 
 
@@ -44,10 +44,12 @@ class BuildkitOutput:
             self._write_line(line.decode(errors="replace"))
         self._unfinished = self._unfinished[:_MAX_LINE_BYTES]
 
-    def failure(self) -> StepFailure:
+    def failure(
+        self, otherwise: str = "BuildKit ended early; a larger memory_mib may help"
+    ) -> StepFailure:
         text = "".join(self._recent)
         if not (errors := list(_ERROR.finditer(text))):
-            return StepFailure("", "BuildKit ended early; a larger memory_mib may help", text)
+            return StepFailure("", otherwise, text)
         why = text[errors[-1].end() :].strip()
         if code := _EXIT.search(why):
             why = f"it exited with {code[1]}" + ", as when memory runs out" * (code[1] == "137")
@@ -59,6 +61,12 @@ class BuildkitOutput:
         output = re.sub(r"(?m)^\d+\.\d+ ", "", output)
         return StepFailure(step[:_SHOWN_CHARACTERS], why[:_KEPT_CHARACTERS], output)
 
+    def masked(self, text: str) -> str:
+        """Puts each argument's name in place of its value, which is in no event."""
+        for value, variable in self._arguments:
+            text = text.replace(value, variable)
+        return text
+
     def _write_line(self, line: str) -> None:
         for secret, mask in self._secrets:
             if secret in line:
@@ -66,9 +74,8 @@ class BuildkitOutput:
         line = with_original_names(line)
         if not _STEP_OUTPUT.match(line):
             self.read_the_context |= line.endswith("[internal] load build context")
-            # BuildKit names a step with the arguments put in, and their values are in no event.
-            for value, variable in self._arguments:
-                line = line.replace(value, variable)
+            # BuildKit names a step with the arguments put in.
+            line = self.masked(line)
         if len(line) > _KEPT_CHARACTERS:
             self._recent.append(f"{line[: _KEPT_CHARACTERS // 2]}…{line[-100:]}\n")
         else:

@@ -5,7 +5,6 @@ into it. So neither VM ever copies that image.
 """
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from sandlot_shared.domain.recipes import SECRET_PREFIX
 from sandlot_shared.protocol.wire import NEEDS_CONTEXT
 from sandlot_shared.runtime.files import reflink
 from sandlot_worker.builds import dockerfile_text, from_built_in, from_image, stub_images
-from sandlot_worker.builds.builder_vm import CONTEXT, FILES, BuilderVm
+from sandlot_worker.builds.builder_vm import CONTEXT, FILES, BuilderVm, has_end_marker
 from sandlot_worker.builds.buildkit_output import BuildkitOutput, StepFailure
 from sandlot_worker.builds.defaults import Defaults, ImageConfig
 from sandlot_worker.builds.dockerfile_text import NEWEST_SYNTAX
@@ -31,8 +30,7 @@ from sandlot_worker.microvm.host.blocking import in_thread
 # Called directly, because the `docker` command would first start it once more to ask its version.
 _BUILDX = "/usr/libexec/docker/cli-plugins/docker-buildx"
 _CONFIGS = "/var/lib/docker/image/overlay2/imagedb/content/sha256"
-_END_MARKER = bytes(1024)
-_EMPTY_LAYER = f"sha256:{hashlib.sha256(_END_MARKER).hexdigest()}"
+_EMPTY_LAYER = f"sha256:{hashlib.sha256(bytes(1024)).hexdigest()}"
 # The steps on a built-in template get these, as its sandboxes' commands do.
 _BUILT_IN_ENV = {"PATH": USUAL_PATH, "LANG": "C.UTF-8"}
 
@@ -95,7 +93,7 @@ class _DockerfileBuild:
 
     async def run(self) -> Defaults:
         job = self._job
-        if self._context and not _has_end_marker(self._context):
+        if self._context and not has_end_marker(self._context):
             raise Failed(Cause.BUILD_FAILED, "the context is not a tar archive, or is cut short")
         self._vm = vm = await BuilderVm.start(job)
         job.step = "unpacking the context"
@@ -223,9 +221,3 @@ class _DockerfileBuild:
                 # A later step may have removed the folder, or the user.
                 await self._job.guest.run(None, argv=chown, user="root")
         return defaults
-
-
-def _has_end_marker(archive: Path) -> bool:
-    with archive.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - len(_END_MARKER), 0))
-        return file.read() == _END_MARKER

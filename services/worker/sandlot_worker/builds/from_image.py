@@ -53,6 +53,16 @@ async def disk_of(job: BuildJob, name: ImageName) -> FirstDisk:
     return await job.cached_disk(name.digest, fetch)
 
 
+async def archive_of(job: BuildJob, image: str) -> Path:
+    """The image as `docker save` would write it. It stays in the cache until the build ends."""
+    name = await resolve(job, image)
+    assert name.digest is not None
+    fetch = partial(_puller(job).archive_of_image, name, await _login(job, name))
+    archive = (await job.cached_disk(name.digest, fetch, form="archive")).path
+    assert archive is not None
+    return archive
+
+
 async def first_disk_of_archive(job: BuildJob, archive: Path) -> FirstDisk:
     with archive.open("rb") as file:
         digest = (await in_thread(hashlib.file_digest, file, "sha256")).hexdigest()

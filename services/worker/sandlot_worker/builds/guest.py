@@ -5,6 +5,7 @@ import stat
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
+from pathlib import Path
 from signal import SIGKILL
 from typing import Any
 
@@ -16,6 +17,7 @@ from sandlot_worker.builds.log import BuildLog
 from sandlot_worker.microvm.host.blocking import in_thread
 
 _MAX_TABLE_BYTES = 1024 * 1024
+_INPUT_BYTES = 512 * 1024
 
 
 class Guest:
@@ -35,24 +37,27 @@ class Guest:
             timeout_s=timeout_s,
             attach=True,
         )
-        written = {"stdout": b"", "stderr": b""}
-        async with aclosing(self._agent.call(call)) as answers:
-            while not isinstance(answer := await anext(answers), calls.Exit):
-                if isinstance(answer, calls.Output):
-                    both = written[answer.stream] + answer.data
-                    written[answer.stream] = both[-_MAX_TABLE_BYTES:]
-        if answer.exit_code != 0:
-            text = (written["stderr"] or written["stdout"])[-500:].decode(errors="replace")
-            why = text.replace("\0", "").strip() or answer.outcome.replace("_", " ")
-            if "No space left on device" in why:
-                why = "it is larger than the disk; give a larger disk_mib"
-            raise Failed(Cause.BUILD_FAILED, why)
-        return written["stdout"]
+        return await _output_of(self._agent.call(call))
 
     async def shell(
         self, script: str, *args: str, stdin: bytes | None = None, timeout_s: float | None = None
     ) -> bytes:
         return await self.output("sh", "-ec", script, "sh", *args, stdin=stdin, timeout_s=timeout_s)
+
+    async def feed(self, script: str, file: Path, user: str = "root") -> bytes:
+        """As `shell`, with a file of the worker's as the input."""
+        argv, command_id = ["sh", "-ec", script], f"build-{secrets.token_hex(8)}"
+        await self.call(calls.StartCommand(command_id, "", argv=argv, user=user, open_input=True))
+        try:
+            with file.open("rb") as source:
+                while data := await in_thread(source.read, _INPUT_BYTES):
+                    await self.call(calls.SendInput(command_id, str(source.tell()), data))
+            await self.call(calls.SendInput(command_id, "end", b"", is_last=True))
+        except RequestError as refusal:
+            # If the script has ended early, its exit says why.
+            if refusal.code != Code.INPUT_CLOSED:
+                raise
+        return await _output_of(self._agent.call(calls.AttachCommand(command_id)))
 
     async def write_files(self, files: Mapping[str, bytes]) -> None:
         """Only root can read them."""
@@ -127,6 +132,22 @@ class Guest:
             if refusal.code == Code.GUEST_ERROR:
                 raise
         return text
+
+
+async def _output_of(answers: AsyncGenerator[calls.Answer, None]) -> bytes:
+    written = {"stdout": b"", "stderr": b""}
+    async with aclosing(answers):
+        while not isinstance(answer := await anext(answers), calls.Exit):
+            if isinstance(answer, calls.Output):
+                both = written[answer.stream] + answer.data
+                written[answer.stream] = both[-_MAX_TABLE_BYTES:]
+    if answer.exit_code != 0:
+        text = (written["stderr"] or written["stdout"])[-500:].decode(errors="replace")
+        why = text.replace("\0", "").strip() or answer.outcome.replace("_", " ")
+        if "No space left on device" in why:
+            why = "it is larger than the disk; give a larger disk_mib"
+        raise Failed(Cause.BUILD_FAILED, why)
+    return written["stdout"]
 
 
 def new_folder(path: str, owner: tuple[int, int]) -> calls.Entry:

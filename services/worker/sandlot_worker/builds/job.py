@@ -85,11 +85,14 @@ class BuildJob:
         await self.services.egress.enforce(self.order, machine.resources.network)
 
     async def cached_disk(
-        self, digest: str, make: Callable[[Path, int], Awaitable[Defaults]]
+        self, digest: str, make: Callable[[Path, int], Awaitable[Defaults]], form: str = ""
     ) -> FirstDisk:
-        """Gets a disk from the cache, where `make(path, size_mib)` puts it if it is missing."""
+        """Gets a disk from the cache, where `make(path, size_mib)` puts it if it is missing.
+
+        `form` sets apart a file that holds the same image, but is no disk.
+        """
         cache = self.services.cache
-        self.cleanup.enter_context(cache.pinned(key := self.cache_key(digest)))
+        self.cleanup.enter_context(cache.pinned(key := self.cache_key(digest + form)))
         async with cache.lock(key):
             is_cached = cache.disk(key) is not None
             self.log.write_line(f"{digest} ({'cached' if is_cached else 'fetching'})")

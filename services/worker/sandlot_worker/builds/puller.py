@@ -67,6 +67,17 @@ class Puller:
         await self._ask(call, name, login)
         return await self._unpack(call.outputs[_BLOBS], disk, size_mib)
 
+    async def archive_of_image(
+        self, name: ImageName, login: str | None, archive: Path, size_mib: int
+    ) -> Defaults:
+        """Its layers are decompressed here, where that is faster than in a guest."""
+        archive.touch(exist_ok=False)
+        places = (f"docker://{name}", f"docker-archive:{_ARCHIVE}")
+        call = self._skopeo("copy", "--quiet", *self._options(name, "src-"), *places)
+        call = replace(call, outputs={_ARCHIVE: archive}, max_bytes=2 * size_mib * 1024**2)
+        await self._ask(call, name, login)
+        return Defaults()
+
     async def disk_of_archive(self, archive: Path, disk: Path, size_mib: int) -> Defaults:
         call = self._copy(size_mib, f"docker-archive:{_ARCHIVE}")
         await self._run(replace(call, inputs={**call.inputs, _ARCHIVE: archive}))

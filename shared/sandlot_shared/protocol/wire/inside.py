@@ -43,6 +43,7 @@ class RunCommand(Request, kw_only=True):
     pty: Annotated[TerminalSize | bool, Meta(description="All output is then stdout.")] = False
     keep_awake: Annotated[bool, Meta(description="It is activity for as long as it runs.")] = False
     session: Annotated[Name | None, Meta(description="The session to run it in.")] = None
+    service: Annotated[Name | None, Meta(description="The Compose service to run it in.")] = None
 
 
 class SignalCommand(Request):
@@ -76,6 +77,7 @@ class CommandInfo(Struct, kw_only=True):
     line: Annotated[str, Meta(description="Its script or arguments. Empty for a login shell.")] = ""
     stdout_bytes: Annotated[int, Meta(description="All that it has printed.")] = 0
     stderr_bytes: int = 0
+    service: str | None = None
     kind: Annotated[str, Meta(description="`command`, `session` or `code`.")] = "command"
     session: str | None = None
     line_truncated: bool = False

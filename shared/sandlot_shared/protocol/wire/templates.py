@@ -25,7 +25,7 @@ _SecretId = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_./-]+$(?!\n)", max_length=
 
 
 class BuildTemplate(Request, kw_only=True):
-    """From one of `dockerfile`, `image`, `sandbox_id` and the upload `image`."""
+    """From one of `dockerfile`, `compose`, `image`, `sandbox_id` and the upload `image`."""
 
     dockerfile: Annotated[str, Meta(max_length=128 * 1024)] | None = None
     dockerfile_encoding: Annotated[
@@ -33,6 +33,10 @@ class BuildTemplate(Request, kw_only=True):
     ] = "utf-8"
     target: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     secrets: Annotated[dict[_SecretId, str], Meta(max_length=64)] = {}
+    compose: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=1024)] | None,
+        Meta(description="The path in the upload `context` of a Compose file, or of its folder."),
+    ] = None
     image: str | None = None
     sandbox_id: Name | None = None
     upload: Literal["context", "image"] | None = None

@@ -36,6 +36,7 @@ class Facts(Struct, kw_only=True, omit_defaults=True):
     line_truncated: bool = False
     kind: str = "command"
     session: str | None = None
+    service: str | None = None
     argv: list[str] = []
     cwd: str | None = None
     user: str = ""
@@ -59,6 +60,7 @@ def of_start(start: calls.StartCommand) -> Facts:
         line_truncated=len(line) > wire.MAX_RECORDED_BYTES,
         kind="code" if start.is_cell else "session" if start.session else "command",
         session=start.session,
+        service=start.service,
         cwd=start.cwd,
         user=start.user or "",
         pty=start.terminal is not None,
@@ -67,7 +69,7 @@ def of_start(start: calls.StartCommand) -> Facts:
 
 def of_inherited(status: calls.CommandStatus) -> Facts:
     is_long = len(" ".join([status.id, status.user, *status.argv]).encode()) > _GUEST_LINE_BYTES
-    return Facts(line=status.line, line_truncated=is_long, pty=status.pty)
+    return Facts(line=status.line, line_truncated=is_long, pty=status.pty, service=status.service)
 
 
 def apply(report: CommandReport, facts: Facts, output: Output) -> None:

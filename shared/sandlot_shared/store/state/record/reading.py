@@ -106,6 +106,7 @@ def _info(
         exit_code=exit_code,
         kind=facts.kind,
         session=facts.session,
+        service=facts.service,
         line=facts.line,
         line_truncated=facts.line_truncated,
         cwd=facts.cwd,

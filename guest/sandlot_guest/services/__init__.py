@@ -1,0 +1,1 @@
+"""Commands and file calls in the container of a Compose service."""
