@@ -40,11 +40,13 @@ def pack(folder: LocalPath, dockerfile: LocalPath, target: IO[bytes]) -> None:
     def walk(parent: str) -> None:
         for entry in sorted(os.scandir(Path(folder, parent)), key=lambda each: each.name):
             name, is_folder = parent + entry.name, entry.is_dir(follow_symlinks=False)
-            if not matcher.matches(name):
+            # The patterns are UTF-8, whatever the locale takes file names for.
+            text = os.fsencode(name).decode(errors="surrogateescape")
+            if not matcher.matches(text):
                 while held_back:
                     _add(archive, folder, held_back.pop(0))
                 _add(archive, folder, name)
-            elif is_folder and matcher.may_match_under(name):
+            elif is_folder and matcher.may_match_under(text):
                 held_back.append(name)
             else:
                 continue

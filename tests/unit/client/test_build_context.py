@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -39,6 +41,17 @@ def test_a_pattern_that_cannot_be_read_uploads_nothing(tmp_path, content, compla
     (tmp_path / ".dockerignore").write_bytes(content)
     with pytest.raises(InvalidRequestError, match=complaint):
         packed(tmp_path)
+
+
+def test_a_pattern_matches_in_a_locale_that_is_not_utf_8(tmp_path):
+    (tmp_path / "schlüssel").touch()
+    (tmp_path / ".dockerignore").write_text("schlüssel")
+    script = "import sys, sandlot._context as c; c.pack('.', 'Dockerfile', sys.stdout.buffer)"
+    with (tmp_path.parent / "ascii.tar").open("w+b") as archive:
+        command = [sys.executable, "-Xutf8=0", "-c", script]
+        subprocess.run(command, cwd=tmp_path, env={"LC_ALL": "C"}, stdout=archive, check=True)
+        archive.seek(0)
+        assert tarfile.TarFile(fileobj=archive).getnames() == [".dockerignore"]
 
 
 def test_a_dockerfile_keeps_its_bytes_or_is_refused_by_its_encoding(tmp_path):
