@@ -136,7 +136,7 @@ async def test_deadlines_stand_still_while_suspended(fake):
     await asyncio.sleep(1)
     assert not waiting.done()
     client.resume_deadlines()
-    with refused(Code.GUEST_ERROR, "did not answer"):
+    with refused(Code.GUEST_ERROR, "a firewall that does not accept"):
         await waiting
 
 

@@ -137,7 +137,10 @@ class Deadlines:
         except TimeoutError:
             if not timeout.expired():
                 raise
-            message = f"the sandbox's agent did not answer within {allowance_s:g} s"
+            message = (
+                f"the sandbox's agent did not answer within {allowance_s:g} s; the sandbox may be "
+                f"overloaded, or have a firewall that does not accept {protocol.HOST_ADDRESS}"
+            )
             raise RequestError(Code.GUEST_ERROR, message) from None
 
     def suspend(self) -> None:
