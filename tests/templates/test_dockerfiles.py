@@ -20,7 +20,7 @@ ON_BASE = """\ufeff# syntax=docker/dockerfile:1
     env GREETING="hello"
     workdir /app
     run <<END
-    mkdir /run/db; echo "$(id -un) $LANG" > built-as; od -An -N8 -tx8 /dev/urandom | tee stamp
+    mkdir /run/db; echo $(id -un) $LANG $PATH > built-as; od -An -N8 -tx8 /dev/urandom | tee stamp
 END
     copy --from=other length copied
     copy verdict ./
@@ -76,6 +76,7 @@ def test_a_build_from_base_fails_by_name_and_then_goes_on_from_its_cache(
                 str(len(SECRET)),
                 "root",
                 "C.UTF-8",
+                "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             ),
             *("user", "root", "root", "root"),
         ]

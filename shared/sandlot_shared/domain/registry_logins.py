@@ -7,16 +7,19 @@ from string import Template
 from sandlot_shared.domain.images import parse_image
 
 FROM = re.compile(r"^[ \t]*FROM\s+(?:--\S+\s+)*(\S+)", re.IGNORECASE | re.MULTILINE)
+_FLAGS = re.compile(r"^[ \t]*(?:COPY|RUN)((?:[\s\\]+--[^\s\\]+)+)", re.IGNORECASE | re.MULTILINE)
+_FROM_FLAG = re.compile(r"\bfrom=[\"']?([^\s,\"']+)")
 _ARG = re.compile(r"^[ \t]*ARG\s+(\w+)=(\S*)", re.IGNORECASE | re.MULTILINE)
 
 
 def images_in(dockerfile: str, arguments: Mapping[str, str]) -> list[str]:
-    """What follows each FROM, as far as one can tell without BuildKit."""
+    """What each FROM, `--from` and mount names, as far as one can tell without BuildKit."""
     text = dockerfile.removeprefix("\ufeff")
     values = {name: value.strip("\"'") for name, value in _ARG.findall(text)[::-1]}
     # The limit keeps variables from blowing a name up. No name is that long.
     values = {name: value[:400] for name, value in {**values, **arguments}.items()}
-    return [Template(name[:400]).safe_substitute(values) for name in set(FROM.findall(text)[:256])]
+    names = dict.fromkeys(FROM.findall(text) + _FROM_FLAG.findall(" ".join(_FLAGS.findall(text))))
+    return [Template(name[:400]).safe_substitute(values) for name in list(names)[:256]]
 
 
 def only_registry(images: Iterable[str]) -> str | None:

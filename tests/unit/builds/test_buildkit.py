@@ -3,10 +3,10 @@
 import pytest
 
 from sandlot_api.usecases import recipes
-from sandlot_shared.domain.errors import RequestError
+from sandlot_shared.domain.errors import Failed, RequestError
 from sandlot_shared.protocol.wire import BuildTemplate
 from sandlot_worker.builds.buildkit_output import BuildkitOutput
-from sandlot_worker.builds.dockerfile_text import needs_newest_syntax, prepared
+from sandlot_worker.builds.dockerfile_text import built_in_meant, needs_newest_syntax, prepared
 from sandlot_worker.builds.log import BuildLog
 
 HEX = "ab" * 32
@@ -65,6 +65,27 @@ def test_what_the_built_in_syntax_lacks_is_noticed(text, error, is_newer):
     assert needs_newest_syntax(text, error) == is_newer
 
 
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("FROM docker\n# not docker:latest\nCOPY --from=docker:27 / /", "docker"),
+        ("FROM ${BASE:-docker}", "docker"),
+        ("FROM docker:latest", None),
+        ("FROM docker:$GIVEN", None),
+        ("FROM docker:${TAG:-latest}", None),
+        ("FROM base\nCOPY --from=docker.io/library/docker / /", None),
+        ("FROM docker:latest AS docker\nFROM base\nCOPY --from=docker / /", None),
+    ],
+)
+def test_only_its_bare_name_means_a_built_in_template(text, meant):
+    assert built_in_meant("docker.io/library/docker:latest", text, {"GIVEN": "latest"}) == meant
+
+
+def test_a_built_in_template_and_the_image_of_its_name_do_not_go_together():
+    with pytest.raises(Failed, match="another tag"):
+        built_in_meant("docker.io/library/dev:latest", "FROM dev\nCOPY --from=dev:latest / /", {})
+
+
 def logged(text, arguments=(), secrets=()):
     events = []
     output = BuildkitOutput(log := BuildLog(events.append), dict(arguments), secrets)
@@ -114,6 +135,9 @@ async def test_the_log_has_the_names_that_the_dockerfile_has(rewritten, original
         ("FROM r.test/a\nFROM s.test/b", {}, None),
         ("FROM r.test/a\nFROM team/private", {}, None),
         ("FROM r.test/a\nFROM ${I:-s.test/b}", {}, None),
+        ("FROM r.test/a\nCOPY --link \\\n --from=s.test/b / /", {}, None),
+        ("FROM r.test/a\nRUN --mount=target=/b,from=s.test/b true", {}, None),
+        ("FROM base\nCOPY --from=r.test/a / /\nRUN create --from=cronjob/b", {}, "r.test"),
         ("FROM python", {}, None),
         ("FROM r.test/a", {"registry": "https://r.test"}, None),
     ],

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from sandlot_shared.domain.built_ins import built_in_name
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.images import parse_image
 from sandlot_shared.domain.recipes import SECRET_PREFIX
@@ -32,7 +31,7 @@ _BUILDX = "/usr/libexec/docker/cli-plugins/docker-buildx"
 _CONFIGS = "/var/lib/docker/image/overlay2/imagedb/content/sha256"
 _EMPTY_LAYER = f"sha256:{hashlib.sha256(bytes(1024)).hexdigest()}"
 # The steps on a built-in template get these, as its sandboxes' commands do.
-_BUILT_IN_ENV = {"PATH": USUAL_PATH, "LANG": "C.UTF-8"}
+_BUILT_IN_ENV = {"PATH": f"/home/user/.local/bin:{USUAL_PATH}", "LANG": "C.UTF-8"}
 
 
 class _Source(NamedTuple):
@@ -187,8 +186,8 @@ class _DockerfileBuild:
         job = self._job
         job.step = f"FROM {name}"
         job.log.set_tail("")
-        short_name = name.removeprefix("docker.io/library/").removesuffix(":latest")
-        if built_in := built_in_name(short_name):
+        text = job.recipe.dockerfile or ""
+        if built_in := dockerfile_text.built_in_meant(name, text, self._arguments):
             disk = await from_built_in.first_disk(job, built_in)
             settings = {"Env": [f"{name}={value}" for name, value in _BUILT_IN_ENV.items()]}
         else:
