@@ -62,6 +62,16 @@ def test_tables_images_and_their_limits(box):
     assert "<table" in result.html and result.table == sandlot.Table(
         columns=["a", "b"], index=["p", "q"], rows=[[1, "x"], [2, None]], total_rows=2
     )
+    exact = (
+        "from decimal import Decimal; import numpy; pandas.DataFrame({"
+        "'f': [3.3e-15, 0.1 + 0.2], 'odd': [-float('inf'), None], 'i': [2**63 - 1, 0],"
+        "'t': pandas.to_datetime(['2020-01-02 03:04:05.123456', None]),"
+        r"'o': [b'\xff', Decimal('1.10')], 'n': [numpy.arange(2), {'k': numpy.int64(1)}]})"
+    )
+    assert box.run_code(exact, check=True).results[0].table.rows == [
+        [3.3e-15, "-inf", 2**63 - 1, "2020-01-02T03:04:05.123456", r"b'\xff'", [0, 1]],
+        [0.1 + 0.2, None, 0, None, "1.10", {"k": 1}],
+    ]
     (image,) = box.run_code(PLOT).results
     assert image.png.startswith(PNG) and box.run_code("pass").results == []
     long = box.run_code("pandas.DataFrame({'a': range(100_001)})")
@@ -137,12 +147,24 @@ async def test_mcp_returns_images_as_images(cli, box):
 
 def test_variables_outlive_a_suspend_and_go_their_own_way_in_a_fork(box):
     box.run_code("import random; x = 'parent'")
-    (child,) = box.fork()
+    with box.stream_code("print('begun'); import time; time.sleep(999)") as running:
+        next(iter(running))
+        (child,) = box.fork()
+        running.abandon()
     with child:
+        child.contexts.interrupt()
+
+        @eventually
+        def has_the_inherited_cell():
+            assert [each.kind for each in child.commands()] == ["code"]
+
+        has_the_inherited_cell()
         assert child.run_code("y, x = x, 'child'; y").text == "'parent'"
         assert len({each.run_code("random.random()").text for each in (box, child)}) == 2
         child.suspend()
         assert child.run_code("x").text == "'child'"
+        gone = child.run_code("import os; os._exit(0)")
+        assert (gone.error.name, gone.exit_code) == ("KernelDied", 1)
     assert box.run_code("x").text == "'parent'"
 
 

@@ -15,6 +15,7 @@ NO_INTERPRETER = (
 )
 # How the kernel exits if it cannot import IPython.
 _LACKS_IPYTHON = 127 << 8
+_FAILED = 1 << 8
 _KEPT_BYTES = 2 * protocol.MAX_REPORT_BYTES
 _KEPT_REPORTS = 1024
 _LOST = b'{"truncated": true}'
@@ -97,6 +98,7 @@ class Context(Session):
             fate = "the context has lost its variables, and the next cell starts a new kernel"
             when = "" if command.has_begun else " before this cell could run"
             report = _error("KernelDied", f"{self.ending}{when}; {fate}")
+            status = status or _FAILED  # The kernel may have exited with 0.
         elif not command.has_begun:
             report = _error("NotRun", "the cell was stopped while it waited for its kernel")
         else:

@@ -9,6 +9,7 @@ import asyncio
 import base64
 import gc
 import json
+import math
 import os
 import random
 import re
@@ -126,19 +127,31 @@ def _shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}\n...\n{text[-most // 2 :]}"
 
 
-def _table(frame: Any) -> dict[str, Any] | None:
+def _table(frame: Any) -> dict[str, Any]:
+    """It does not use pandas's `to_json`, which rounds numbers and times, and fails on bytes."""
     head = frame.iloc[: MAX_TABLE_VALUES // max(len(frame.columns), 1)]
-    options = {"date_format": "iso", "double_precision": 15, "default_handler": str}
-    try:
-        parts = json.loads(head.to_json(orient="split", **options))
-    except (ValueError, OverflowError):
-        return None  # JSON cannot hold it, as with raw bytes. That is no fault of the cell.
     return {
-        "columns": [str(name) for name in parts["columns"]],
-        "index": parts["index"],
-        "rows": parts["data"],
+        "columns": [str(name) for name in head.columns],
+        "index": _json_value(head.index.tolist()),
+        "rows": _json_value(head.astype(object).to_numpy().tolist()),
         "total_rows": len(frame),
     }
+
+
+def _json_value(value: Any) -> Any:
+    """A missing value becomes None, and one that JSON lacks becomes text."""
+    if isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [each if type(each) in (int, str) else _json_value(each) for each in value]
+    if isinstance(value, dict):
+        return {str(key): _json_value(each) for key, each in value.items()}
+    numpy = sys.modules["numpy"]
+    if isinstance(value, (numpy.ndarray, numpy.bool_, numpy.integer, numpy.float32)):
+        return _json_value(value.tolist())
+    if sys.modules["pandas"].isna(value) is True:
+        return None
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 class _TableFormatter(BaseFormatter):
