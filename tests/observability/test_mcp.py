@@ -11,6 +11,7 @@ from sandlot_cli.mcp_server import MOST_BYTES
 
 async def test_a_model_can_do_a_whole_job_and_reaches_only_its_own_sandboxes(cli, client):
     arguments = ["-m", "sandlot_cli", "mcp", "--allow", "allowed.test", "--idle-timeout", "15m"]
+    arguments.append("--record")
     server = mcp.StdioServerParameters(command=sys.executable, args=arguments, env=cli.environment)
     async with mcp.Client(server) as session:
 
@@ -24,7 +25,8 @@ async def test_a_model_can_do_a_whole_job_and_reaches_only_its_own_sandboxes(cli
         listed = (await session.list_tools()).tools
         assert len(listed) == 9 and all(each.description for each in listed)
         box = await call("create_sandbox", name="work")
-        assert Sandbox.get(box, client=client).info().idle_timeout_s == 900
+        info = Sandbox.get(box, client=client).info()
+        assert (info.idle_timeout_s, info.record) == (900, True)
         assert await call("list_sandboxes") == f"{box} running work"
 
         long = "a" + "é" * MOST_BYTES

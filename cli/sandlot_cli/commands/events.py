@@ -4,13 +4,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sandlot import Client, CloudEvent, Sandbox
+from sandlot import Client, CloudEvent
 from sandlot_cli.commands.operations import Target, find_target
 from sandlot_cli.commands.options import (
     Actor,
     EventTypes,
     MetadataFilter,
     Regions,
+    find_live_or_deleted,
     flag,
     parse_metadata,
 )
@@ -40,7 +41,7 @@ def events(
     if new and (cursor or regions):
         raise CliError("--new does not go with --cursor or --regions")
     cursor = Client.default().event_cursor() if new else cursor
-    sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
+    sandbox_id = None if sandbox is None else find_live_or_deleted(sandbox).id
     printer = EventPrinter(json, names_subject=sandbox is None)
     for event in Client.default().events(
         follow=follow or new,

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from sandlot import CommandInfo, NotFoundError, Sandbox
-from sandlot_cli.commands.options import Json, flag
+from sandlot import CommandInfo
+from sandlot_cli.commands.options import Json, find_live_or_deleted, flag
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import plain, print_json, size
 
@@ -39,7 +39,7 @@ def logs(
     ] = None,
     json: Json = False,
 ) -> None:
-    box = _find(sandbox)
+    box = find_live_or_deleted(sandbox)
     if not box.info().record:
         raise CliError(
             f"{sandbox} has no record of its commands; create a sandbox with --record. "
@@ -54,16 +54,6 @@ def logs(
                 print_json(entry, one_line=True)
             else:
                 transcript.show(entry)
-
-
-def _find(reference: str) -> Sandbox:
-    """Of the deleted sandboxes that have had this name, it takes the newest."""
-    try:
-        return Sandbox.get(reference)
-    except NotFoundError:
-        if deleted := Sandbox.list(name=reference, include_deleted=True, limit=1):
-            return Sandbox.get(deleted[0].id)
-        raise
 
 
 class Transcript:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from sandlot import AsyncClient
+from sandlot_cli.commands.options import Record
 from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.commands.timers import NO_TIMERS, Timers
 from sandlot_cli.errors import CliError
@@ -20,6 +21,7 @@ def mcp(
     label: Annotated[
         str, Parameter(help="The tools reach only sandboxes with the metadata mcp=LABEL.")
     ] = "default",
+    record: Record = None,
     policy: Policy = NO_POLICY,
     timers: Timers = NO_TIMERS,
 ) -> None:
@@ -30,6 +32,7 @@ def mcp(
     options: Any = {
         "network": policy.body(),
         "metadata": {"mcp": label},
+        "record": record,
         **timers.options(),
     }
     build_server(Tools(AsyncClient.default(), template, options)).run()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
-from sandlot import Sandbox
+from sandlot import NotFoundError, Sandbox
 from sandlot.options import Network
 from sandlot_cli.commands.timers import Timers
 from sandlot_cli.errors import CliError
@@ -33,6 +33,10 @@ def repeated(summary: str, metavar: str, *, short: str | None = None) -> Any:
 
 
 Reference = Annotated[str, Parameter(help="An id, a name or a unique prefix of an id.")]
+Record = Annotated[
+    bool | None,
+    Parameter(help="Keep commands and their output for `sandlot logs`.", show_default=False),
+]
 Json = Annotated[bool, flag("Print JSON.")]
 Wait = Annotated[bool, Parameter(help="With --no-wait, print the operation's id and return.")]
 Quiet = Annotated[bool, flag("Print ids only.", short="-q")]
@@ -100,12 +104,7 @@ class NewSandbox:
     on_worker_lost: Annotated[
         wire.LossAction | None, Parameter(help="With restore, it goes back to its last snapshot.")
     ] = None
-    record: Annotated[
-        bool | None,
-        Parameter(
-            help="Keep its commands and their output for `sandlot logs`.", show_default=False
-        ),
-    ] = None
+    record: Record = None
 
     def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
         if self.no_memory and self.snapshot is None:
@@ -136,6 +135,16 @@ class NewSandbox:
                 on_log=None if self.template == wire.DEFAULT_TEMPLATE else _show_log,
                 **timers.options(),
             )
+
+
+def find_live_or_deleted(reference: str) -> Sandbox:
+    """Of the deleted sandboxes that have had this name, it takes the newest."""
+    try:
+        return Sandbox.get(reference)
+    except NotFoundError:
+        if deleted := Sandbox.list(name=reference, include_deleted=True, limit=1):
+            return Sandbox.get(deleted[0].id)
+        raise
 
 
 def _show_log(text: str) -> None:
