@@ -60,6 +60,19 @@ async def test_the_timeline_marks_failures_and_outlasts_the_sandbox(page, tenant
     assert await page.locator("main img").count() == 0
 
 
+async def test_a_fork_has_a_row_for_a_command_that_came_with_it(page, tenant, client):
+    box = Sandbox.create(client=client, record=True)
+    command = box.start("read word; echo $word; exit 5", stdin=True)
+    (child,) = box.fork()
+    await sign_in(page, tenant.api_key, f"#{child.id}")
+    row = timeline_row(page, "read word")
+    await expect(row).to_contain_text("running")
+    child.command(command.id).write("forked\n")
+    await expect(row.get_by_role("img", name="Failed")).to_be_visible()
+    await row.locator("summary").click()
+    await expect(row.get_by_role("region", name="stdout")).to_have_text("forked")
+
+
 async def test_watching_keeps_nothing_awake_and_older_rows_can_be_reached(page, tenant, client):
     box = Sandbox.create(client=client)
     box.run("echo from-the-guest")

@@ -185,6 +185,29 @@ def test_a_running_command_keeps_its_output_through_all_that_happens_to_its_vm(a
     is_lost()
 
 
+def test_a_queued_command_has_the_folder_that_it_ran_in(api):
+    box = api.create(record=True)
+    path = f"/v1/sandboxes/{box}"
+    session = api.post(f"{path}/sessions").json()["id"]
+    first = start(api, box, "read line; cd /etc", session=session, stdin=True)
+    unread = start(api, box, "cd /var", session=session)
+    with api.events(
+        "POST", f"{path}/commands", json={"shell": "pwd", "session": session}
+    ) as events:
+        read = next(events)[2]["id"]
+        assert entry(api, box, read)["cwd"] is None
+        finish(api, box, first)
+        list(events)
+    api.do("delete", box)
+    found = record(api, box)
+    assert [(each["id"], each["cwd"], each["incomplete"]) for each in found] == [
+        (first, "/home/user", False),
+        (unread, "/etc", False),
+        (read, "/var", False),
+    ]
+    assert all(each["pid"] for each in found) and found[-1]["stdout"] == "/var\n"
+
+
 async def test_logs_follows_and_then_shows_a_deleted_sandbox_by_name(stack, box):
     key = stack.new_tenant("audited")
     stack.cli("admin", "tenant", "defaults", "audited", "--record", "--data-dir", stack.data_dir)
@@ -212,6 +235,7 @@ async def test_logs_follows_and_then_shows_a_deleted_sandbox_by_name(stack, box)
     assert lines[3].startswith("  = exit 1 after ")
     as_json = stack.cli("logs", "agent", "--json", env=environ).stdout.splitlines()
     assert [json.loads(each)["stdout"] for each in as_json] == ["", "ready\nend\n"]
+    assert "sandbox.deleted" in stack.cli("events", "agent", env=environ).stdout
     assert "--record" in stack.cli("logs", box.id, check=False).stderr
 
 

@@ -362,6 +362,11 @@ class CommandStatus(Message, tag="CommandFacts", frozen=True):
             return self.argv[3]
         return shlex.join(self.argv) if any(self.argv) else ""
 
+    @property
+    def is_queued(self) -> bool:
+        """It waits its turn in a session, so its pid and its folder are not known yet."""
+        return not (self.pid or self.end)
+
     def size_of(self, stream: OutputStream) -> int:
         return self.stdout_bytes if stream == "stdout" else self.stderr_bytes
 

@@ -138,20 +138,22 @@ class Recorder:
             del self._open[report.command_id]
 
     def _take(self, report: CommandReport, answer: calls.Answer) -> None:
-        within_s = _SAVE_EVERY_S
+        within_s, known = _SAVE_EVERY_S, report.status
         match answer:
-            case calls.CommandStatus() if not (report.status and report.status.cwd):
+            case calls.CommandStatus() if not (known and known.cwd) or known.is_queued:
                 # A note holds the values of variables.
-                first = report.status or replace(answer, note="")
-                report.status, within_s = replace(first, cwd=answer.cwd), 0
+                first = known or replace(answer, note="")
+                report.status = replace(first, pid=answer.pid, cwd=answer.cwd, end=answer.end)
+                within_s = 0
             case calls.Output():
                 _append(report.tails[answer.stream], answer.offset, answer.data)
             case calls.Gap():
                 _append(report.tails[answer.stream], answer.offset + answer.size_bytes, b"")
             case calls.Exit():
                 report.ended_at = report.ended_at or datetime.now(UTC)
-                # An older agent gives no status with the output, so it is asked first.
-                if report.status:
+                # The guest is asked first if it gave no status with the output, as an older agent
+                # does, or gave one before the command's turn.
+                if known and not known.is_queued:
                     report.end, within_s = answer, 0
                     self._close(report)
             case _:
@@ -182,7 +184,7 @@ class Recorder:
         with suppress(AgentDisconnected, RequestError):
             if found := await self._list(report.command_id):
                 self._take(report, found[0])
-                await self._read_output(report, found[0], follow)
+                await self._read_output(report, found[0], follow and not found[0].is_queued)
             elif self._is_open(report):
                 self._close(report)
                 # A start that was refused, or never arrived, may be sent again.

@@ -74,6 +74,13 @@ export function rowsOf(events) {
   ).reverse();
 }
 
+// The start and the end that an entry of the record stands for.
+export function eventsOf({ id, argv, started_at, changed_at, outcome, exit_code }) {
+  const data = { command_id: id, program: argv[0] ?? "", outcome, exit_code };
+  const start = { type: "command.started", time: started_at, data };
+  return outcome ? [start, { type: "command.exited", time: changed_at, data }] : [start];
+}
+
 // A program that keeps trying one host would otherwise fill the page.
 function withoutRepeats(rows) {
   const kept = [];

@@ -1,7 +1,7 @@
 // What a sandbox has done, newest first. It all comes from outside the guest, so it can be read in
 // any state.
 
-import { callAll } from "../api/client.js";
+import { call, callAll } from "../api/client.js";
 import { useHistory } from "../api/history.js";
 import { useQuery } from "../api/queries.js";
 import { may } from "../api/session.js";
@@ -11,7 +11,7 @@ import { printable } from "../lib/text.js";
 import { Button, Elapsed, Empty, Loading } from "../ui/basics.js";
 import { Icon } from "../ui/icons.js";
 import { CommandBody, IncidentBody, OperationBody } from "./row-bodies.js";
-import { rowsOf } from "./rows.js";
+import { eventsOf, rowsOf } from "./rows.js";
 
 const LIFECYCLE = ["operation.*", "sandbox.*", "build.output"];
 const VIEWS = {
@@ -26,12 +26,17 @@ const VIEWS = {
 };
 const BODIES = { command: CommandBody, operation: OperationBody, incident: IncidentBody };
 const IDS_AT_ONCE = 100;
+const MAX_RUNNING_COMMANDS = 128;
 
 export function Timeline({ box }) {
   const [view, setView] = useState("All");
   const { types, pageSize = 200, keeps = () => true } = VIEWS[view];
   const { events, error, loadOlder } = useHistory({ sandbox_id: box.id, type: types }, pageSize);
-  const rows = useMemo(() => rowsOf(events ?? []).filter(keeps), [events]);
+  const inherited = useInherited(box, Boolean(events) && !loadOlder && types.includes("command.*"));
+  const rows = useMemo(
+    () => rowsOf([...(inherited ?? []), ...(events ?? [])]).filter(keeps),
+    [events, inherited],
+  );
   const records = useRecords(box, rows);
   const row = (each, index) => {
     const isNewDay = day(each.start.time) !== day(rows[index - 1]?.start.time ?? Date.now());
@@ -80,6 +85,22 @@ export function Timeline({ box }) {
   `;
 }
 
+// A command that was running in the snapshot that the sandbox came from is in its record, but not
+// in its history. This gives the events that it would have had.
+function useInherited(box, isWanted) {
+  const load = async (signal) => {
+    if (!(isWanted && box.record && may("use"))) return [];
+    const query = { source: "record", output: "none", limit: MAX_RUNNING_COMMANDS };
+    const { items } = await call(`sandboxes/${box.id}/commands`, { query, signal });
+    return items.filter((each) => new Date(each.started_at) < new Date(box.created_at));
+  };
+  // The worker reports these commands a moment after the sandbox has started.
+  const isNew = () => Date.now() - new Date(box.created_at) < 60_000;
+  const everyMs = (found) => (isNew() || found.some((each) => !each.outcome) ? 3000 : 60_000);
+  const { data } = useQuery(load, [isWanted, box.state], { everyMs });
+  return useMemo(() => data?.flatMap(eventsOf), [data]);
+}
+
 // The record of each command among `rows`, without its output. It is null for one whose record has
 // expired.
 function useRecords(box, rows) {
@@ -121,7 +142,9 @@ function Row({ box, row, record, isNewDay }) {
             <${Icon} name=${tone} />
           </span>
           <time datetime=${start.time} title=${moment(start.time)}>${clock(start.time)}</time>
-          <span class="what clip">${printable(title)}</span>
+          <span class="what clip ${record?.kind === "code" ? "code" : ""}">
+            ${printable(title)}
+          </span>
           <span class="outcome clip">${row.outcome}${row.times > 1 && `, ${row.times} times`}</span>
           <span class="took">${took}</span>
         </summary>

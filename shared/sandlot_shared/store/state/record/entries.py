@@ -19,6 +19,8 @@ _PURPOSE = "record"
 _MAX_SIZE_BYTES = 2**63 - 1
 # The guest keeps 1 KiB of a command's id, user and arguments, so a longer line may have been cut.
 _GUEST_LINE_BYTES = 900
+# How the guest labels a cell.
+_CELL_ARGV = ["python3", "-c", "--"]
 
 T = TypeVar("T")
 Output = dict[calls.OutputStream, bytes]
@@ -69,14 +71,18 @@ def of_start(start: calls.StartCommand) -> Facts:
 
 def of_inherited(status: calls.CommandStatus) -> Facts:
     is_long = len(" ".join([status.id, status.user, *status.argv]).encode()) > _GUEST_LINE_BYTES
-    return Facts(line=status.line, line_truncated=is_long, pty=status.pty, service=status.service)
+    kind = "code" if status.argv[:3] == _CELL_ARGV else "command"
+    return Facts(
+        line=status.line, line_truncated=is_long, kind=kind, pty=status.pty, service=status.service
+    )
 
 
 def apply(report: CommandReport, facts: Facts, output: Output) -> None:
     """Changes `facts` and `output` in place. The report must not be of an earlier watch."""
     if status := report.status:
         facts.pid, facts.user, facts.argv = status.pid, status.user, status.argv
-        facts.cwd = posixpath.normpath(status.cwd) if status.cwd else facts.cwd
+        if status.cwd and not status.is_queued:
+            facts.cwd = posixpath.normpath(status.cwd)
     for name, tail in report.tails.items():
         stream = facts.streams.setdefault(name, Stream())
         if status and report.watch > facts.watch:
