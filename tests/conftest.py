@@ -16,11 +16,14 @@ pytest_plugins = [
 # A folder's tests share a stack, so they form one xdist group and run in one process. In these
 # folders each file starts its own stack, and is its own group.
 _SPLIT_BY_FILE = ("deploy", "fleet", "stack")
+# These files run BuildKit. With the rest of their folder, they would outlast all other groups.
+_APART = ("test_dockerfiles", "test_like_docker")
 # Long groups start first, so that none of them is still running alone at the end. xdist hands out
 # a group of one or two tests together with the next group, so such groups stand early and apart.
 _LONGEST_FIRST = (
-    *("snapshots", "built_ins", "e2b", "egress", "microvm", "chaos", "pressure"),
-    *("templates", "snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
+    *("egress", "built_ins", "e2b", "compose", "test_dockerfiles", "test_like_docker"),
+    *("snapshots", "microvm", "chaos", "pressure", "templates", "interpreter"),
+    *("snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
     *("guest", "test_installs", "observability", "console", "test_eks"),
     *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),
     *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
@@ -42,7 +45,7 @@ def pytest_collection_finish():
 
 def _group(item):
     folder = item.path.relative_to(Path(__file__).parent).parts[0]
-    return item.path.stem if folder in _SPLIT_BY_FILE else folder
+    return item.path.stem if folder in _SPLIT_BY_FILE or item.path.stem in _APART else folder
 
 
 @pytest.hookimpl(tryfirst=True)
