@@ -132,6 +132,8 @@ class _Container:
     def is_ready(self) -> bool:
         if not self.is_running:
             return bool(self._state["Status"] == "exited")
+        if not os.path.exists(f"/proc/{self._state['Pid']}"):
+            return False  # It has exited, and a busy dockerd has yet to notice.
         if health := self._state.get("Health"):
             return bool(health["Status"] == "healthy")
         return self._quiet_polls >= _QUIET_POLLS or self._polled_at - self._began_at > _MAX_BUSY_S
