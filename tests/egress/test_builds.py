@@ -6,9 +6,10 @@ import subprocess
 from sandlot import Sandbox
 from tests.egress.site import GIT_LOGIN, MIB
 
+# dockerd gives a TLS handshake 10 s, which a busy host can miss. git and curl have no such limit.
 DOCKERFILE = f"""
 FROM base
-ADD --checksum=sha256:{hashlib.sha256(MIB).hexdigest()} https://allowed.test/big/1 /downloaded
+ADD --checksum=sha256:{hashlib.sha256(MIB).hexdigest()} http://allowed.test/big/1 /downloaded
 ADD --keep-git-dir=true https://allowed.test/git/added.git#main /cloned
 USER user
 RUN curl -fsS https://allowed.test/ > /tmp/fetched && ! curl -sS https://forbidden.test/

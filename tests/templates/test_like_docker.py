@@ -20,7 +20,11 @@ from tests.templates.images import save_image, tar_of
 
 DOCKERFILES = Path(__file__).with_name("dockerfiles")
 CAP_NET_RAW = struct.pack("<5I", 0x02000001, 1 << 13, 0, 0, 0)
-LIST_FILES = ["/bin/gnutar", "-c", "--xattrs", "--xattrs-include=*", "--one-file-system", "/"]
+LIST_FILES = [
+    *("/bin/gnutar", "-c", "--xattrs", "--xattrs-include=*", "--anchored"),
+    *(f"--exclude=/{name}" for name in ("dev", "proc", "sys", "tmp")),
+    "/",
+]
 # What Docker or Sandlot adds to a container or a sandbox of any image.
 OF_THE_RUNTIME = re.compile(
     r"\.dockerenv|(dev|proc|sys|lib/modules|etc/(sandlot|ssl|profile\.d)|usr/local)(/.*)?"
@@ -166,7 +170,7 @@ def test_every_instruction_and_flag(cli, client, reference, tools, context):
     arguments = (f"--build-arg=TOOLS={tools}", "--build-arg=A=you")
     files = compare(cli, client, reference, context, *arguments, "--secret=id=token,src=private")
     # The comparison would also hold if both had lost these.
-    assert files["context/with space"]["attributes"].keys() == {"security.capability"}
+    assert files["unpacked/bin/ping"]["attributes"].keys() == {"security.capability", "user.origin"}
     assert files["context/tree/b.txt"]["attributes"].keys() == {"user.origin"}
     assert files["built/first"]["names"] == {"built/first", "built/second"}
     assert files["etc/app.conf"]["content"] == b"tree/b.txt"

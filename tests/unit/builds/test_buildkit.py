@@ -108,6 +108,15 @@ async def test_a_failure_has_its_line_its_reason_and_its_output():
     assert "memory_mib" in logged("#1 DONE\n")[0].failure().why
 
 
+async def test_a_failure_names_its_own_step_and_not_one_that_it_interrupted():
+    output, _ = logged(
+        "#3 [2/3] ADD a /\n#3 ERROR: timeout\n#5 [3/3] ADD b /\n#5 ERROR: killed\n"
+        "------\n > [2/3] ADD a /:\n------\n------\n > [3/3] ADD b /:\n0.1 cloning\n------\n"
+        "ERROR: failed to solve: timeout\n"
+    )
+    assert output.failure() == ("[2/3] ADD a /", "timeout", "")
+
+
 async def test_each_line_of_a_secret_is_masked():
     output, log = logged("#5 0.1 first-ü\n#5 0.1 a second }\n", secrets=["first-ü\r\nsecond\n}"])
     assert log == "#5 0.1 ***\n#5 0.1 a *** }\n" and output.showed_a_secret

@@ -17,6 +17,7 @@ _STEP_OUTPUT = re.compile(r"(#\d+ )?\d+\.\d+ ")
 _SUMMARY = re.compile(r"^------\n > (.*):\n((?:(?!------\n).*\n)*)------$", re.MULTILINE)
 _SOURCE = re.compile(r"^ *(\d+) \| >>> (.*)$", re.MULTILINE)
 _ERROR = re.compile(r"^(?:(?:ERROR: )?failed to solve: |ERROR: )", re.MULTILINE)
+_STEP_ERROR = re.compile(r"^(#\d+) ERROR: (.+)$", re.MULTILINE)
 _EXIT = re.compile(r"did not complete successfully: exit code: (\d+)\s*$")
 
 
@@ -51,11 +52,15 @@ class BuildkitOutput:
         if not (errors := list(_ERROR.finditer(text))):
             return StepFailure("", otherwise, text)
         why = text[errors[-1].end() :].strip()
+        summaries = list(_SUMMARY.finditer(text))
+        # Steps that the failure interrupted can have a summary too.
+        culprits = [number for number, error in _STEP_ERROR.findall(text) if error in why]
+        named = [s for s in summaries if any(f"{number} {s[1]}\n" in text for number in culprits)]
+        summary = (named or summaries)[-1] if summaries else None
         if code := _EXIT.search(why):
             why = f"it exited with {code[1]}" + ", as when memory runs out" * (code[1] == "137")
-        summary = max(_SUMMARY.finditer(text), key=re.Match.end, default=None)
         step, output = summary.groups() if summary else ("", "")
-        if source := _SOURCE.findall(text, summary.end() if summary else 0):
+        if source := _SOURCE.findall(text, summaries[-1].end() if summaries else 0):
             words = " ".join(line.removesuffix("\\") for _, line in source).split()
             step = f"line {source[0][0]}: {' '.join(words)}"
         output = re.sub(r"(?m)^\d+\.\d+ ", "", output)
