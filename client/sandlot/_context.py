@@ -18,17 +18,20 @@ def dockerfile_in(folder: LocalPath) -> Path:
     return lower_case if lower_case.is_file() and not usual.exists() else usual
 
 
-def read_dockerfile(path: LocalPath) -> dict[str, str]:
-    """The fields of a build's request that carry this file."""
+def read_dockerfile(path: LocalPath) -> str:
+    """Refuses another encoding, whose letters BuildKit would replace in silence."""
     try:
-        fields = {"dockerfile": read_text_file(path, errors="strict")}
+        text = read_text_file(path, errors="strict")
     except UnicodeDecodeError:
-        # Latin-1 has a letter for each byte, so the build gets the bytes of any encoding.
-        text = Path(path).read_bytes().decode("latin-1")
-        fields = {"dockerfile": text, "dockerfile_encoding": "latin-1"}
-    if "\0" in fields["dockerfile"]:
+        text = read_text_file(path)
+        for number, line in enumerate(text.splitlines(), 1):
+            # A comment does no harm, unless it may be a part of a here-document.
+            if "\ufffd" in line and ("<<" in text or not line.lstrip().startswith("#")):
+                why = "is not UTF-8, but perhaps Latin-1; save the file as UTF-8"
+                raise invalid_request(f"line {number} of {path} {why}") from None
+    if "\0" in text:
         raise invalid_request(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    return fields
+    return text
 
 
 def pack(folder: LocalPath, dockerfile: LocalPath, target: IO[bytes]) -> None:

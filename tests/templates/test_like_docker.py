@@ -177,13 +177,10 @@ def test_every_instruction_and_flag(cli, client, reference, tools, context):
     assert "run/db" in files and "context/.notes.swp" not in files
 
 
-def test_scratch_a_target_an_ignore_file_of_its_own_and_latin_1(
-    cli, client, reference, tools, context
-):
-    text = (DOCKERFILES / "scratch.Dockerfile").read_text()
-    (context / "Other").write_text(text, encoding="latin-1")
+def test_scratch_a_target_and_an_ignore_file_of_its_own(cli, client, reference, tools, context):
+    shutil.copy(DOCKERFILES / "scratch.Dockerfile", context / "Other")
     (context / "Other.dockerignore").write_text("*\n!app.conf\n!tree\n!.*\ntree/deep\n")
     flags = (f"--build-arg=TOOLS={tools}", "--target=chosen", "--file=Other")
     files = compare(cli, client, reference, context, *flags)
-    assert files["greeting"]["content"] == b"Gr\xfc\xdfe\n"
+    assert files["greeting"]["content"] == "Grüße\n".encode()
     assert "context/.notes.swp" in files and "seen" in files

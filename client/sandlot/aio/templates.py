@@ -98,7 +98,7 @@ class AsyncTemplates:
         if context is not None:
             file = file or _context.dockerfile_in(context)
             if not options.get("dockerfile"):
-                fields |= _context.read_dockerfile(file)
+                fields["dockerfile"] = _context.read_dockerfile(file)
         if archive is not None:
             with open(archive, "rb") as upload:
                 result = await run(upload, "image")

@@ -48,7 +48,6 @@ class Recipe(Struct, frozen=True, kw_only=True, omit_defaults=True):
     use_cache: bool = True
     timeout_s: float = 3600
     dockerfile: str | None = None
-    dockerfile_encoding: Literal["utf-8", "latin-1"] = "utf-8"
     target: str | None = None
     registry: str | None = None
     """Of a Dockerfile's registries, the one that gets the login."""

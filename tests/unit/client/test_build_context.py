@@ -54,11 +54,14 @@ def test_a_pattern_matches_in_a_locale_that_is_not_utf_8(tmp_path):
         assert tarfile.TarFile(fileobj=archive).getnames() == [".dockerignore"]
 
 
-def test_a_dockerfile_keeps_its_bytes_or_is_refused_by_its_encoding(tmp_path):
-    (path := tmp_path / "Dockerfile").write_text(text := "RUN echo ü", encoding="utf-16")
-    assert _context.read_dockerfile(path) == {"dockerfile": text}
+def test_a_dockerfile_keeps_its_letters_or_is_refused_by_its_encoding(tmp_path):
+    (path := tmp_path / "Dockerfile").write_text(text := "# ü\nRUN echo ü", encoding="utf-16")
+    assert _context.read_dockerfile(path) == text
     path.write_text(text, encoding="latin-1")
-    assert _context.read_dockerfile(path) == {"dockerfile": text, "dockerfile_encoding": "latin-1"}
+    with pytest.raises(InvalidRequestError, match=r"line 2 .* Latin-1"):
+        _context.read_dockerfile(path)
+    path.write_text("# ü\nFROM base", encoding="latin-1")
+    assert _context.read_dockerfile(path).endswith("\nFROM base")
     path.write_text(text, encoding="utf-16-le")
     with pytest.raises(InvalidRequestError, match="UTF-16"):
         _context.read_dockerfile(path)

@@ -24,8 +24,6 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         for field in ("target", "secrets", *["registry"] * (not has_steps)):
             if getattr(body, field):
                 raise invalid(field, "goes with a dockerfile")
-    elif body.dockerfile_encoding == "latin-1" and max(body.dockerfile, default="") > "\xff":
-        raise invalid("dockerfile", "has a letter that latin-1 lacks")
     if body.upload == "context" and not has_steps:
         raise invalid("upload", "a context goes with a dockerfile or with compose")
     await check_login_secret(caller, body.registry_user, body.registry_secret)
@@ -38,7 +36,6 @@ async def for_build(caller: Caller, body: wire.BuildTemplate) -> Recipe:
         built_in=built_in or "base",
         upload=body.upload,
         dockerfile=body.dockerfile,
-        dockerfile_encoding=body.dockerfile_encoding,
         target=body.target,
         compose=body.compose,
         registry=login_registry(body),

@@ -156,7 +156,7 @@ class _DockerfileBuild:
         secrets = {name: f"{FILES}/secret-{number}" for number, name in enumerate(self._secrets)}
         await job.guest.write_files(
             {
-                f"{FILES}/Dockerfile": dockerfile.encode(recipe.dockerfile_encoding),
+                f"{FILES}/Dockerfile": dockerfile.encode(),
                 # The client has applied the right ignore file. This one hides the context's.
                 f"{FILES}/Dockerfile.dockerignore": b"#\n",
                 **{path: self._secrets[name].encode() for name, path in secrets.items()},

@@ -28,9 +28,6 @@ class BuildTemplate(Request, kw_only=True):
     """From one of `dockerfile`, `compose`, `image`, `sandbox_id` and the upload `image`."""
 
     dockerfile: Annotated[str, Meta(max_length=128 * 1024)] | None = None
-    dockerfile_encoding: Annotated[
-        Literal["utf-8", "latin-1"], Meta(description="How its text becomes bytes again.")
-    ] = "utf-8"
     target: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     secrets: Annotated[dict[_SecretId, str], Meta(max_length=64)] = {}
     compose: Annotated[
