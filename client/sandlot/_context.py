@@ -20,17 +20,16 @@ def dockerfile_in(folder: LocalPath) -> Path:
 
 def read_dockerfile(path: LocalPath) -> str:
     """Refuses another encoding, whose letters BuildKit would replace in silence."""
+    if "\0" in (text := read_text_file(path)):
+        raise invalid_request(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
     try:
-        text = read_text_file(path, errors="strict")
+        read_text_file(path, errors="strict")
     except UnicodeDecodeError:
-        text = read_text_file(path)
         for number, line in enumerate(text.splitlines(), 1):
             # A comment does no harm, unless it may be a part of a here-document.
             if "\ufffd" in line and ("<<" in text or not line.lstrip().startswith("#")):
                 why = "is not UTF-8, but perhaps Latin-1; save the file as UTF-8"
                 raise invalid_request(f"line {number} of {path} {why}") from None
-    if "\0" in text:
-        raise invalid_request(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
     return text
 
 
