@@ -3,6 +3,7 @@ import pytest
 from sandlot import ApiError
 from sandlot._compose import is_project, locate
 from sandlot_shared.protocol import calls, link
+from sandlot_worker.builds.in_guest.compose import _copy_dockerfile
 
 
 @pytest.fixture
@@ -40,6 +41,14 @@ def test_a_dockerfile_wins_over_a_compose_file(project):
     assert is_project("app/deploy") and not is_project("app")
     (project / "deploy/Dockerfile").touch()
     assert not is_project("app/deploy")
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("latin-1", 3), ("utf-16", 1)])
+def test_a_services_dockerfile_must_be_in_utf8_outside_comments(tmp_path, capsys, encoding, line):
+    (tmp_path / "Dockerfile").write_text("# café\nFROM a\nENV A=café\n", encoding)
+    with pytest.raises(SystemExit):
+        _copy_dockerfile({"context": str(tmp_path), "dockerfile": "Dockerfile"}, tmp_path / "copy")
+    assert f"line {line} of {tmp_path}/Dockerfile is not in UTF-8" in capsys.readouterr().out
 
 
 def test_a_worker_that_would_ignore_the_service_refuses_the_call():

@@ -105,11 +105,23 @@ def _copy_dockerfile(build: dict[str, Any], copy: str) -> list[str]:
     original = os.path.join(build["context"], build.get("dockerfile", "")).replace("$$", "$")
     if not os.path.isfile(original) or os.path.getsize(original) > _MAX_DOCKERFILE_BYTES:
         return []
+    _require_utf8(original)
     shutil.copyfile(original, copy)
     with suppress(FileNotFoundError):
         shutil.copyfile(f"{original}.dockerignore", f"{copy}.dockerignore")
     build["dockerfile"] = copy
     return [copy]
+
+
+def _require_utf8(dockerfile: str) -> None:
+    """BuildKit would replace other bytes in silence. In a comment that does no harm."""
+    with open(dockerfile, "rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                if not line.lstrip().startswith(b"#"):
+                    line.decode()
+            except UnicodeDecodeError:
+                _fail(f"line {number} of {dockerfile} is not in UTF-8; save the file as that")
 
 
 class _Container:
