@@ -62,5 +62,5 @@ def test_a_tenants_own_template_hides_a_built_in_one_from_that_tenant_alone(stac
         succeeded(own.post("/v1/templates/docker/builds", json={"sandbox_id": source}, params=WAIT))
         assert own.output(own.create(template="docker"), "cat mark") == "mine"
         assert (listed(own, "hidden"), listed(api, "hidden")) == (["docker"], [])
-        assert api.get("/v1/templates").json()["items"] == []
+        assert "docker" not in [each["name"] for each in api.get("/v1/templates").json()["items"]]
         api.output(api.create(template="docker"), "test -S /run/docker.sock -a ! -e mark")

@@ -23,12 +23,13 @@ def output(client, script, template="base", **options):
 
 
 def test_versions_are_tagged_listed_and_removed(cli, client):
-    first, _ = (
-        cli.text("template", "build", "typed", "--image=base", f"--ready=echo -n {word} > word")
+    first, second = (
+        cli("template", "build", "typed", "--image=base", f"--ready=echo -n {word} > word")
         for word in ("one", "two")
     )
+    assert (first.returncode, second.returncode, second.stderr) == (0, 0, b"starting\n")
     assert output(client, "cat word", "typed") == "two"
-    cli.text("template", "tag", first.strip(), "latest")
+    cli.text("template", "tag", first.stdout.decode().strip(), "latest")
     assert cli.text("run", "--template", "typed", "cat", "word") == "one"
     assert cli.text("template", "ls").count("typed") == 2
     cli.text("template", "rm", "typed:latest")

@@ -103,9 +103,9 @@ def test_a_login_opens_one_registry_to_from_alone_and_a_shown_secret_is_not_kept
     with Client(stack.url, stack.new_tenant("locksmith")) as client:
         client.secrets.put("registry", PASSWORD)
         with pytest.raises(InvalidRequestError, match="registry: name the one"):
-            client.templates.build("own", dockerfile=f"FROM {tiny}\n{dockerfile}", **login)
-        with pytest.raises(OperationFailedError, match=r"(?s)line 3: .*\n\*\*\*\n.*404 Not Found"):
             client.templates.build("own", dockerfile=dockerfile, **login)
+        with pytest.raises(OperationFailedError, match=r"(?s)line 3: .*\n\*\*\*\n.*404 Not Found"):
+            client.templates.build("own", dockerfile=dockerfile, registry=locked_registry, **login)
         events = str(list(client.events()))
     assert SECRET not in events and PASSWORD not in events
     owners = stack.data_dir.glob("worker/volume/steps/*.owner")
