@@ -145,8 +145,14 @@ def test_a_running_command_keeps_its_output_through_all_that_happens_to_its_vm(a
     (child,) = api.do("fork", box)["result"]["sandbox_ids"]
     finish(api, child, echo)
     api.do("delete", child)
-    (inherited,) = record(api, child)
-    assert (inherited["line"], *told(inherited)) == (ECHO, "ready\nend\n", "exited", 4, False)
+
+    # No api started it in the child, so its entry opens only when the worker's report arrives.
+    @eventually
+    def has_inherited():
+        found = [(each["line"], *told(each)) for each in record(api, child)]
+        assert found == [(ECHO, "ready\nend\n", "exited", 4, False)]
+
+    has_inherited()
 
     snapshot_id = api.do("snapshots", box)["result"]["snapshot_id"]
     type_into(api, box, echo, "undone\n")

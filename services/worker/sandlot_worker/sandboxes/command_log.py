@@ -41,12 +41,14 @@ class CommandLog:
         self._expected_exits = 0
         self._unexpected = TokenBucket(_UNEXPECTED_PER_S, _UNEXPECTED_BURST)
 
-    def record(self, machine: Machine, epoch: int) -> None:
+    async def record(self, machine: Machine, epoch: int) -> None:
         if self.recorder and self.recorder.machine is machine:
             return
         if self.recorder:
             self.recorder.stop()
         self.recorder = Recorder(self._sandbox_id, epoch, machine, self._reports, self.exited)
+        # A command that came with a fork must be listed before a caller can make it end.
+        await self.recorder.catch_up(only=())
 
     def started(self, start: calls.StartCommand) -> None:
         if is_id(start.id, Kind.COMMAND):

@@ -201,7 +201,7 @@ class SandboxRunner:
         if (machine := self._instances.alive(order.instance)) is None:
             return None
         if order.record:
-            self.commands.record(machine, order.epoch)
+            await self.commands.record(machine, order.epoch)
         await self._egress.enforce(order, machine.resources.network)
         if order.start and order.start.entrypoint and not machine.paused:
             await start_entrypoint(order, machine, self.commands, self._worker_key)
