@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sandlot import Sandbox
+from sandlot import Sandbox, SandlotError
 from sandlot_cli.stack.down.shutdown import stop_processes
 from sandlot_cli.stack.state.runtime import Runtime
 from scripts.released import released_python
@@ -235,7 +235,7 @@ def test_a_webhook_goes_on_from_its_place(upgraded):
 def test_snapshots_and_templates_read_the_same(upgraded):
     for before, after in zip(upgraded.before, upgraded.after, strict=True):
         assert before["templates"] and losses(before["templates"], after["templates"]) == []
-        assert before["snapshots"] == after["snapshots"]
+        assert before["snapshots"] and losses(before["snapshots"], after["snapshots"]) == []
 
 
 def test_usage_comes_to_the_same(upgraded):
@@ -316,6 +316,8 @@ def test_a_suspended_sandbox_wakes_and_its_snapshot_starts(upgraded):
         seen = output(sleeper, f"{CHECK_FILES}; cat note; echo $GREETING")
         assert seen == "noise: OK\nlate\nhello\n"
         use(sleeper, count=3)
+        with pytest.raises(SandlotError, match="without its memory"):
+            sleeper.session()
         sleeper.rollback("early")
         assert output(sleeper, f"{COUNT}; cat note") == "2\nearly\n"
         sleeper.delete()
@@ -325,6 +327,7 @@ def test_a_suspended_sandbox_wakes_and_its_snapshot_starts(upgraded):
             use(box, count=2)
         with Sandbox.create(snapshot_id="early", memory=False, client=client) as box:
             assert output(box, f"{CHECK_FILES}; cat note") == "noise: OK\nearly\n"
+            assert box.session().run("cat note").stdout == "early\n"
         with Sandbox.create(client=client) as box:
             assert output(box, "echo new") == "new\n"
 
