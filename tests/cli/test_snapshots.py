@@ -16,7 +16,7 @@ def test_a_workspace_is_suspended_rolled_back_and_forked(cli, client, name):
 
     assert cli.text("suspend", "--no-memory", name) == f"{name}\n"
     assert cli.json("inspect", name)["state"] == "suspended"
-    assert "without its memory" in cli.error("exec", name, "true")
+    assert "without its memory" in cli.error("exec", name, "true", code=125)
     cli.text("wake", "--no-memory", name)
     assert cli("exec", name, "cat", "note", "/dev/shm/note").stdout == b"first\n"
 

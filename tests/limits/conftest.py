@@ -8,11 +8,13 @@ from unittest.mock import patch
 
 import httpx
 import pytest
+from msgspec.structs import replace
 
 from sandlot_api import main
 from sandlot_api.http.caller import Backend
 from sandlot_cli.stack.host.ports import free_port
 from sandlot_shared.bus import subjects
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.settings import ApiSettings
 from sandlot_shared.store.config import tenants
@@ -94,7 +96,9 @@ async def lone_api(servers, folder, region=None, database_url=None, **more):
         await asyncio.wait([made, serving], return_when=asyncio.FIRST_COMPLETED)
     try:
         store = (made.result() if made.done() else serving.result()).store
-        await workers.record_heartbeat(store, "w1", STATUS, live=True)
+        # It has room for BuildKit's VM.
+        status = replace(STATUS, largest=Size(4, 4096, 16384))
+        await workers.record_heartbeat(store, "w1", status, live=True)
         tenant_id = await tenants.ensure_tenant(store, f"of-{region}")
         key = (await tenants.issue_key(store, tenant_id)).key
         headers = {"Authorization": f"Bearer {key}", "X-API-Key": key}

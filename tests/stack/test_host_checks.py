@@ -55,7 +55,8 @@ def test_with_only_an_old_python_make_says_so_in_one_line_and_installs_nothing(t
         (tmp_path / name).chmod(0o755)
     for name in ("dirname", "cat", "cksum", "id", "env"):
         (tmp_path / name).symlink_to(shutil.which(name))
-    for name in ("pyproject.toml", "constraints.txt"):
+    (tmp_path / "services/api/console_build").mkdir(parents=True)
+    for name in ("pyproject.toml", "constraints.txt", "services/api/console_build/package.json"):
         (tmp_path / name).touch()
     ended = subprocess.run(["/bin/sh", setup], env={"PATH": tmp_path}, capture_output=True)
     (line,) = ended.stderr.splitlines()
