@@ -49,7 +49,7 @@ def test_a_build_from_base_fails_by_name_and_then_goes_on_from_its_cache(
 
     given = {"args": {"WHO": ARGUMENT}, "secrets": {"token": SECRET}}
     with pytest.raises(OperationFailedError) as error:
-        client.templates.build("on-base", tmp_path, on_log=on_log, **given)
+        client.templates.build("stages", tmp_path, on_log=on_log, **given)
     assert error.value.operation.error.message.splitlines()[:3] == [
         'line 13: run echo "trying" && : $WHO && getent hosts $(cat verdict): it exited with 2',
         "trying",
@@ -60,9 +60,9 @@ def test_a_build_from_base_fails_by_name_and_then_goes_on_from_its_cache(
     (tmp_path / "verdict").write_text("localhost")
     (tmp_path.parent / "token").write_text(SECRET)
     flags = (f"--build-arg=WHO={ARGUMENT}", "--secret=id=token,src=../token")
-    second = cli("template", "build", "on-base", ".", *flags)
+    second = cli("template", "build", "stages", ".", *flags)
     assert second.returncode == 0, second.stderr
-    with Sandbox.create("on-base", client=client) as box:
+    with Sandbox.create("stages", client=client) as box:
         assert box.source == "base_snapshot"
         assert box.files.read_text("/app/stamp").strip() in "".join(log)
         script = "echo $GREETING $PWD $(id -un) ${PATH%%:*} $(cat /app/{copied,built-as})"
@@ -81,7 +81,7 @@ def test_a_build_from_base_fails_by_name_and_then_goes_on_from_its_cache(
             *("user", "root", "root", "root"),
         ]
     # Nearly all of that is the memory of the booted guest.
-    assert client.templates.get("on-base").versions[0].stored_bytes < 60 * 1024**2
+    assert client.templates.get("stages").versions[0].stored_bytes < 60 * 1024**2
     events = str(list(client.events()))
     assert SECRET not in events and ARGUMENT not in events
     disks = list(stack.data_dir.glob("worker/volume/steps/*.disk"))

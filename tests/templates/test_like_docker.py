@@ -133,12 +133,12 @@ def compare(cli, client, reference, context, *flags):
         assert done.ok, done.stderr
         return done.stdout
 
-    built = cli("template", "build", "alike", ".", *flags)
+    built = cli("template", "build", "compared", ".", *flags)
     assert built.returncode == 0, built.stderr.decode()
-    docker("build", "--tag=alike", "--allow=network.host", *flags, ".")
+    docker("build", "--tag=compared", "--allow=network.host", *flags, ".")
     program, *arguments = [*LIST_FILES, "-f", "/tmp/files.tar"]
     options = ("--user=0", "--network=none", "--no-healthcheck", "--volume=/tmp:/tmp")
-    docker("run", "--name=listed", *options, f"--entrypoint={program}", "alike", *arguments)
+    docker("run", "--name=listed", *options, f"--entrypoint={program}", "compared", *arguments)
     docker("export", "--output=/tmp/export.tar", "listed")
     docker("rm", "listed")
     expected, seen_inside = (
@@ -149,8 +149,8 @@ def compare(cli, client, reference, context, *flags):
     for path, file in expected.items():
         file["attributes"] = seen_inside[path]["attributes"] | file["attributes"]
 
-    settings = json.loads(docker("image", "inspect", "alike"))[0]["Config"]
-    with Sandbox.create("alike", client=client) as box:
+    settings = json.loads(docker("image", "inspect", "compared"))[0]["Config"]
+    with Sandbox.create("compared", client=client) as box:
         box.run([*LIST_FILES, "-f", "/dev/shm/files.tar"], user="root", check=True)
         files = files_in(box.files.read("/dev/shm/files.tar", user="root"))
         variables = box.run(["/bin/env"], check=True).stdout.splitlines()
