@@ -38,7 +38,7 @@ from bench.samples import Samples
 from bench.stack import Stack, running_stack
 from sandlot_shared.runtime.settings import HostSettings, load
 from sandlot_worker.microvm.guest_image import ensure_guest_image
-from scripts.released import ReleaseMissing, released_python
+from scripts.past_commits import RELEASED, CommitMissing, python_at
 from tests.egress.internet import Internet, small_internet
 
 Section = Literal[
@@ -64,8 +64,9 @@ Section = Literal[
 class Environment:
     """What one section runs on. Each part starts at its first use and ends with the section."""
 
-    def __init__(self, folder: Path, internet: Internet, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, internet: Internet, before: str, cleanup: ExitStack) -> None:
         self.folder, self.internet, self._cleanup = folder, internet, cleanup
+        self._before = before
         self.vmm: str | None = None
 
     def stack(self, name: str = "stack", python: str = sys.executable, **settings: object) -> Stack:
@@ -77,6 +78,16 @@ class Environment:
         return stack
 
     @cached_property
+    def released(self) -> str:
+        """A Python with the last release's code."""
+        return self._cleanup.enter_context(python_at(RELEASED))
+
+    @cached_property
+    def before(self) -> str:
+        """A Python with the code of `--before`."""
+        return self._cleanup.enter_context(python_at(self._before))
+
+    @cached_property
     def bare(self) -> BareVmm:
         settings = replace(load(HostSettings), data_dir=str(self.folder / "bare"))
         return self._cleanup.enter_context(bare_vmm(settings))
@@ -86,13 +97,17 @@ class Environment:
         return Runsc(self.folder / "runsc", ensure_guest_image(load(HostSettings)).rootfs)
 
 
-def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> None:
+def main(
+    *sections: Section, rounds: int = 36, before: str = "2d0b856", picture: Path | None = None
+) -> None:
     """Measures these sections, or all of them. Let nothing else run meanwhile.
 
     Parameters
     ----------
     rounds
         Samples of each quick call. Slow calls get a share of them.
+    before
+        The commit that the figures for work in bulk are compared with.
     picture
         A PNG file for the latencies of `template`.
     """
@@ -102,22 +117,20 @@ def main(*sections: Section, rounds: int = 36, picture: Path | None = None) -> N
         sys.exit("--rounds must be 1 or more")
     if picture and "template" not in wanted:
         sys.exit("--picture needs the section `template`")
-    comparing = [each for each in wanted if each in ("release", "encryption")]
     samples, vmm = Samples(), "no VM"
     with ExitStack() as cleanup:
-        try:
-            released = cleanup.enter_context(released_python()) if comparing else ""
-        except ReleaseMissing as error:
-            sys.exit(f"the section `{comparing[0]}` {error}")
         # Everything below runs in a network namespace with no route out.
         internet = cleanup.enter_context(small_internet(_scratch_folder(cleanup)))
         for section in wanted:
             print(f"{time.strftime('%X')} Measuring {section}", file=sys.stderr)
             try:
                 with ExitStack() as ending:
-                    environment = Environment(_scratch_folder(ending), internet, ending)
-                    _measure(section, samples, environment, rounds, released)
+                    environment = Environment(_scratch_folder(ending), internet, before, ending)
+                    _measure(section, samples, environment, rounds)
                 vmm = environment.vmm or vmm
+            except CommitMissing as error:
+                print(f"The section {section} {error}", file=sys.stderr)
+                samples.fail(f"the section {section}")
             except Exception:
                 # The other sections' figures are still worth having.
                 traceback.print_exc()
@@ -136,9 +149,7 @@ def _scratch_folder(cleanup: ExitStack) -> Path:
     return Path(cleanup.enter_context(scratch))
 
 
-def _measure(
-    section: Section, samples: Samples, env: Environment, rounds: int, released: str
-) -> None:
+def _measure(section: Section, samples: Samples, env: Environment, rounds: int) -> None:
     match section:
         case "template":
             template.measure(samples, env.stack(), rounds)
@@ -147,13 +158,13 @@ def _measure(
                 stack = env.stack(private_registries=image.registry, pool_size=0)
                 compose.measure(samples, stack, image, max(1, rounds // 18))
         case "release":
-            release.measure(samples, env.stack(), env.stack("released", released), rounds)
+            release.measure(samples, env.stack(), env.stack("released", env.released), rounds)
         case "create":
             create.measure(samples, env.runsc, env.bare, env.stack(), rounds)
         case "suspend":
             suspend.measure(samples, env.bare, env.stack(), max(1, rounds * 5 // 12))
         case "encryption":
-            ours, theirs = env.stack(pool_size=0), env.stack("released", released, pool_size=0)
+            ours, theirs = env.stack(pool_size=0), env.stack("released", env.released, pool_size=0)
             encryption.measure(samples, ours, theirs, max(1, rounds * 5 // 12))
         case "burst":
             burst.measure(samples, env.bare, env.stack(pool_size=burst.POOL), max(1, rounds // 5))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sandlot import Sandbox
-from scripts.released import released_python
+from scripts.past_commits import RELEASED, python_at
 from tests.snapshots.test_encryption import SECRET, readable
 from tests.snapshots.workspace import empty_layer_cache, stored_files
 from tests.stacks import Stack, eventually
@@ -25,7 +25,7 @@ def crash_points():
 
 def test_the_store_is_encrypted_although_the_snapshotter_crashes(crash_points):
     with (
-        released_python() as python,
+        python_at(RELEASED) as python,
         Stack(command=[python, "-P", "-m", "sandlot_cli"], crash_points_dir=crash_points) as stack,
     ):
         stack.up()

@@ -15,7 +15,7 @@ import pytest
 from sandlot import Sandbox, SandlotError
 from sandlot_cli.stack.down.shutdown import stop_processes
 from sandlot_cli.stack.state.runtime import Runtime
-from scripts.released import released_python
+from scripts.past_commits import RELEASED, python_at
 from tests.api_fixtures import WAIT, Api, _document
 from tests.egress.internet import no_route_out
 from tests.stacks import Stack, eventually
@@ -37,7 +37,7 @@ BUILD_KEY = {"Idempotency-Key": "the build that is under way"}
 
 @pytest.fixture(scope="module")
 def released_command():
-    with released_python() as python:
+    with python_at(RELEASED) as python:
         yield [python, "-P", "-m", "sandlot_cli"]
 
 

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from bench.samples import Samples, alternating
-from scripts import released
+from scripts import past_commits
 
 
 def test_a_missed_target_is_reported_and_only_a_failed_call_fails_the_run(capsys):
@@ -28,9 +28,9 @@ def test_subjects_take_turns_to_go_first():
 
 def test_a_clone_without_the_release_gets_advice(tmp_path, monkeypatch):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
-    monkeypatch.setattr(released, "_REPOSITORY", tmp_path)
+    monkeypatch.setattr(past_commits, "_REPOSITORY", tmp_path)
     with (
-        pytest.raises(released.ReleaseMissing, match=r"2079db9.*git fetch --unshallow"),
-        released.released_python(),
+        pytest.raises(past_commits.CommitMissing, match=r"2079db9.*git fetch --unshallow"),
+        past_commits.python_at(past_commits.RELEASED),
     ):
         pass
