@@ -23,10 +23,10 @@ _APART = ("test_dockerfiles", "test_like_docker")
 _LONGEST_FIRST = (
     *("egress", "built_ins", "e2b", "compose", "test_dockerfiles", "test_like_docker"),
     *("snapshots", "microvm", "chaos", "pressure", "templates", "interpreter"),
-    *("snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
+    *("regions", "snapshotter", "test_fleet", "test_helm", "sandbox_io", "test_recovery"),
     *("guest", "test_installs", "observability", "console", "test_eks"),
     *("vmm", "test_compose", "client", "test_systemd", "contract", "faults"),
-    *("cli", "test_regions", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
+    *("cli", "test_down_and_up", "api", "test_private_stack", "test_foreground"),
     *("test_refusals", "test_install_firecracker", "store", "bus", "limits", "unit"),
 )
 

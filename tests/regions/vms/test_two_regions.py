@@ -4,7 +4,6 @@ import json
 import warnings
 from contextlib import closing
 from itertools import islice
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,28 +12,8 @@ from sandlot import Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.state.runtime import Runtime
 from tests.api_fixtures import Api, refused
 from tests.chaos.hosts import frozen
-from tests.prebuilt import use_prebuilt_data
-from tests.stacks import Stack, eventually, footprint
+from tests.stacks import Stack, eventually
 from tests.support import DIRECT
-
-
-@pytest.fixture(scope="module")
-def stack():
-    with Stack() as both:
-        use_prebuilt_data(both)
-        both.up("--regions", "eu,us")
-        both.us_dir = both.data_dir / "regions/us"
-        variables = json.loads(both.cli("env", "--json", "--data-dir", both.us_dir).stdout)
-        assert variables["SANDLOT_API_KEY"] == both.api_key
-        both.us = SimpleNamespace(url=variables["SANDLOT_URL"], api_key=both.api_key)
-        yield both
-    assert not footprint(both.us_dir)
-
-
-@pytest.fixture
-def client(stack):
-    with stack.client() as of_eu:
-        yield of_eu
 
 
 def test_one_api_serves_a_sandbox_of_another_region(stack, client, api):
