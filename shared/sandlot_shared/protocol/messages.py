@@ -39,6 +39,8 @@ class Start(Struct, frozen=True, kw_only=True):
     entrypoint: bool = False
     """Whether to start the entrypoint that is on the disk, if there is one."""
     template: str = DEFAULT_TEMPLATE
+    mounted_volumes: int = 0
+    """How many of the order's volumes, from the first, the layer's memory has mounted already."""
 
     @property
     def brings_state(self) -> bool:
@@ -52,6 +54,28 @@ class Start(Struct, frozen=True, kw_only=True):
         wait, since the api sends no call before the sandbox is recorded as running.
         """
         return self.brings_state and not self.is_create
+
+
+class VolumeOrder(Struct, frozen=True, kw_only=True):
+    """A volume of a sandbox. Its place among the order's volumes is its drive's number."""
+
+    volume_id: str
+    path: str
+    size_mib: int
+    """If the layer's disk is smaller, a writer's file system grows to this when it is mounted."""
+    read_only: bool = False
+    layer_id: str | None = None
+    """Its newest stored layer: what a start begins with, and the parent of its next capture.
+
+    Without one, a start makes an empty file system. A start with `disk_of` keeps the ended
+    instance's volumes instead, with what was not committed.
+    """
+    capture: str | None = None
+    """If set, the worker captures the volume as a layer with this id, which has only a disk.
+
+    With the order's own `capture`, all are of one moment. Without it, this also works on the
+    volumes of an instance that has ended.
+    """
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -83,6 +107,7 @@ class Order(Struct, frozen=True, kw_only=True):
     """Refuse the capture, or the delete, if there has been activity in this time."""
     last_stored: tuple[str, str] | None = None
     """An instance and its newest stored layer, which its next capture may use as its parent."""
+    volumes: tuple[VolumeOrder, ...] = ()
     network: NetworkPolicy = NO_NETWORK
     record: bool = False
     """Whether the worker reports what the sandbox's commands print."""
@@ -115,7 +140,11 @@ class Report(Struct, frozen=True, kw_only=True):
     failure: Failure | None = None
     source: Source | None = None
     capture: Capture | None = None
+    volume_layers: tuple[str, ...] | None = None
+    """Once the order's volumes are captured, the new layers. An unchanged volume needs none."""
     lacks_layer: bool = False
+    lacks_volume_layer: str | None = None
+    """With `lacks_layer`, the id of the missing layer, if it is a volume's."""
     idle_s: float = 0
     """How long the sandbox has been idle. Set only in a heartbeat."""
     is_changed: bool = False
@@ -174,6 +203,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Why its snapshotter cannot use the object store."""
     encrypts_layers: bool = False
     """False for a worker of an earlier release, which can run while a fleet is upgraded."""
+    mounts_volumes: bool = False
+    """Likewise. Such a worker would ignore an order's volumes."""
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True):

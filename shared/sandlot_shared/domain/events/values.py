@@ -32,6 +32,30 @@ class Timers(Struct, frozen=True, kw_only=True):
     """The interval is the operator's and not the caller's, so an unchanged sandbox gets none."""
 
 
+class VolumeLayer(Struct, frozen=True, kw_only=True):
+    """One version of a volume in the object store: a layer that has only a disk."""
+
+    id: str
+    family: str
+    stored_bytes: int
+    whole_bytes: int
+
+
+class Mount(Struct, frozen=True, kw_only=True):
+    """A volume in a sandbox. Its place among the sandbox's mounts is its drive's number."""
+
+    volume_id: str
+    name: str
+    path: str
+    size_mib: int
+    read_only: bool = False
+    is_copy: bool = False
+    """The volume was made for this sandbox, and is deleted with it."""
+    version: int = 0
+    layer: VolumeLayer | None = None
+    """The version that the sandbox reads, or last committed. None is an empty volume."""
+
+
 class Spec(Struct, frozen=True, kw_only=True):
     """What the creator asked for. Environment variables appear by name alone."""
 
@@ -54,6 +78,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     record: bool = False
     entrypoint: bool = True
     """Whether its image's ENTRYPOINT and CMD run."""
+    volumes: tuple[Mount, ...] = ()
 
 
 class Capture(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -83,6 +108,8 @@ class Layer(Struct, frozen=True, kw_only=True):
     stored_at: datetime | None = None
     whole_bytes: int = 0
     """Its size with the chunks that it inherits, but without public layers."""
+    volumes: tuple[Mount, ...] = ()
+    """The VM's volumes at the moment of the capture. Its memory loads only with exactly these."""
 
 
 class ForeignLayer(Struct, frozen=True):

@@ -16,3 +16,4 @@ from sandlot_shared.protocol.wire.operations import *
 from sandlot_shared.protocol.wire.sandboxes import *
 from sandlot_shared.protocol.wire.sessions import *
 from sandlot_shared.protocol.wire.templates import *
+from sandlot_shared.protocol.wire.volumes import *
