@@ -191,7 +191,7 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "sandbox.network_changed": _network,
     "sandbox.captured": _captured,
     "sandbox.stored": lambda data: f"{size(data['layer']['stored_bytes'])} stored",
-    "sandbox.fetching": "its worker is fetching the snapshot",
+    "sandbox.fetching": "a worker is fetching the snapshot",
     "sandbox.fetched": "its worker has the snapshot",
     "sandbox.suspended": "suspended",
     "sandbox.rolled_back": _running("rolled back"),

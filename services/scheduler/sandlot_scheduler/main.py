@@ -21,8 +21,9 @@ from sandlot_scheduler.delivery.relay import Listener, Relay
 from sandlot_scheduler.delivery.tenant_streams import TenantStreams
 from sandlot_scheduler.delivery.topology import Topology
 from sandlot_scheduler.delivery.webhooks import WebhookDispatcher
+from sandlot_scheduler.fleet.drains import Drainer
 from sandlot_scheduler.fleet.egress_config import EgressConfigService
-from sandlot_scheduler.fleet.failover import Drainer, Failover
+from sandlot_scheduler.fleet.failover import Failover
 from sandlot_scheduler.fleet.heartbeats import Heartbeats
 from sandlot_scheduler.fleet.reconciliation import Reconciler
 from sandlot_scheduler.fleet.revocations import RevocationLists, RevokedWorkers

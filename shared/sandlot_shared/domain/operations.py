@@ -69,6 +69,17 @@ class Pending(Struct, frozen=True):
         return self.options.reason == "worker_lost"
 
     @property
+    def destination(self) -> str | None:
+        """The worker that is to fetch its layer, if it is a drain's pre-copy."""
+        options = self.options
+        return options.destination if isinstance(options, events.SnapshotOptions) else None
+
+    @property
+    def precopy(self) -> events.Precopy | None:
+        """What was copied ahead for it, if it is a drain's wake."""
+        return self.options.precopy if isinstance(self.options, events.WakeOptions) else None
+
+    @property
     def layer_id(self) -> str:
         """The id of the layer that it makes, if it makes one."""
         return sibling_id(Kind.LAYER, self.id)

@@ -30,6 +30,8 @@ class Origin(Struct, frozen=True):
     capture: Capture
     memory: bool = True
     """Whether the memory is restored too, or the VM boots from the disk alone."""
+    precopied_to: str | None = None
+    """The worker that has fetched most of its bytes ahead."""
 
 
 class LeftDisk(Struct, frozen=True):
@@ -186,7 +188,7 @@ def place(
     def merit(worker: Worker) -> tuple[bool, bool, int]:
         has_bytes = demand.template in worker.status.prepared_templates
         if origin:
-            has_bytes = worker.id in (holders or [origin.worker_id])
+            has_bytes = worker.id in (origin.precopied_to, *(holders or [origin.worker_id]))
         return _has_warm_clone(demand, worker), has_bytes, worker.memory_free_mib
 
     able_ids, binding_disk = {each.id for each in able}, _binding_disk(demand, able)

@@ -11,7 +11,6 @@ from typing import Literal
 from msgspec import Struct
 
 from sandlot_shared.domain.events import Capture, Failure, ForeignLayer, Layer
-from sandlot_shared.domain.id_kinds import Kind, sibling_id
 
 Direction = Literal["store", "fetch"]
 
@@ -31,7 +30,10 @@ class Transfer(Struct, frozen=True, kw_only=True, tag=True):
     family: str
     layer_id: str
     parent_id: str | None = None
-    """For a store, the layer of the same family from which it may inherit chunks."""
+    """An earlier layer of the same family. A store may inherit its chunks. A fetch leaves out what
+    the two share, if the layer cache has that one."""
+    is_precopy: bool = False
+    """If so, it is dropped when any other kind of transfer comes for the same sandbox."""
     memory: bool = True
     """If false, a fetch brings only the disk."""
     foreign: ForeignLayer | None = None
@@ -114,14 +116,15 @@ class Transferred(Struct, frozen=True, kw_only=True, tag=True):
     traceparent: str | None = None
 
     def answers(self, transfer: Transfer) -> bool:
-        return (self.operation_id, self.direction) == (transfer.operation_id, transfer.direction)
+        asked = transfer.operation_id, transfer.direction, transfer.layer_id
+        return (self.operation_id, self.direction, self.layer_id) == asked
 
     def layer(
         self, family: str, instance: str, worker_id: str, capture: Capture, at: datetime
     ) -> Layer:
         """The layer that this store has made."""
         return Layer(
-            id=sibling_id(Kind.LAYER, self.operation_id),
+            id=self.layer_id,
             family=family,
             instance=instance,
             worker_id=worker_id,

@@ -130,7 +130,7 @@ def test_a_start_is_placed_again(kind):
 
 def test_a_drain_wakes_what_ran_elsewhere_and_past_any_quota():
     model = Model().running()
-    model.apply(commands.Move(WORKER, "opsuspend", "opwake"))
+    model.apply(commands.Move(WORKER))
     model.report()
     model.transferred()
     rescue, create = demand_of(model.sandbox), demand_of(Model().sandbox)

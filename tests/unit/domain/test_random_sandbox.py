@@ -21,7 +21,7 @@ from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.wire import NetworkPolicy
 from tests.support import count
 from tests.unit.domain.invariants import assert_replays
-from tests.unit.domain.model import NO_ROOM, TIMEOUT_S, Model
+from tests.unit.domain.model import NO_ROOM, TIMEOUT_S, WORKER, Model
 
 MOVES = {
     "creating": {"running", "failed", "deleted"},
@@ -147,6 +147,9 @@ class World:
     def checkpoint(self):
         self.model.apply(commands.Checkpoint(f"opcheckpoint{self.model.sandbox.version}"))
 
+    def drain(self):
+        self.model.apply(commands.Move(WORKER, self.random.choice([WORKER, WORKER, None])))
+
     def send(self):
         self.orders += filter(None, [self.model.order])
         self.transfers += filter(None, [self.model.transfer])
@@ -194,6 +197,7 @@ class World:
             self.pass_time: 1.5,
             self.tick: 2,
             self.checkpoint: 2,
+            self.drain: 2,
             self.crash_vm: 0.3,
             self.run_short: 1,
         }

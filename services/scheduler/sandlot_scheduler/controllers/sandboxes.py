@@ -42,8 +42,8 @@ class SandboxController(Controller[Sandbox]):
             if refusal := await self._orders.send_order(after.worker_id, order, has_env):
                 await self.step(after, refusal)
         transfer = transfer_for(after)
-        if after.worker_id and transfer and (resend or transfer != transfer_for(before)):
-            await self._orders.send_transfer(after.worker_id, transfer)
+        if after.transfers_on and transfer and (resend or transfer != transfer_for(before)):
+            await self._orders.send_transfer(after.transfers_on, transfer)
         waits_for_children = after.active is not None and after.active.stage == "children"
         is_finished_child = after.spec.parent_id and before.state == "creating" != after.state
         if waits_for_children or is_finished_child:

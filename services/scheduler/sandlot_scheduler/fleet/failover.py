@@ -1,4 +1,4 @@
-"""Gives up on workers that have gone silent, and empties those that are being drained."""
+"""Gives up on workers that have gone silent."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -10,7 +10,6 @@ from sandlot_scheduler.controllers.router import Controllers
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.domain.commands import Lose
 from sandlot_shared.domain.decider import R
-from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_shared.runtime.settings import SchedulerSettings
 from sandlot_shared.store import Store
@@ -19,8 +18,6 @@ from sandlot_shared.store.state import workers
 
 # A longer gap between two checks was an outage of ours, or we were frozen.
 _LONGEST_GAP_S = 4.0
-_MOVES_AT_ONCE = 4
-_MOVE_AGAIN_AFTER_S = 30.0
 
 
 class Failover:
@@ -71,33 +68,3 @@ class Failover:
 
     def _start_over(self) -> None:
         self._hearing_since = time.monotonic()
-
-
-class Drainer:
-    def __init__(self, store: Store, controllers: Controllers) -> None:
-        self._store = store
-        self._controllers = controllers
-        self._tried_at: dict[tuple[str, int], float] = {}
-
-    async def advance(self) -> None:
-        """Moves a few sandboxes at a time, since each is frozen until it runs elsewhere.
-
-        A host that asks for its own drain may have only minutes left, so it gets all at once.
-        """
-        now, region = time.monotonic(), self._store.region
-        self._tried_at = {
-            k: at for k, at in self._tried_at.items() if now < at + _MOVE_AGAIN_AFTER_S
-        }
-        drained = await workers.list_draining(self._store)
-        fleet = await workers.list_workers(self._store) if drained else []
-        leaving = {each.id for each in fleet if each.status.draining}
-        for worker_id in drained:
-            held = await sandboxes.reserved_on(self._store, worker_id)
-            moving = sum(any(op.options.reason == "drain" for op in e.operations) for e in held)
-            idle = [e for e in held if not e.operations and (e.id, e.epoch) not in self._tried_at]
-            turns = len(idle) if worker_id in leaving else max(_MOVES_AT_ONCE - moving, 0)
-            for sandbox in idle[:turns]:
-                self._tried_at[sandbox.id, sandbox.epoch] = now
-                ids = (new_id(Kind.OPERATION, region) for _ in range(2))
-                with error_boundary(sandbox.id):
-                    await self._controllers.sandboxes.step(sandbox, commands.Move(worker_id, *ids))

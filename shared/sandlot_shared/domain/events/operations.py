@@ -35,8 +35,16 @@ class SuspendOptions(Options, frozen=True, kw_only=True):
     memory: bool = True
 
 
+class Precopy(Struct, frozen=True):
+    """A layer that a worker has fetched ahead of a sandbox's move to it."""
+
+    worker_id: str
+    layer: Layer
+
+
 class WakeOptions(Options, frozen=True, kw_only=True):
     memory: bool = True
+    precopy: Precopy | None = None
 
 
 class CreateOptions(Options, frozen=True, kw_only=True):
@@ -61,6 +69,8 @@ class SnapshotOptions(Options, frozen=True, kw_only=True):
     memory: bool = True
     template_id: str | None = None
     """If the capture is for a build, the template that gets the layer."""
+    destination: str | None = None
+    """If the capture is a drain's pre-copy, the worker that fetches the layer."""
 
 
 class ForkOptions(Options, frozen=True, kw_only=True):

@@ -64,7 +64,7 @@ class SandboxStored(BaseEvent, frozen=True, tag="sandbox.stored"):
 
 
 class SandboxFetching(BaseEvent, frozen=True, tag="sandbox.fetching"):
-    """Its worker lacks the snapshot, and fetches it."""
+    """Its worker, or the one that a drain will move it to, fetches the snapshot."""
 
 
 class SandboxFetched(BaseEvent, frozen=True, tag="sandbox.fetched"):

@@ -11,7 +11,10 @@ def demand_of(sandbox: Sandbox | None) -> Demand | None:
         return None
     origin = None
     if layer := sandbox.origin_of(waiting):
-        origin = Origin(layer.id, layer.worker_id, layer.capture, sandbox.restores_memory(waiting))
+        memory, ahead = sandbox.restores_memory(waiting), waiting.precopy
+        origin = Origin(
+            layer.id, layer.worker_id, layer.capture, memory, ahead.worker_id if ahead else None
+        )
     return Demand(
         target_id=sandbox.id,
         operation_id=waiting.id,

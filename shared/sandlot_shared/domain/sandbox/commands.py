@@ -82,5 +82,5 @@ class Move(Struct, frozen=True):
     """Leave a worker that is being drained."""
 
     worker_id: str
-    suspend_id: str
-    wake_id: str
+    destination: str | None = None
+    """The worker to copy it to while it still runs. Without one, it is suspended at once."""

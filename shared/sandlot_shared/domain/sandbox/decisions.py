@@ -8,7 +8,7 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.commands import Cancel, Expire, Lose, Observe, ObserveTransfer, Tick
 from sandlot_shared.domain.decider import Decision
 from sandlot_shared.domain.placement import GiveUpWaiting, Place
-from sandlot_shared.domain.sandbox import commands, failover, reports, requests, timers
+from sandlot_shared.domain.sandbox import commands, drain, failover, reports, requests, timers
 from sandlot_shared.domain.sandbox.capacity import demand_of
 from sandlot_shared.domain.sandbox.draft import SandboxDraft, SnapshotRef
 from sandlot_shared.domain.sandbox.state import Sandbox
@@ -70,7 +70,7 @@ def decide(
             if command.worker_id == sandbox.worker_id:
                 reports.observe(draft, command.report)
         case ObserveTransfer():
-            if command.worker_id == sandbox.worker_id:
+            if command.worker_id == sandbox.transfers_on:
                 reports.observe_transfer(draft, command.report)
         case commands.FinishFork():
             if sandbox.active and sandbox.active.id == command.operation_id:
@@ -86,9 +86,10 @@ def decide(
         case commands.Recover():
             failover.recover(draft, command)
         case commands.Move():
-            failover.move(draft, command)
+            drain.move(draft, command)
         case _:
             assert_never(command)
+    drain.cancel_precopy_if_in_the_way(draft)
     requests.start_next(draft)
     return draft.decision
 

@@ -117,8 +117,9 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
 
 
 def _gives_way(sandbox: Sandbox, operation_id: str) -> bool:
-    """A running checkpoint is the only operation that is canceled with no delete to follow it."""
-    return sandbox.default_checkpoint is not None and sandbox.operations[0].id == operation_id
+    """Of running operations, only these two are canceled with no delete to follow them."""
+    running = sandbox.default_checkpoint or sandbox.precopying
+    return running is not None and running.id == operation_id
 
 
 def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime) -> Sandbox:
@@ -128,6 +129,8 @@ def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime)
         sandbox = replace(sandbox, checkpointed_at=at)
     elif event.options.reason == "pressure":
         sandbox = replace(sandbox, evicted_at=at)
+    elif event.options.reason == "drain" and event.kind == "snapshot":
+        sandbox = replace(sandbox, precopies=sandbox.precopies + 1)
     return sandbox.with_requested(event, at)
 
 
@@ -151,6 +154,7 @@ def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
         newest_snapshot_id=None,
         held=None,
         vm_started_at=at,
+        precopies=0,
         instance=starter.id,
         layer=origin or sandbox.layer,
         awake_since=sandbox.awake_since or at,

@@ -1,11 +1,11 @@
-"""What becomes of a sandbox whose VM or worker is lost, comes back, or is being drained."""
+"""What becomes of a sandbox whose VM or worker is lost, or comes back."""
 
 from datetime import timedelta
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.commands import Lose
 from sandlot_shared.domain.errors import FAULT, Cause
-from sandlot_shared.domain.events import Failure, Options
+from sandlot_shared.domain.events import Failure
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.operations import MAX_PENDING_OPERATIONS
 from sandlot_shared.domain.sandbox import commands
@@ -43,15 +43,6 @@ def recover(draft: SandboxDraft, command: commands.Recover) -> None:
     )
     if sandbox.is_lost and is_same_vm and report.phase not in (Phase.STOPPED, Phase.GONE):
         draft.emit(events.SandboxRecovered())
-
-
-def move(draft: SandboxDraft, command: commands.Move) -> None:
-    """A paused sandbox stays suspended, since a wake would let it run."""
-    sandbox, options = draft.state, Options(reason="drain")
-    if sandbox.has_vm and sandbox.worker_id == command.worker_id and not sandbox.operations:
-        request(draft, commands.Request("suspend", command.suspend_id, None, options))
-        if sandbox.state == "running":
-            request(draft, commands.Request("wake", command.wake_id, None, options))
 
 
 def end_vm(draft: SandboxDraft, failure: Failure) -> None:

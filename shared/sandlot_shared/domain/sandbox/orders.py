@@ -6,7 +6,7 @@ Orders come from the present state alone, so a replay of history repeats none.
 from sandlot_shared.domain.events import CreateOptions, RollbackOptions
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.sandbox.capacity import built_in_template
-from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.domain.sandbox.state import CAPTURING, Sandbox
 from sandlot_shared.protocol.messages import Order, Start
 from sandlot_shared.protocol.transfers import Transfer
 from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
@@ -19,8 +19,8 @@ def order_for(sandbox: Sandbox) -> Order | None:
     starting = active if active and sandbox.starts_vm(active) else None
     capturing = sandbox.capturing if sandbox.has_vm else None
     only_if_idle = active is not None and active.options.reason == "idle"
-    # A fork that waits for its children needs nothing more of this worker.
-    current = active if active and active.stage != "children" else None
+    # Once its layer is stored, a fork or a pre-copy needs nothing more of this worker.
+    current = sandbox.capturing if active and active.kind in CAPTURING else active
     return Order(
         sandbox_id=sandbox.id,
         epoch=sandbox.epoch,
@@ -32,7 +32,8 @@ def order_for(sandbox: Sandbox) -> Order | None:
         start=_start(sandbox, starting) if starting else None,
         capture=capturing.layer_id if capturing else None,
         captures_memory=capturing is None or capturing.wants_memory,
-        is_checkpoint=capturing is not None and capturing.options.reason == "checkpoint",
+        is_checkpoint=capturing is not None
+        and (capturing.options.reason == "checkpoint" or sandbox.precopying is not None),
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
         network=sandbox.network,
@@ -48,7 +49,10 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
     active = sandbox.active
     if active is None or active.stage not in ("store", "fetch"):
         return None
-    origin = sandbox.origin_of(active)
+    origin, parent = None, sandbox.layer
+    if active.stage == "fetch":
+        origin = sandbox.layer if sandbox.precopying else sandbox.origin_of(active)
+        parent = active.precopy.layer if active.precopy else None
     return Transfer(
         direction="fetch" if origin else "store",
         sandbox_id=sandbox.id,
@@ -56,7 +60,8 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
         tenant_id=sandbox.tenant_id,
         family=origin.family if origin else sandbox.family,
         layer_id=origin.id if origin else active.layer_id,
-        parent_id=sandbox.layer.id if sandbox.layer and not origin else None,
+        parent_id=parent.id if parent else None,
+        is_precopy=sandbox.precopying is not None,
         memory=sandbox.restores_memory(active),
         traceparent=active.traceparent,
     )

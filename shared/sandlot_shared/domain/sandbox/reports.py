@@ -5,7 +5,7 @@ from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.operations import MAX_FETCHES, Pending
-from sandlot_shared.domain.sandbox import failover, timers
+from sandlot_shared.domain.sandbox import drain, failover, timers
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.orders import transfer_for
 from sandlot_shared.protocol import wire
@@ -37,6 +37,8 @@ def observe_transfer(draft: SandboxDraft, report: Transferred) -> None:
         return
     if report.failure:
         draft.fail(report.failure)
+    elif report.direction == "fetch" and draft.state.precopying:
+        drain.finish_precopy(draft)
     elif report.direction == "fetch":
         draft.emit(events.SandboxFetched(operation_id=report.operation_id))
     else:
@@ -127,6 +129,8 @@ def _stored(draft: SandboxDraft, report: Transferred) -> None:
             # No caller asked for these checkpoints, and the suspend has stored something newer.
             draft.keep_checkpoints(0, active.id)
         draft.succeed(wire.CaptureResult(frozen_ms=frozen_ms, stored_bytes=layer.stored_bytes))
+    elif active.destination:
+        drain.fetch_precopy(draft)
     elif active.kind == "snapshot":
         draft.finish_snapshot(frozen_ms, layer.stored_bytes)
     if draft.state.state == "failed":

@@ -47,6 +47,8 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     """When we last asked to suspend it for its host's memory."""
     restored_at: tuple[datetime, ...] = ()
     """The times of its last few restores."""
+    precopies: int = 0
+    """How many pre-copies of its present VM were begun."""
 
     @property
     def has_vm(self) -> bool:
@@ -117,9 +119,19 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     def capturing(self) -> Pending | None:
         """The active operation, while its layer is being made or stored."""
         active = self.active
-        return (
-            active if active and active.kind in CAPTURING and active.stage != "children" else None
-        )
+        is_unstored = active and active.stage in ("worker", "store")
+        return active if active and active.kind in CAPTURING and is_unstored else None
+
+    @property
+    def precopying(self) -> Pending | None:
+        """The active operation, if it is a drain's pre-copy."""
+        return self.active if self.active and self.active.destination else None
+
+    @property
+    def transfers_on(self) -> str | None:
+        """The worker whose snapshotter carries out its present transfer."""
+        precopy = self.precopying
+        return precopy.destination if precopy and precopy.stage == "fetch" else self.worker_id
 
     @property
     def default_checkpoint(self) -> Pending | None:
@@ -131,6 +143,7 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     @property
     def layer_uses(self) -> dict[str, LayerUse]:
         layers = [self.layer, *(each.origin for each in self.operations)]
+        layers += [each.precopy.layer for each in self.operations if each.precopy]
         uses = [LayerUse.of(each) for each in layers if each]
         if capturing := self.capturing:
             uses.insert(0, LayerUse(capturing.layer_id, self.family, stored=False))

@@ -52,7 +52,7 @@ class CaptureResult(Result, frozen=True, kw_only=True):
 
 class SnapshotResult(CaptureResult, frozen=True, kw_only=True):
     snapshot_id: Annotated[
-        str | None, Meta(description="Absent if the capture was for a build.")
+        str | None, Meta(description="Absent if the capture was for a build or a drain.")
     ] = None
 
 
