@@ -17,6 +17,7 @@ from sandlot_guest import protocol
 from sandlot_guest.protocol import AGENT_PORT, GUEST_ADDRESS, HOST_ADDRESS
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
+from sandlot_shared.protocol.wire import MAX_MOUNTS
 from sandlot_worker.agent import AgentClient
 from sandlot_worker.microvm.host.namespaces import inside
 from tests.vm_fixtures import output_of, run_in
@@ -120,7 +121,8 @@ async def test_a_canary_file_and_variable_are_out_of_reach(launch, host_settings
         "dmesg; ls -a / /tmp /var/tmp /mnt /run /dev/shm",
     )
     assert seen.output.count(planted) >= 2 and secret not in seen.output
-    assert (await as_root(machine, "ls /sys/block")).output == "vda"
+    sizes = (await as_root(machine, "cat /sys/block/*/size")).output.split()
+    assert sizes == [str(machine.size.disk_mib * 2048), *["0"] * MAX_MOUNTS]
 
     # Nor would a guest that had taken over its VMM find them.
     process = Path(f"/proc/{machine.pid}")

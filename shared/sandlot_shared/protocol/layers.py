@@ -29,6 +29,16 @@ Range = tuple[int, int]
 """An offset and a length, in bytes."""
 
 
+class Devices(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A VM's devices besides its root disk and its network card. Its memory loads only with these.
+
+    The defaults describe a VM that was saved before it could have any.
+    """
+
+    spare_drives: int = 0
+    """Each is empty until a volume is put into it."""
+
+
 class Platform(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a layer's memory was saved under. Its disk boots anywhere on the same architecture."""
 
@@ -41,6 +51,7 @@ class Platform(Struct, frozen=True, kw_only=True, omit_defaults=True):
     architecture: str
     cpu: str
     kernel: str
+    devices: Devices = Devices()
 
 
 class Description(Struct, frozen=True, kw_only=True):

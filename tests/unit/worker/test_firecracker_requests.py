@@ -8,13 +8,13 @@ import pytest
 from sandlot_shared.domain.sizes import Size
 from sandlot_worker.microvm.vmm import firecracker_requests as requests
 from sandlot_worker.microvm.vmm.firecracker_requests import Request
-from sandlot_worker.microvm.vmm.interface import Rates
+from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES, Rates
 
 COUNT = range(2**63)
 # A field that ends in "!" is required.
 BUCKET = {"size!": COUNT, "refill_time!": COUNT}
 LIMITER = {"bandwidth": BUCKET, "ops": BUCKET}
-DRIVE = {"drive_id!": {"root"}, "rate_limiter": LIMITER}
+DRIVE = {"drive_id!": str, "path_on_host": str, "rate_limiter": LIMITER}
 CARD = {"iface_id!": {"net"}, "rx_rate_limiter": LIMITER, "tx_rate_limiter": LIMITER}
 BEFORE_START = {
     ("GET", "/"): None,
@@ -25,7 +25,7 @@ BEFORE_START = {
         "track_dirty_pages": bool,
     },
     ("PUT", "/boot-source"): {"kernel_image_path!": str, "initrd_path": str, "boot_args": str},
-    ("PUT", "/drives/root"): DRIVE
+    ("PUT", "/drives/{id}"): DRIVE
     | {
         "is_root_device!": bool,
         "path_on_host!": str,
@@ -44,7 +44,7 @@ BEFORE_START = {
 AFTER_START = {
     ("GET", "/"): None,
     ("PATCH", "/vm"): {"state!": {"Paused", "Resumed"}},
-    ("PATCH", "/drives/root"): DRIVE,
+    ("PATCH", "/drives/{id}"): DRIVE,
     ("PATCH", "/network-interfaces/net"): CARD,
     ("PUT", "/snapshot/create"): {
         "snapshot_path!": str,
@@ -70,6 +70,9 @@ def check_value(value, allowed):
 def check_life(life):
     routes, configured = BEFORE_START, False
     for method, path, body in life:
+        if path.startswith("/drives/"):
+            assert path == f"/drives/{body['drive_id']}" and body["drive_id"].isalnum()
+            path = "/drives/{id}"
         assert (method, path) in routes
         check_value(body, routes[method, path])
         assert not (configured and path == "/snapshot/load")
@@ -85,8 +88,11 @@ def check_life(life):
 def test_every_request_is_one_that_firecracker_takes_at_that_point(rates):
     later = [each for name, each in vars(requests).items() if is_public_request(name, each)]
     assert len(later) >= 4
-    check_life([requests.DESCRIBE, *requests.to_boot(Size(3, 4096), "quiet", rates), *later])
-    check_life([requests.DESCRIBE, *requests.to_load(rates), *later])
+    later.append(requests.to_reopen("drive0"))
+    check_life(
+        [requests.DESCRIBE, *requests.to_boot(Size(3, 4096), BOOT_DEVICES, "quiet", rates), *later]
+    )
+    check_life([requests.DESCRIBE, *requests.to_load(BOOT_DEVICES, rates), *later])
 
 
 def is_public_request(name, value):
@@ -104,4 +110,4 @@ def is_public_request(name, value):
 )
 def test_the_check_refuses_a_wrong_request(wrong):
     with pytest.raises(AssertionError):
-        check_life([*requests.to_load(Rates()), wrong])
+        check_life([*requests.to_load(BOOT_DEVICES, Rates()), wrong])

@@ -29,6 +29,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     qemu_machine: str
     qemu_machine_options: tuple[str, ...]
     qemu_emulated_cpu: str
+    # Whether a guest finds the last device of the command line first.
+    qemu_reverses_devices: bool
     console_device: str
     firecracker_kernel_arguments: tuple[str, ...]
 
@@ -54,6 +56,7 @@ X86_64 = Architecture(
     # x86-64-v2, which common wheels need. Wider vectors would only be slower to emulate.
     # Without arat the kernel never stops its tick, and an idle guest takes 3% of a core.
     qemu_emulated_cpu="qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat",
+    qemu_reverses_devices=False,
     console_device="ttyS0",
     # Firecracker would treat a triple fault as an error of its own.
     firecracker_kernel_arguments=("reboot=k",),
@@ -76,6 +79,7 @@ ARM64 = Architecture(
     qemu_machine="virt",
     qemu_machine_options=("gic-version=max",),
     qemu_emulated_cpu="cortex-a72",
+    qemu_reverses_devices=True,
     console_device="ttyAMA0",
     firecracker_kernel_arguments=("console=ttyS0",),
 )

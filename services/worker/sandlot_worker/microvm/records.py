@@ -7,13 +7,14 @@ worker can find whatever a crash leaves behind.
 import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 from typing import Self, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import Platform
+from sandlot_shared.protocol.layers import Devices, Platform
 from sandlot_shared.protocol.wire import Source
 from sandlot_shared.runtime.files import sync_path
 from sandlot_shared.runtime.processes import ProcessId
@@ -21,6 +22,7 @@ from sandlot_worker.microvm.host.cgroups import Cgroup
 from sandlot_worker.microvm.host.files import write_atomically
 from sandlot_worker.microvm.host.processes import Process, remove_with_members
 from sandlot_worker.microvm.layout import Layout
+from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES, spare_drive_names
 
 T = TypeVar("T")
 
@@ -45,6 +47,9 @@ class MachineFiles:
     @classmethod
     def all_in(cls, layout: Layout) -> list[Self]:
         return [cls(layout, folder.name) for folder in layout.machines.iterdir()]
+
+    def spare_drives(self, devices: Devices = BOOT_DEVICES) -> dict[str, Path]:
+        return {name: self.disk.with_suffix(f".{name}") for name in spare_drive_names(devices)}
 
     def create(self, record: MachineRecord) -> None:
         self.folder.mkdir()
@@ -96,8 +101,8 @@ class MachineFiles:
     def erase(self) -> None:
         """Deletes the files. The claim goes first, so adoption finishes the job. Blocking."""
         (self.folder / "sandbox").unlink(missing_ok=True)
-        self.disk.unlink(missing_ok=True)
-        self.saved_memory.unlink(missing_ok=True)
+        for file in (self.disk, self.saved_memory, *self.spare_drives().values()):
+            file.unlink(missing_ok=True)
         for folder in (self.parents, self.folder):
             with suppress(FileNotFoundError):
                 shutil.rmtree(folder)

@@ -50,7 +50,14 @@ class MachineResources:
     def for_vmm(self) -> VmResources:
         files, record = self.files, self.record
         return VmResources(
-            record.size, files.folder, files.disk, files.saved_memory, self.network, record.cgroup
+            size=record.size,
+            devices=record.platform.devices,
+            folder=files.folder,
+            disk=files.disk,
+            spare_drives=files.spare_drives(record.platform.devices),
+            saved_memory=files.saved_memory,
+            network=self.network,
+            cgroup=record.cgroup,
         )
 
     def new_socket(self) -> socket.socket:
@@ -75,6 +82,8 @@ class MachineResources:
         if self.files.disk.stat().st_size < size.disk_mib * _MIB:
             os.truncate(self.files.disk, size.disk_mib * _MIB)
         self._disk_fd = os.open(self.files.disk, os.O_RDONLY)
+        for drive in self.files.spare_drives(self.record.platform.devices).values():
+            drive.touch(mode=0o600)
         # A clone that writes to a hole in the shared memory is charged twice: for the page that
         # fills the hole, and for its private copy.
         guest_mib = size.memory_mib * (2 if isinstance(origin, SavedState) else 1)

@@ -55,7 +55,7 @@ class Restorer:
         boot_size: Size | None,
     ) -> Machine:
         with self._cache_manager.pinned(layer_id):
-            size, ancestry = self._check_layer(layer_id, memory)
+            size, devices, ancestry = self._check_layer(layer_id, memory)
             self._cache_manager.touch(layer_id)
             clone = self._pools.take(layer_id) if memory and new_identity else None
             if machine := await claim_pooled(clone, sandbox_id, instance):
@@ -67,7 +67,7 @@ class Restorer:
                 return await self._boot(sandbox_id, instance, boot_size or size, disk, inheritance)
             with self._memory.expecting(layer_id):
                 async with self._starter.restore_semaphore:
-                    machine = self._starter.new(size, "snapshot")
+                    machine = self._starter.new(size, "snapshot", devices=devices)
                     async with starting(machine, _load_timeout_s(size)):
                         await self._load(machine, folder, inheritance, may_share=new_identity)
                         await machine.agent.prepare(
@@ -93,7 +93,7 @@ class Restorer:
     def disk_of(self, layer_id: str) -> Iterator[tuple[Path, Inheritance]]:
         """Yields a layer's disk, which is protected from eviction during the block."""
         with self._cache_manager.pinned(layer_id):
-            _, ancestry = self._check_layer(layer_id, memory=False)
+            *_, ancestry = self._check_layer(layer_id, memory=False)
             folder = self._layer_cache.folder(layer_id)
             yield folder / layers.DISK_FILE, Inheritance(ancestry, [folder])
 
@@ -113,7 +113,7 @@ class Restorer:
         costs, targets = {}, Counter[str]()
         for layer_id in sorted(wanted):
             with suppress(LayerMissing, Failed):
-                size, _ = self._check_layer(layer_id, memory=True)
+                size, *_ = self._check_layer(layer_id, memory=True)
                 costs[layer_id] = math.ceil(size.memory_mib / Size().memory_mib)
         for turn in range(max(wanted.values(), default=0)):
             for layer_id, cost in costs.items():
@@ -131,10 +131,10 @@ class Restorer:
 
     async def _clone_for_pool(self, layer_id: str) -> Machine:
         with self._cache_manager.pinned(layer_id), self._memory.expecting(layer_id):
-            size, ancestry = self._check_layer(layer_id, memory=True)
+            size, devices, ancestry = self._check_layer(layer_id, memory=True)
             folder = self._layer_cache.folder(layer_id)
             inheritance = Inheritance(ancestry, [folder])
-            machine = self._starter.new(size, "warm_pool")
+            machine = self._starter.new(size, "warm_pool", devices=devices)
             async with (
                 starting(machine, _load_timeout_s(size)),
                 normal_priority_after(machine, REFILL_BACKGROUND_S),
@@ -144,7 +144,7 @@ class Restorer:
             self._memory.keep_for(layer_id, machine)
             return machine
 
-    def _check_layer(self, layer_id: str, memory: bool) -> tuple[Size, Ancestry]:
+    def _check_layer(self, layer_id: str, memory: bool) -> tuple[Size, layers.Devices, Ancestry]:
         """Checks that the layer is here and can run on this host.
 
         Raises `LayerMissing` or `Failed`.
@@ -170,11 +170,15 @@ class Restorer:
         if not self._layer_cache.has(layer_id, memory=memory):
             raise LayerMissing(layer_id)
         parent = description.parent
-        return description.size, Ancestry(
-            parent=layer_id,
-            public=(parent,) if parent and description.parent_is_public else (),
-            memory_basis=layer_id if memory else None,
-            kernel=(saved if memory else ours).kernel,
+        return (
+            description.size,
+            saved.devices,
+            Ancestry(
+                parent=layer_id,
+                public=(parent,) if parent and description.parent_is_public else (),
+                memory_basis=layer_id if memory else None,
+                kernel=(saved if memory else ours).kernel,
+            ),
         )
 
     async def _load(

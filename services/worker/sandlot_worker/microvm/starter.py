@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import structlog
+from msgspec.structs import replace
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt
 
 from sandlot_guest.protocol import ANNOUNCE_PORT, HOST_ADDRESS
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import Platform
+from sandlot_shared.protocol.layers import Devices, Platform
 from sandlot_shared.protocol.wire import Source
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.microvm.guest_image import GuestImage
@@ -28,7 +29,7 @@ from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.records import MachineFiles, MachineRecord
 from sandlot_worker.microvm.resources import MachineResources
-from sandlot_worker.microvm.vmm.interface import SavedState, Vmm, VmmError
+from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES, SavedState, Vmm, VmmError
 from sandlot_worker.microvm.vmm.kvm import host_cpu_name
 
 # A boot takes seconds, but on rare occasions hangs. So the first attempt has a short timeout.
@@ -64,6 +65,7 @@ class Starter:
             cpu=host_cpu_name(),
             cpu_features=vmm.cpu_features,
             kernel=kernel_release(image),
+            devices=BOOT_DEVICES,
         )
         self.cpus = len(os.sched_getaffinity(0))
         # A start's timeout begins once it has the semaphore, so a burst is slow but does not fail.
@@ -72,12 +74,18 @@ class Starter:
         self.boot_semaphore = asyncio.Semaphore(self.cpus)
         self.restore_semaphore = asyncio.Semaphore(2 * self.cpus)
 
-    def new(self, size: Size, source: Source, base_digest: str | None = None) -> Machine:
+    def new(
+        self,
+        size: Size,
+        source: Source,
+        base_digest: str | None = None,
+        devices: Devices = BOOT_DEVICES,
+    ) -> Machine:
         """Creates a machine without any resources. Boot or restore it inside `starting`."""
         files = MachineFiles(self.layout, secrets.token_hex(8))
-        return self.track(
-            MachineResources(files, self.new_record(files, size, source, base_digest))
-        )
+        record = self.new_record(files, size, source, base_digest)
+        platform = replace(self.platform, devices=devices)
+        return self.track(MachineResources(files, replace(record, platform=platform)))
 
     def new_record(
         self, files: MachineFiles, size: Size, source: Source, base_digest: str | None

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from sandlot_guest.protocol import MAX_ROOT_DISK_BYTES
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.layers import DEVICE_STATE_FILE, MEMORY_FILE
 from sandlot_shared.runtime.files import reflink
@@ -21,6 +22,7 @@ from sandlot_worker.microvm.vmm.firecracker_vm import (
     FirecrackerVm,
 )
 from sandlot_worker.microvm.vmm.interface import (
+    BOOT_DEVICES,
     Accelerator,
     Rates,
     SavedState,
@@ -68,7 +70,7 @@ class Firecracker:
         self.former_compatibilities = tuple(
             f"{kind}-{fingerprint(cpu)}" for cpu in former_cpu_descriptions()
         )
-        boot = requests.to_boot(Size(), self._kernel_arguments, Rates())
+        boot = requests.to_boot(Size(), BOOT_DEVICES, self._kernel_arguments, Rates())
         self.boot_fingerprint = fingerprint(
             self.compatibility, self.cpu_features, self.version, repr(boot)
         )
@@ -99,7 +101,9 @@ class Firecracker:
             spare_bytes=program.stat().st_size + _MIB,
             entered_by_command=True,
         )
-        largest_file = max(resources.disk.stat().st_size, resources.size.memory_mib * _MIB)
+        # The limit cannot be raised later, when the disk grows or a drive gets a volume.
+        sizes = resources.disk.stat().st_size, resources.size.memory_mib * _MIB
+        largest_file = max(MAX_ROOT_DISK_BYTES, *sizes)
         command = [
             str(self._binaries.jailer),
             *("--id", _JAIL_ID, "--exec-file", str(program), "--chroot-base-dir", str(base)),
@@ -122,9 +126,11 @@ class Firecracker:
         self, resources: VmResources, process: Process, origin: GuestImage | SavedState
     ) -> Vm:
         if isinstance(origin, SavedState):
-            set_up = requests.to_load(self._rates)
+            set_up = requests.to_load(resources.devices, self._rates)
         else:
-            set_up = requests.to_boot(resources.size, self._kernel_arguments, self._rates)
+            set_up = requests.to_boot(
+                resources.size, resources.devices, self._kernel_arguments, self._rates
+            )
         vm = await FirecrackerVm.connect(resources, process, set_up)
         limit_pit_threads(resources.cgroup, process.pid)
         return vm

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from sandlot_guest.protocol import GUEST_MAC
 from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.layers import Devices
 from sandlot_worker.microvm.host.network import TAP_NAME
-from sandlot_worker.microvm.vmm.interface import Rates
-from sandlot_worker.microvm.vmm.jail import DISK_IN_JAIL, INITRAMFS_IN_JAIL, KERNEL_IN_JAIL
+from sandlot_worker.microvm.vmm.interface import ROOT_DRIVE, Rates, spare_drive_names
+from sandlot_worker.microvm.vmm.jail import INITRAMFS_IN_JAIL, KERNEL_IN_JAIL, path_in_jail
 
 CONSOLE = "/console"
 STATE_TO_LOAD = "/state-to-load"
@@ -35,7 +36,7 @@ SAVE_ALL = Request("PUT", "/snapshot/create", {"snapshot_type": "Full", **_SAVED
 _SERIAL = Request("PUT", "/serial", {"serial_out_path": CONSOLE})
 
 
-def to_boot(size: Size, kernel_arguments: str, rates: Rates) -> list[Request]:
+def to_boot(size: Size, devices: Devices, kernel_arguments: str, rates: Rates) -> list[Request]:
     machine = {"vcpu_count": size.cpus, "mem_size_mib": size.memory_mib, "track_dirty_pages": True}
     kernel = {
         "kernel_image_path": KERNEL_IN_JAIL,
@@ -43,7 +44,6 @@ def to_boot(size: Size, kernel_arguments: str, rates: Rates) -> list[Request]:
         "boot_args": kernel_arguments,
     }
     drive = {
-        "path_on_host": DISK_IN_JAIL,
         # The agent mounts it.
         "is_root_device": False,
         "is_read_only": False,
@@ -55,14 +55,17 @@ def to_boot(size: Size, kernel_arguments: str, rates: Rates) -> list[Request]:
         _SERIAL,
         Request("PUT", "/machine-config", machine),
         Request("PUT", "/boot-source", kernel),
-        _drive("PUT", rates, drive),
+        *(
+            _drive("PUT", name, rates, {"path_on_host": path_in_jail(name), **drive})
+            for name in _drives(devices)
+        ),
         _card("PUT", rates, card),
         Request("PUT", "/actions", {"action_type": "InstanceStart"}),
         PAUSE,
     ]
 
 
-def to_load(rates: Rates) -> list[Request]:
+def to_load(devices: Devices, rates: Rates) -> list[Request]:
     snapshot = {
         "snapshot_path": STATE_TO_LOAD,
         "mem_backend": {"backend_type": "File", "backend_path": _MEMORY_TO_LOAD},
@@ -73,17 +76,27 @@ def to_load(rates: Rates) -> list[Request]:
     return [
         _SERIAL,
         Request("PUT", "/snapshot/load", snapshot),
-        _drive("PATCH", rates, {}),
+        *(_drive("PATCH", name, rates, {}) for name in _drives(devices)),
         _card("PATCH", rates, {}),
     ]
 
 
-def _drive(method: str, rates: Rates, more: dict[str, Any]) -> Request:
+def to_reopen(drive: str) -> Request:
+    """Firecracker opens the drive's file again, and tells the guest its size."""
+    body = {"drive_id": drive, "path_on_host": path_in_jail(drive)}
+    return Request("PATCH", f"/drives/{drive}", body)
+
+
+def _drives(devices: Devices) -> list[str]:
+    return [ROOT_DRIVE, *spare_drive_names(devices)]
+
+
+def _drive(method: str, name: str, rates: Rates, more: dict[str, Any]) -> Request:
     limiter = {
         "bandwidth": _bucket(rates.disk_mib_per_s, _MIB),
         "ops": _bucket(rates.disk_operations_per_s, 1),
     }
-    return Request(method, "/drives/root", {"drive_id": "root", "rate_limiter": limiter, **more})
+    return Request(method, f"/drives/{name}", {"drive_id": name, "rate_limiter": limiter, **more})
 
 
 def _card(method: str, rates: Rates, more: dict[str, Any]) -> Request:

@@ -23,6 +23,7 @@ from sandlot_worker.microvm.vmm.firecracker_requests import (
     SAVE_ALL,
     SAVE_CHANGES,
     Request,
+    to_reopen,
 )
 from sandlot_worker.microvm.vmm.interface import (
     CONSOLE_BYTES,
@@ -93,6 +94,9 @@ class FirecrackerVm:
 
     async def resume(self) -> None:
         await asyncio.shield(self._set_paused(False))
+
+    async def announce_size(self, drive: str, size_bytes: int) -> None:
+        await self._send(to_reopen(drive))
 
     async def save(self, folder: Path, basis: Path | None) -> list[Range]:
         self._mark_unfinished_save()

@@ -1,18 +1,24 @@
 """The interface that each VMM adapter implements. Both pass the suite in `tests/vmm`."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import Range
+from sandlot_shared.protocol.layers import Devices, Range
+from sandlot_shared.protocol.wire import MAX_MOUNTS
 from sandlot_worker.microvm.guest_image import GuestImage
 from sandlot_worker.microvm.host.cgroups import Cgroup
 from sandlot_worker.microvm.host.network import Network
 from sandlot_worker.microvm.host.processes import Process
 
 Accelerator = Literal["kvm", "tcg"]
+
+# What a VM boots with. A restored one has the devices that it was saved with.
+BOOT_DEVICES = Devices(spare_drives=MAX_MOUNTS)
+ROOT_DRIVE = "root"
 
 CONSOLE_BYTES = 16 * 1024
 MAX_DEVICE_STATE_BYTES = 16 * 1024**2
@@ -54,9 +60,12 @@ class VmResources:
     """What the host gives to one VM. The adapter's caller creates and removes all of it."""
 
     size: Size
+    devices: Devices
     # For the adapter's own files, such as its control socket.
     folder: Path
     disk: Path
+    # The file of each spare drive, by the drive's name.
+    spare_drives: Mapping[str, Path]
     # An unused path on the disk's volume, for a VMM that saves memory through a file of its own.
     saved_memory: Path
     network: Network
@@ -91,6 +100,9 @@ class Vm(Protocol):
     async def pause(self) -> None: ...
 
     async def resume(self) -> None: ...
+
+    async def announce_size(self, drive: str, size_bytes: int) -> None:
+        """Tells a running guest that the file of one of its drives has grown to this size."""
 
     async def save(self, folder: Path, basis: Path | None) -> list[Range]:
         """Write a paused VM's device state and memory, and return where that differs from `basis`.
@@ -171,6 +183,11 @@ class Vmm(Protocol):
 
     async def attach(self, resources: VmResources, process: Process) -> Vm:
         """Take over a VM that another process started."""
+
+
+def spare_drive_names(devices: Devices) -> list[str]:
+    """In the order in which the guest finds the drives, after its root disk."""
+    return [f"drive{number}" for number in range(devices.spare_drives)]
 
 
 def fingerprint(*facts: str) -> str:

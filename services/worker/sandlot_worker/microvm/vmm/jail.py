@@ -13,9 +13,8 @@ from sandlot_worker.microvm.guest_image import GuestImage
 from sandlot_worker.microvm.host.files import bounded_memory_file
 from sandlot_worker.microvm.host.namespaces import inside
 from sandlot_worker.microvm.host.processes import Process
-from sandlot_worker.microvm.vmm.interface import Spawned, VmResources
+from sandlot_worker.microvm.vmm.interface import ROOT_DRIVE, Spawned, VmResources
 
-DISK_IN_JAIL = "/disk"
 KERNEL_IN_JAIL = "/kernel"
 INITRAMFS_IN_JAIL = "/initramfs"
 
@@ -25,7 +24,7 @@ _LOG_BYTES = 16 * 1024
 
 @dataclass(frozen=True, kw_only=True)
 class Jail:
-    """The files that the process sees besides its disk, keyed by their paths in the jail."""
+    """The files that the process sees besides its drives, keyed by their paths in the jail."""
 
     root: Path
     read_only: Mapping[str, Path]
@@ -34,6 +33,10 @@ class Jail:
     spare_bytes: int = 64 * 1024
     # Whether the command is itself a jailer, which changes root and drops privileges.
     entered_by_command: bool = False
+
+
+def path_in_jail(drive: str) -> str:
+    return "/disk" if drive == ROOT_DRIVE else f"/{drive}"
 
 
 def boot_files(image: GuestImage) -> dict[str, Path]:
@@ -51,7 +54,8 @@ def spawn_jailed(
 ) -> Spawned:
     """Runs `command` through `jailer.py`. Blocking."""
     jail.root.mkdir(parents=True)
-    writable = {DISK_IN_JAIL: resources.disk, **jail.writable}
+    drives = {ROOT_DRIVE: resources.disk, **resources.spare_drives}
+    writable = {path_in_jail(name): path for name, path in drives.items()} | dict(jail.writable)
     for path in writable.values():
         os.chown(path, resources.network.uid, resources.network.uid)
     plan = {

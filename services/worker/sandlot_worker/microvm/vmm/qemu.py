@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sandlot_guest.protocol import GUEST_MAC
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import DEVICE_STATE_FILE
+from sandlot_shared.protocol.layers import DEVICE_STATE_FILE, Devices
 from sandlot_worker.microvm.architectures import Architecture
 from sandlot_worker.microvm.guest_image import GuestImage, host_tsc_khz, kernel_arguments
 from sandlot_worker.microvm.host.files import bounded_memory_file
@@ -16,8 +16,10 @@ from sandlot_worker.microvm.host.processes import Process
 from sandlot_worker.microvm.host.programs import HostError, find_program, run_program
 from sandlot_worker.microvm.vmm import qemu_vm, qmp
 from sandlot_worker.microvm.vmm.interface import (
+    BOOT_DEVICES,
     CONSOLE_BYTES,
     MAX_DEVICE_STATE_BYTES,
+    ROOT_DRIVE,
     Accelerator,
     Rates,
     SavedState,
@@ -26,13 +28,14 @@ from sandlot_worker.microvm.vmm.interface import (
     VmmError,
     VmResources,
     fingerprint,
+    spare_drive_names,
 )
 from sandlot_worker.microvm.vmm.jail import (
-    DISK_IN_JAIL,
     INITRAMFS_IN_JAIL,
     KERNEL_IN_JAIL,
     Jail,
     boot_files,
+    path_in_jail,
     spawn_jailed,
 )
 from sandlot_worker.microvm.vmm.kvm import (
@@ -73,11 +76,13 @@ class Qemu:
         else:
             cpu, self.cpu_features = host_cpu_model(), guest_cpu_features()
             former_cpus = former_cpu_descriptions()
-        self.compatibility = f"{kind}-{fingerprint(cpu, *self._hardware())}"
+        # Saved state names its further devices itself, so they are no part of the key.
+        hardware = self._hardware(Devices())
+        self.compatibility = f"{kind}-{fingerprint(cpu, *hardware)}"
         self.former_compatibilities = tuple(
-            f"{kind}-{fingerprint(each, *self._hardware())}" for each in former_cpus
+            f"{kind}-{fingerprint(each, *hardware)}" for each in former_cpus
         )
-        boot = (banner, self._kernel_arguments, *self._options(Size()))
+        boot = (banner, self._kernel_arguments, *self._options(Size(), BOOT_DEVICES))
         self.boot_fingerprint = fingerprint(self.compatibility, self.cpu_features, *boot)
 
     def overhead_mib(self, size: Size) -> int:
@@ -88,7 +93,9 @@ class Qemu:
     def spawn(self, resources: VmResources, origin: GuestImage | SavedState) -> Spawned:
         if self._rates.network_mib_per_s:
             resources.network.limit_rate(self._rates.network_mib_per_s)
-        command = [str(self._binary), *self._options(resources.size), *self._drive()]
+        command = [str(self._binary), *self._options(resources.size, resources.devices)]
+        for name in (ROOT_DRIVE, *resources.spare_drives):
+            command += self._drive(name)
         visible = dict(self._installation)
         fds: list[int] = []
         with ExitStack() as opened:
@@ -134,7 +141,7 @@ class Qemu:
     async def attach(self, resources: VmResources, process: Process) -> Vm:
         return await qemu_vm.QemuVm.connect(resources, load=False)
 
-    def _hardware(self) -> list[str]:
+    def _hardware(self, devices: Devices) -> list[str]:
         """The options that must match between saving and loading.
 
         Changing them makes all saved memory unloadable.
@@ -147,20 +154,24 @@ class Qemu:
             # Saved device state has neither this trailer nor the configuration section.
             "suppress-vmdesc=on",
         ]
+        fixed = [_disk_device(ROOT_DRIVE), f"virtio-net-device,netdev=net,mac={GUEST_MAC}"]
+        spare = [_disk_device(name) for name in spare_drive_names(devices)]
+        attached = (
+            spare[::-1] + fixed if self._architecture.qemu_reverses_devices else fixed + spare
+        )
         return [
             *("-machine", ",".join(machine)),
             *("-global", "migration.send-configuration=off"),
             *("-cpu", self._architecture.qemu_emulated_cpu if emulated else "host"),
             *("-serial", f"chardev:{qemu_vm.CONSOLE}"),
             *("-global", "virtio-mmio.force-legacy=false"),
-            *("-device", "virtio-blk-device,drive=root"),
-            *("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+            *(word for device in attached for word in ("-device", device)),
         ]
 
-    def _options(self, size: Size) -> list[str]:
+    def _options(self, size: Size, devices: Devices) -> list[str]:
         emulated = self.accelerator == "tcg"
         return [
-            *self._hardware(),
+            *self._hardware(devices),
             *("-nodefaults", "-no-user-config", "-display", "none", "-S"),
             *("-sandbox", _SECCOMP),
             *("-accel", f"tcg,tb-size={_TRANSLATION_CACHE_MIB}" if emulated else "kvm"),
@@ -171,16 +182,21 @@ class Qemu:
             *("-chardev", f"ringbuf,id={qemu_vm.CONSOLE},size={CONSOLE_BYTES}"),
         ]
 
-    def _drive(self) -> list[str]:
+    def _drive(self, name: str) -> list[str]:
         options = [
-            f"id=root,file={DISK_IN_JAIL},format=raw,if=none,discard=unmap",
+            f"id={name},file={path_in_jail(name)},format=raw,if=none,discard=unmap",
             # Pause on a disk error. A guest that saw the error would drop its data and carry on.
             "werror=stop,rerror=stop",
-            # Zero means no limit.
+            # All drives share the limits. Zero means none.
+            "throttling.group=drives",
             f"throttling.bps-total={(self._rates.disk_mib_per_s or 0) * 1024**2}",
             f"throttling.iops-total={self._rates.disk_operations_per_s or 0}",
         ]
         return ["-drive", ",".join(options)]
+
+
+def _disk_device(drive: str) -> str:
+    return f"virtio-blk-device,drive={drive}"
 
 
 def _pipe_of(device_state: Path) -> int:

@@ -69,6 +69,9 @@ class QemuVm:
     async def resume(self) -> None:
         await self._qmp.execute("cont")
 
+    async def announce_size(self, drive: str, size_bytes: int) -> None:
+        await self._qmp.execute("block_resize", device=drive, size=size_bytes)
+
     async def save(self, folder: Path, basis: Path | None) -> list[Range]:
         pid, state = self._find_memfd(DEVICE_STATE_MEMFD)
         # Despite its name, this needs no Xen. It saves everything but memory. With `live`, QEMU
