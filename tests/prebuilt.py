@@ -2,7 +2,7 @@
 
 It is the guest image, base snapshots, their stored objects and an empty PostgreSQL cluster. The
 code that builds them for a user builds them here too. `make chaos` runs outside pytest,
-where `share_volume` and `copy_empty_cluster` do nothing.
+where `share_datastore` and `copy_empty_cluster` do nothing.
 """
 
 import fcntl
@@ -18,7 +18,7 @@ from sandlot_cli.stack.state.data_folder import DataFolder
 from sandlot_cli.stack.up import postgres
 from sandlot_shared.runtime.files import reflink
 from sandlot_shared.runtime.settings import HostSettings
-from sandlot_worker.microvm.host.volume import mount_volume, unmount_volume
+from sandlot_worker.microvm.host.datastore import mount_datastore, unmount_datastore
 from sandlot_worker.microvm.layout import Layout
 from tests.stacks import Stack
 
@@ -36,7 +36,7 @@ def pytest_configure(config):
 def use_prebuilt_data(stack):
     """Call this before the stack first starts."""
     first, folder = DataFolder(_made_once("data", _make_data_folder)), DataFolder(stack.data_dir)
-    claim_on_shared_volume(stack)
+    claim_on_shared_datastore(stack)
     if "SANDLOT_DATABASE_URL" not in stack.environ:
         copy_empty_cluster(folder.postgres)
     # The base snapshot trusts a root certificate that is derived from this key.
@@ -50,26 +50,28 @@ def use_prebuilt_built_in(stack, template):
     The snapshot has the template's default size. A sandbox of another size costs a boot.
     """
     made = _made_once(f"built-in-{template}", partial(_make_built_in, template))
-    volume, objects = _layout(stack.data_dir).volume, DataFolder(stack.data_dir).snapshots
-    _add_files(reflink, made / "volume", volume)
+    datastore, objects = _layout(stack.data_dir).datastore, DataFolder(stack.data_dir).snapshots
+    _add_files(reflink, made / "volume", datastore)
     _add_files(os.link, made / "public", objects / "public")
 
 
-def claim_on_shared_volume(stack, worker_id=None):
+def claim_on_shared_datastore(stack, worker_id=None):
     """Marks the data folder as Sandlot's, since `up` refuses an unmarked folder with content."""
     stack.data_dir.mkdir()
     DataFolder(stack.data_dir).claim(worker_id)
-    share_volume(stack.data_dir, stack.after_down)
+    share_datastore(stack.data_dir, stack.after_down)
 
 
-def share_volume(data_dir, cleanup):
-    """Gives a new worker a folder on the prebuilt volume, with reflinks of the image and base."""
+def share_datastore(data_dir, cleanup):
+    """Gives a worker a folder on the prebuilt datastore, with reflinks of the image and base."""
     if _HOME_VARIABLE in os.environ:
         theirs, ours = _layout(_made_once("data", _make_data_folder)), _layout(data_dir)
         ours.root.mkdir(mode=0o700)
-        volume = cleanup.enter_context(tempfile.TemporaryDirectory(dir=theirs.volume))
-        ours.volume.symlink_to(volume)
-        subprocess.run(["cp", "-a", "--reflink", theirs.images, theirs.bases, volume], check=True)
+        datastore = cleanup.enter_context(tempfile.TemporaryDirectory(dir=theirs.datastore))
+        ours.datastore.symlink_to(datastore)
+        subprocess.run(
+            ["cp", "-a", "--reflink", theirs.images, theirs.bases, datastore], check=True
+        )
 
 
 def copy_empty_cluster(target):
@@ -100,11 +102,11 @@ def _make_data_folder(path):
         stack.down(force=True)
         shutil.rmtree(stack.folder)
     layout = _layout(path)
-    mount_volume(layout.volume, layout.volume_image, HostSettings().volume_gib)
+    mount_datastore(layout.datastore, layout.datastore_image, HostSettings().volume_gib)
 
 
 def _make_built_in(template, path):
-    kept = _layout(_made_once("data", _make_data_folder)).volume / path.name
+    kept = _layout(_made_once("data", _make_data_folder)).datastore / path.name
     for folder in (path, kept):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
@@ -129,7 +131,7 @@ def _add_files(how, source, target):
 
 def _remove(home):
     layout = _layout(home / "data")
-    unmount_volume(layout.volume, layout.volume_image)
+    unmount_datastore(layout.datastore, layout.datastore_image)
     shutil.rmtree(home)
 
 

@@ -12,7 +12,7 @@ from tests.stacks import Stack, live_stacks, settings_on
 def running_stack(servers=None, pool=0, from_nothing=False, built_ins=(), **settings):
     """Starts a stack on `servers`, in its own database and region, or else on its own servers.
 
-    With `from_nothing` it builds its volume and base snapshot itself, as a user's first start does.
+    With `from_nothing` it builds its datastore and base snapshot itself, as a first start does.
     `built_ins` names the templates besides `base` that it gets prebuilt.
     """
     if servers:

@@ -27,7 +27,7 @@ from sandlot_shared.runtime.settings import ControlSettings, load, variable_name
 from sandlot_shared.store.state.workers import list_workers
 from tests.chaos.bucket_proxy import BucketProxy
 from tests.chaos.hosts import BRIDGE_ADDRESS, NETWORK, Daemon, Host, bridged, send
-from tests.prebuilt import claim_on_shared_volume, copy_empty_cluster
+from tests.prebuilt import claim_on_shared_datastore, copy_empty_cluster
 from tests.s3_fixtures import S3Server
 from tests.stacks import Stack, eventually, with_store
 from tests.support import DIRECT, FRUGAL_GO, vmm_pids
@@ -149,7 +149,7 @@ class Fleet:
         self._cleanup.enter_context(stack)
         # One worker builds its own base, so that sandboxes move between workers whose bases differ.
         if any(not each.volume.is_symlink() for each in self.workers):
-            claim_on_shared_volume(stack, host.name)
+            claim_on_shared_datastore(stack, host.name)
         self.join(worker := Worker(host.name, host, stack))
         self.workers.append(worker)
         return worker

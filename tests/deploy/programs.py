@@ -21,7 +21,7 @@ from sandlot_worker.microvm.release import release_host
 from scripts.tools import ensure_tool
 from tests.chaos.fleet import postgres_on_the_bridge
 from tests.chaos.hosts import Daemon, Host, bridged
-from tests.prebuilt import share_volume
+from tests.prebuilt import share_datastore
 from tests.stacks import eventually
 from tests.support import DIRECT
 
@@ -62,7 +62,7 @@ class Site:
     def data_folder(self, name, has_head_start=False):
         folder = self.new_folder(name)
         if has_head_start:
-            share_volume(folder, self.cleanup)
+            share_datastore(folder, self.cleanup)
         self.cleanup.callback(release_host, HostSettings(data_dir=str(folder)))
         return folder
 

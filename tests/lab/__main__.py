@@ -24,7 +24,7 @@ from tests.lab.suites import Plan, run_suites
 _NAMES = {"firecracker": "Firecracker", "qemu": "QEMU"}
 _DEFAULT_TESTS = (
     "tests/vmm tests/guest/test_paused_time.py tests/guest/test_durability.py "
-    "tests/pressure/test_full_volume.py tests/stack/test_whole_pass.py"
+    "tests/pressure/test_full_datastore.py tests/stack/test_whole_pass.py"
 )
 
 

@@ -11,12 +11,12 @@ from sandlot_worker.microvm.layout import Layout
 
 def processes(settings):
     """Those with a disk of this data folder mounted in their jail, found without its records."""
-    volume = os.stat(Layout(settings).volume).st_dev
+    datastore = os.stat(Layout(settings).datastore).st_dev
     found = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
-            on_volume = os.stat(f"/proc/{pid}/root/disk").st_dev == volume
-            if on_volume and os.path.ismount(Layout(settings).volume):
+            on_datastore = os.stat(f"/proc/{pid}/root/disk").st_dev == datastore
+            if on_datastore and os.path.ismount(Layout(settings).datastore):
                 found.add(int(pid))
     return found
 

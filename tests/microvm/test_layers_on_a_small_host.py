@@ -1,4 +1,4 @@
-"""What needs a host of its own: a new worker, a reboot and a full volume."""
+"""What needs a host of its own: a new worker, a reboot and a full datastore."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import pytest
 
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
-from sandlot_worker.microvm.host import volume
+from sandlot_worker.microvm.host import datastore
 from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.release import release_host
 from tests.microvm.layer_support import IDENTITY, Bench, count, start_counter
@@ -19,8 +19,8 @@ VOLUME_GIB = 4
 
 @pytest.fixture
 def settings(monkeypatch):
-    # Always an image, so that the volume that is filled is never the machine's own disk.
-    monkeypatch.setattr(volume, "_can_reflink", lambda folder: False)
+    # Always an image, so that the datastore that is filled is never the machine's own disk.
+    monkeypatch.setattr(datastore, "_can_reflink", lambda folder: False)
     with temporary_host_settings(volume_gib=VOLUME_GIB) as settings:
         yield settings
 
@@ -76,7 +76,7 @@ def fill(filler):
                     os.posix_fallocate(file.fileno(), file.seek(0, os.SEEK_END), step)
 
 
-async def test_a_full_volume_fails_the_capture_and_not_the_machine(settings, monkeypatch):
+async def test_a_full_datastore_fails_the_capture_and_not_the_machine(settings, monkeypatch):
     async with opened(settings) as host:
         bench, layout = Bench(host, settings), Layout(settings)
         machine = await bench.launch(Size(memory_mib=256))
@@ -99,5 +99,5 @@ async def test_a_full_volume_fails_the_capture_and_not_the_machine(settings, mon
         assert host.layers() == [layer]
         await host.evict_layers([layer])
 
-        fill(layout.volume / "filler")
+        fill(layout.datastore / "filler")
         await check_refusal()

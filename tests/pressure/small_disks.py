@@ -17,7 +17,7 @@ FILL = f"head -c 8M /dev/urandom > /dev/shm/seed; echo $BASHPID > pid; {PATTERN}
 
 @contextmanager
 def stack_on_a_small_disk(disk_gib, servers=None, **settings):
-    """ext4 cannot reflink, so the worker puts its volume's image on it."""
+    """ext4 cannot reflink, so the worker puts its datastore's image on it."""
     with Stack(**(settings_on(servers) if servers else {}), **settings) as stack:
         image = stack.folder / "disk.img"
         stack.data_dir.mkdir()
@@ -28,7 +28,7 @@ def stack_on_a_small_disk(disk_gib, servers=None, **settings):
         yield stack
 
 
-def volume_of(stack):
+def datastore_of(stack):
     return stack.data_dir / "worker" / "volume"
 
 

@@ -1,4 +1,4 @@
-"""The volume has room, but the disk under its sparse image has none."""
+"""The datastore has room, but the disk under its sparse image has none."""
 
 import shutil
 import subprocess
@@ -11,12 +11,12 @@ from tests.chaos.hosts import frozen
 from tests.pressure.small_disks import (
     FILL,
     MIB,
+    datastore_of,
     leaving_free,
     round_trip,
     stack_on_a_small_disk,
     start,
     stopped_for_disk,
-    volume_of,
     wake_once_there_is_room,
 )
 from tests.stacks import eventually
@@ -34,7 +34,7 @@ def free_mib(stack):
 
 def test_the_owner_gets_at_its_data_and_a_delete_gives_the_room_back(api, stack):
     filler = api.create()
-    step = volume_of(stack) / "steps" / "cached.disk"
+    step = datastore_of(stack) / "steps" / "cached.disk"
     step.write_bytes(bytes(4096))
     with leaving_free(stack.data_dir, 880):
         start(api, filler, f"echo precious > small; sync; {FILL}")
@@ -56,18 +56,18 @@ def test_the_owner_gets_at_its_data_and_a_delete_gives_the_room_back(api, stack)
     assert api.output(copy, "kill $(cat pid); cat small") == "precious"
 
 
-def test_a_write_that_fails_only_at_writeback_ends_the_guest_and_the_volume_recovers(stack):
+def test_a_write_that_fails_only_at_writeback_ends_the_guest_and_the_datastore_recovers(stack):
     with Api(stack) as api:
-        box, volume = api.create(), volume_of(stack)
+        box, datastore = api.create(), datastore_of(stack)
         api.output(box, "echo kept > old; sync; sync")
         # Past the guest's cache, and with no flush by which the VMM could learn of a failure.
         api.output(box, "yes | dd of=new bs=1M count=40 iflag=fullblock oflag=direct")
         with frozen([stack.pid("worker")]):
             ballast = stack.data_dir / "ballast"
             subprocess.run(["fallocate", "--length", "4G", ballast], check=False)
-            subprocess.run(["sync", "--file-system", volume], check=False)
+            subprocess.run(["sync", "--file-system", datastore], check=False)
         assert stopped_for_disk(api, box) == "failed"
-        assert is_read_only(volume)
+        assert is_read_only(datastore)
 
         ballast.unlink()
         wake_once_there_is_room(api, box, memory=False)

@@ -11,7 +11,7 @@ from sandlot_shared.protocol.transfers import Collect, Progress, Transfer
 from sandlot_shared.runtime import keys
 from sandlot_snapshotter.jobs import Jobs
 from sandlot_snapshotter.object_store import open_object_store
-from sandlot_worker.microvm.host.volume import mount_volume, unmount_volume
+from sandlot_worker.microvm.host.datastore import mount_datastore, unmount_datastore
 from tests.snapshotter.layers import Layers
 
 WORKER_KEY = keys.new_key()
@@ -108,11 +108,11 @@ class Snapshotter:
 @pytest.fixture(scope="session")
 def data_dir(tmp_path_factory):
     path = tmp_path_factory.mktemp("snapshotter")
-    volume, image = path / "worker" / "volume", path / "volume.img"
-    volume.parent.mkdir()
-    mount_volume(volume, image, 8)
+    datastore, image = path / "worker" / "volume", path / "volume.img"
+    datastore.parent.mkdir()
+    mount_datastore(datastore, image, 8)
     yield path
-    unmount_volume(volume, image)
+    unmount_datastore(datastore, image)
     shutil.rmtree(path)
 
 

@@ -42,7 +42,7 @@ async def starter(starter_with):
 async def saved(starter):
     """The folder of a saved VM that had written to its memory, with its disk."""
     machine = starter.new(Size(), "boot")
-    folder = starter.layout.volume / f"saved-by-{starter.vmm.name}"
+    folder = starter.layout.datastore / f"saved-by-{starter.vmm.name}"
     folder.mkdir()
     async with starting(machine, 120):
         await starter.boot(machine)

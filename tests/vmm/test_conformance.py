@@ -141,7 +141,7 @@ async def test_damaged_device_state_is_refused(restore, saved_state, tmp_path):
 
 
 async def test_a_failed_boot_tells_what_the_console_said(starter):
-    blank = starter.layout.volume / f"blank-for-{starter.vmm.name}"
+    blank = starter.layout.datastore / f"blank-for-{starter.vmm.name}"
     blank.touch()
     image = msgspec.structs.replace(starter.image, rootfs=blank)
     broken = Starter(starter.layout, starter.vmm, image, starter.cgroups)

@@ -29,7 +29,7 @@ _GAUGES = {
     "sandlot.layers.unencrypted": ("", "Layers of an earlier release that are yet to be encrypted"),
     "sandlot.backup.age": ("s", "The age of the oldest backup that has not been released"),
     "sandlot.webhook.lag": ("s", "The age of the oldest event that a webhook has yet to pass"),
-    "sandlot.worker.disk.free": ("By", "Of the volume or the disk under it, whichever has less"),
+    "sandlot.worker.disk.free": ("By", "Of the datastore or the disk under it, whichever has less"),
     "sandlot.worker.disk.total": ("By", "The size of that file system"),
     "sandlot.worker.memory.available": ("By", "What the host could still give to guests"),
     "sandlot.worker.memory.total": ("By", "The host's memory"),

@@ -72,7 +72,7 @@ class Draft:
         return by_chunk
 
     def fill(self, name: str, extents: Extents, content: bytes) -> None:
-        # Check the disk under the volume too, since the volume may be a sparse image on it.
+        # Check the disk under the datastore too, since the datastore may be a sparse image on it.
         require_room(len(content), self._folder, self._layer_cache.root.parent.parent)
         for offset, length, _, start in extents:
             rest = memoryview(content)[start : start + length]

@@ -285,15 +285,15 @@ class Worker:
         await self._host.make_room(partial(self._step_cache.trim, 0))
 
     async def _exit_to_remount(self) -> None:
-        """Exits once a read-only volume can be repaired.
+        """Exits once a read-only datastore can be repaired.
 
-        The next worker process mounts the volume again as it starts, while nothing else uses it.
+        The next worker process mounts the datastore again as it starts, while nothing else uses it.
         """
         while not self._host.space.needs_remount:
             await asyncio.sleep(_MAKE_ROOM_S)
         # Leave time to report each sandbox as failed, with the real cause.
         await asyncio.sleep(_HEARTBEAT_S)
-        abort_service("the volume has turned read-only, and must be mounted anew")
+        abort_service("the datastore has turned read-only, and must be mounted anew")
 
     async def _clean_up(self) -> None:
         await asyncio.to_thread(self._records.forget_old)

@@ -73,12 +73,12 @@ class Description(Struct, frozen=True, kw_only=True):
 
 
 class LayerCache:
-    """The paths of the layers on a worker's volume. On disk, the folder is called `shelf`."""
+    """The paths of the layers on a worker's datastore. On disk, the folder is called `shelf`."""
 
     def __init__(self, data_dir: str) -> None:
-        volume = Path(data_dir).resolve() / "worker" / "volume"
-        self.root = volume / "shelf"
-        self.drafts = volume / "shelf-drafts"
+        datastore = Path(data_dir).resolve() / "worker" / "volume"
+        self.root = datastore / "shelf"
+        self.drafts = datastore / "shelf-drafts"
         """A draft's name begins with `worker-` or `snapshotter-`. Each cleans up its own drafts."""
 
     def folder(self, layer_id: str) -> Path:

@@ -163,7 +163,7 @@ class HostHealth(Struct, frozen=True, kw_only=True):
 
     disk_free_mib: int
     disk_total_mib: int
-    """Both describe the worker's volume or the disk under it, whichever has less free space."""
+    """Both describe the worker's datastore or the disk under it, whichever has less free space."""
     memory_available_mib: int
     memory_total_mib: int
     pressure: Literal["disk", "memory"] | None = None

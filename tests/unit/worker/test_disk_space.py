@@ -1,4 +1,4 @@
-"""What the room on a volume is enough for, by made-up readings."""
+"""What the room on a datastore is enough for, by made-up readings."""
 
 import pytest
 

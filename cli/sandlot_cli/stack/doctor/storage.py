@@ -43,8 +43,8 @@ def _contents(folder: DataFolder, configuration: Configuration) -> Iterator[Find
             require_intact(folder, configuration)
     except CliError as error:
         yield Finding("problem", error.message)
-    if (volume := folder.path / "worker/volume").is_mount():
-        yield _free_space(volume)
+    if (datastore := folder.path / "worker/volume").is_mount():
+        yield _free_space(datastore)
     if not StatusFiles(str(folder.path)).working.exists():
         yield from _store_of_settings(configuration)
     # A running stack may have other settings than this shell, so ask its snapshotter instead.
@@ -63,7 +63,7 @@ def _free_space(path: Path) -> Finding:
     if free_gib < _FULL_BELOW_GIB:
         remedy = (
             "Delete sandboxes, snapshots or other files there, or grow the disk. "
-            "A worker's volume grows to SANDLOT_VOLUME_GIB when the worker starts."
+            "A worker's datastore grows to SANDLOT_VOLUME_GIB when the worker starts."
         )
         return Finding("problem", f"the disk is full: {text}", remedy)
     if free_gib < _WANTED_GIB:

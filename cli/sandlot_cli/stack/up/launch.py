@@ -118,7 +118,7 @@ class Launch:
         return missing_packages(self._configuration.external)
 
     def _prebuild(self) -> AbstractContextManager[None]:
-        """Prepares the volume and the first guest in a thread, while the servers start."""
+        """Prepares the datastore and the first guest in a thread, while the servers start."""
         logs.write_to(self._folder.log("supervisor").open("a"))
         key = region_key(self._configuration.external, self._folder)
         prebuild = Prebuild(self._configuration.host, root_certificate(key))

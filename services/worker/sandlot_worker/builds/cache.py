@@ -66,7 +66,7 @@ class StepCache:
     def keep(
         self, tenant_id: str, key: str, disk: Path, draft: Path, defaults: Defaults | None = None
     ) -> None:
-        """Adds a reflink of `disk`. `draft` is an unused path on the same volume. Blocking."""
+        """Adds a reflink of `disk`. `draft` is an unused path on the same datastore. Blocking."""
         (self._folder / f"{key}.owner").write_text(tenant_id)
         if defaults:
             (self._folder / f"{key}.json").write_bytes(msgspec.json.encode(defaults))

@@ -15,17 +15,17 @@ FORMAT = "1"
 class Layout:
     def __init__(self, settings: HostSettings) -> None:
         self.root = Path(settings.data_dir).resolve() / "worker"
-        # Not on the volume, so that VMMs can be found and ended even if it is full or damaged.
+        # Not on the datastore, so that VMMs can be found and ended even if it is full or damaged.
         self.machines = self.root / "machines"
-        self.volume_image = self.root / "volume.img"
-        self.volume = self.root / "volume"
-        self.images = self.volume / "images"
-        self.bases = self.volume / "bases"
-        self.disks = self.volume / "disks"
-        self.drafts = self.volume / "drafts"
-        self.parents = self.volume / "parents"
-        self.steps = self.volume / "steps"
-        self.uploads = self.volume / "uploads"
+        self.datastore_image = self.root / "volume.img"
+        self.datastore = self.root / "volume"
+        self.images = self.datastore / "images"
+        self.bases = self.datastore / "bases"
+        self.disks = self.datastore / "disks"
+        self.drafts = self.datastore / "drafts"
+        self.parents = self.datastore / "parents"
+        self.steps = self.datastore / "steps"
+        self.uploads = self.datastore / "uploads"
         self.layer_cache = LayerCache(settings.data_dir)
 
     def lock(self) -> int:

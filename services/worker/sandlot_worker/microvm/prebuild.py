@@ -1,4 +1,4 @@
-"""Lets `sandlot up` build the volume and the first base snapshot while the services start."""
+"""Lets `sandlot up` build the datastore and the first base snapshot while the services start."""
 
 import asyncio
 import fcntl
@@ -12,7 +12,7 @@ from sandlot_shared.domain.sizes import Size
 from sandlot_shared.runtime.settings import HostSettings
 from sandlot_worker.microvm.host.blocking import uninterrupted
 from sandlot_worker.microvm.layout import Layout
-from sandlot_worker.microvm.setup import prepare_volume
+from sandlot_worker.microvm.setup import prepare_datastore
 from sandlot_worker.microvm.vm_host import VmHost
 
 _POLL_S = 0.05
@@ -34,7 +34,7 @@ class Prebuild:
     def run(self) -> None:
         """Blocking. A failure is only logged, since the worker repeats whatever is missing."""
         try:
-            self._prepare_volume()
+            self._prepare_datastore()
             if not any((*self._layout.bases.iterdir(), *self._layout.machines.iterdir())):
                 asyncio.run(self._build_base_unless_canceled())
         except Exception as error:
@@ -46,10 +46,10 @@ class Prebuild:
         """Stops the build of the base snapshot. May be called from any thread."""
         self._is_canceled.set()
 
-    def _prepare_volume(self) -> None:
+    def _prepare_datastore(self) -> None:
         lock_fd = self._layout.lock()
         try:
-            prepare_volume(self._settings, self._layout, lambda _: None)
+            prepare_datastore(self._settings, self._layout, lambda _: None)
         finally:
             os.close(lock_fd)
 

@@ -106,7 +106,7 @@ class PressureMonitor:
         machines = [each for each in self._starter.machines.values() if each.has_vm]
         for machine in machines:
             if is_read_only:
-                machine.fail_on_lost_write("the volume has turned read-only")
+                machine.fail_on_lost_write("the datastore has turned read-only")
             else:
                 machine.check_writes()
         free = [machine for machine in machines if not machine.held]

@@ -1,4 +1,4 @@
-"""The root disks of the built-in templates on this worker's volume. Each is a public layer."""
+"""The root disks of the built-in templates on this worker's datastore. Each is a public layer."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Prepares the host for VMs: the cgroups, the volume, the guest image and the choice of VMM."""
+"""Prepares the host for VMs: the cgroups, the datastore, the guest image and the choice of VMM."""
 
 import resource
 import shutil
@@ -16,8 +16,8 @@ from sandlot_shared.runtime.settings import HostSettings
 from sandlot_worker.microvm.guest_image import GuestImage, ensure_guest_image
 from sandlot_worker.microvm.host.blocking import in_thread
 from sandlot_worker.microvm.host.cgroups import parent_cgroup
+from sandlot_worker.microvm.host.datastore import mount_datastore
 from sandlot_worker.microvm.host.files import copy_sparse
-from sandlot_worker.microvm.host.volume import mount_volume
 from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.records import MachineFiles
 from sandlot_worker.microvm.starter import Starter, starting
@@ -36,7 +36,7 @@ async def set_up(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     cgroups = parent_cgroup()
-    image = await in_thread(prepare_volume, settings, layout, progress)
+    image = await in_thread(prepare_datastore, settings, layout, progress)
     probes = KvmProbes(Path(settings.cache_dir))
 
     async def probe(vmm: Vmm) -> str | None:
@@ -60,12 +60,12 @@ def _vmm_in_use(layout: Layout) -> str | None:
     return None
 
 
-def prepare_volume(
+def prepare_datastore(
     settings: HostSettings, layout: Layout, progress: Callable[[str], None]
 ) -> GuestImage:
-    """Builds the guest image if needed, mounts the volume, and copies the image to it."""
+    """Builds the guest image if needed, mounts the datastore, and copies the image to it."""
     image = ensure_guest_image(settings, progress)
-    mount_volume(layout.volume, layout.volume_image, settings.volume_gib)
+    mount_datastore(layout.datastore, layout.datastore_image, settings.volume_gib)
     own = (layout.images, layout.bases, layout.disks, layout.drafts, layout.parents)
     for folder in (*own, layout.layer_cache.root, layout.layer_cache.drafts):
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -86,7 +86,7 @@ async def _probe_boot(starter: Starter) -> str:
 
 
 def import_image(layout: Layout, image: GuestImage) -> GuestImage:
-    """Copies the guest image to the volume, since a reflink cannot cross file systems.
+    """Copies the guest image to the datastore, since a reflink cannot cross file systems.
 
     The copy's folder is also the image's public layer. Blocking.
     """

@@ -1,6 +1,6 @@
-"""Measures and rations free space on the volume, and on the host disk that holds its image.
+"""Measures and rations free space on the datastore, and on the host disk that holds its image.
 
-The image is sparse, so the volume can report space that the host disk lacks. If btrfs runs into
+The image is sparse, so the datastore can report space that the host disk lacks. If btrfs runs into
 that, it turns read-only. So every check uses the smaller of the two.
 """
 
@@ -23,25 +23,25 @@ class DiskSpace:
     @property
     def capacity_bytes(self) -> int:
         return min(
-            shutil.disk_usage(each).total for each in (self._layout.volume, self._layout.root)
+            shutil.disk_usage(each).total for each in (self._layout.datastore, self._layout.root)
         )
 
     @property
     def is_read_only(self) -> bool:
-        return filesystem.is_read_only(self._layout.volume)
+        return filesystem.is_read_only(self._layout.datastore)
 
     @property
     def needs_remount(self) -> bool:
-        """Whether the volume is read-only, and the host disk has space again."""
+        """Whether the datastore is read-only, and the host disk has space again."""
         under = shutil.disk_usage(self._layout.root)
         has_room = under.free >= disk_reserve(under.total) // 4
-        return has_room and self._layout.volume_image.exists() and self.is_read_only
+        return has_room and self._layout.datastore_image.exists() and self.is_read_only
 
     def gauge(self) -> Gauge:
-        """Reads the volume or the host disk, whichever has less free space."""
-        both = [shutil.disk_usage(each) for each in (self._layout.volume, self._layout.root)]
+        """Reads the datastore or the host disk, whichever has less free space."""
+        both = [shutil.disk_usage(each) for each in (self._layout.datastore, self._layout.root)]
         fuller = min(both, key=lambda usage: usage.free)
-        free_bytes = fuller.free - filesystem.unwritten_bytes(self._layout.volume)
+        free_bytes = fuller.free - filesystem.unwritten_bytes(self._layout.datastore)
         reserve_bytes = disk_reserve(min(usage.total for usage in both))
         return Gauge(0 if self.is_read_only else free_bytes, fuller.total, reserve_bytes)
 
@@ -69,7 +69,7 @@ class DiskSpace:
         gauge = self.gauge()
         kept_bytes = gauge.floor_bytes if is_last_resort else gauge.wake_bytes
         if is_last_resort and self._has_room_under_image(size_bytes + kept_bytes):
-            # Only the volume is short, and no database needs space inside it.
+            # Only the datastore is short, and no database needs space inside it.
             kept_bytes //= 4
         self._require(gauge, self._promised_bytes + size_bytes + kept_bytes, "the snapshot")
         self._promised_bytes += size_bytes
@@ -86,17 +86,17 @@ class DiskSpace:
         return max(wanted - gauge.free_bytes, 0)
 
     def trim(self) -> None:
-        """Frees the blocks of deleted files now, in the volume and on the host disk. Blocking."""
-        if self._layout.volume_image.exists() and not self.is_read_only:
-            filesystem.commit(self._layout.volume)
+        """Frees deleted files' blocks now, in the datastore and on the host disk. Blocking."""
+        if self._layout.datastore_image.exists() and not self.is_read_only:
+            filesystem.commit(self._layout.datastore)
             # The host's file system may not support punching holes.
             with suppress(OSError):
-                filesystem.trim(self._layout.volume)
+                filesystem.trim(self._layout.datastore)
 
     def _has_room_under_image(self, size_bytes: int) -> bool:
-        coming_bytes = self._promised_bytes + filesystem.unwritten_bytes(self._layout.volume)
+        coming_bytes = self._promised_bytes + filesystem.unwritten_bytes(self._layout.datastore)
         free_bytes = shutil.disk_usage(self._layout.root).free - coming_bytes
-        return self._layout.volume_image.exists() and free_bytes >= size_bytes
+        return self._layout.datastore_image.exists() and free_bytes >= size_bytes
 
     def _require(self, gauge: Gauge, needed_bytes: int, purpose: str) -> None:
         if gauge.free_bytes < needed_bytes:

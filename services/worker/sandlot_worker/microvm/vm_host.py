@@ -84,7 +84,7 @@ class VmHost:
     async def open(
         cls, settings: HostSettings, progress: Callable[[str], None] = lambda step: None
     ) -> Self:
-        """Locks the data folder, mounts its volume and chooses a VMM. Running VMs are left alone.
+        """Locks the data folder, mounts its datastore and chooses a VMM. VMs are left running.
 
         `progress` may be called from another thread.
         """

@@ -1,1 +1,1 @@
-"""What a VM needs of the Linux host: a volume, a cgroup, a network namespace and a uid."""
+"""What a VM needs of the Linux host: a datastore, a cgroup, a network namespace and a uid."""

@@ -130,7 +130,7 @@ class Lineage:
             has_memory = (self.folder / layer_id / layers.MEMORY_FILE).exists()
             basis = layer_id if has_memory else old.memory_basis
             new = replace(old, parent=layer_id, memory_basis=basis)
-        # Set this first, in case the volume is too full to save it. The next capture then saves it.
+        # Set this first, in case the datastore is too full to save it. The next capture then does.
         self.ancestry = new
         self._save(new)
         # Without the sync, a power cut could bring back a parent that the object store no longer

@@ -66,7 +66,7 @@ class VmResources:
     disk: Path
     # The file of each spare drive, by the drive's name.
     spare_drives: Mapping[str, Path]
-    # An unused path on the disk's volume, for a VMM that saves memory through a file of its own.
+    # An unused path on the disk's datastore, for a VMM that saves memory through a file of its own.
     saved_memory: Path
     network: Network
     cgroup: Cgroup

@@ -1,4 +1,4 @@
-"""The volume's image: growing it, and another mount namespace's copy of its mount."""
+"""The datastore's image: growing it, and another mount namespace's copy of its mount."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from sandlot_shared.runtime.settings import HostSettings
-from sandlot_worker.microvm.host import filesystem, volume
+from sandlot_worker.microvm.host import datastore, filesystem
 from sandlot_worker.microvm.host.programs import run_program
 from sandlot_worker.microvm.layout import Layout
 
@@ -15,10 +15,10 @@ from sandlot_worker.microvm.layout import Layout
 @pytest.fixture
 def place(tmp_path):
     folder, image = tmp_path / "volume", tmp_path / "volume.img"
-    volume._format(image, 1)
-    volume.mount_volume(folder, image, 1)
+    datastore._format(image, 1)
+    datastore.mount_datastore(folder, image, 1)
     yield folder, image
-    volume.unmount_volume(folder, image)
+    datastore.unmount_datastore(folder, image)
     assert not devices(image)
 
 
@@ -38,20 +38,20 @@ def test_the_copy_of_the_mount_is_ended_too(place):
     folder, image = place
     (folder / "note").write_text("kept")
     with another_namespace("/"):
-        volume.unmount_volume(folder, image)
+        datastore.unmount_datastore(folder, image)
         assert not devices(image)
-        volume.mount_volume(folder, image, 1)
+        datastore.mount_datastore(folder, image, 1)
         assert (folder / "note").read_text() == "kept"
 
 
-def test_a_volume_that_stays_in_use_there_is_never_mounted_from_two_devices(place):
+def test_a_datastore_that_stays_in_use_there_is_never_mounted_from_two_devices(place):
     folder, image = place
     (folder / "note").write_text("kept")
     before = devices(image)
     with another_namespace(folder):
-        volume.unmount_volume(folder, image)
+        datastore.unmount_datastore(folder, image)
         assert not folder.is_mount()
-        volume.mount_volume(folder, image, 1)
+        datastore.mount_datastore(folder, image, 1)
         assert devices(image) == before
         assert (folder / "note").read_text() == "kept"
 
@@ -64,17 +64,17 @@ def test_guests_disks_are_closed_to_others_in_a_folder_made_beforehand(place, tm
         assert [each.stat().st_mode & 0o077 for each in (layout.root, place[1])] == [0, 0]
 
 
-def test_a_volume_grows_with_its_files_and_never_shrinks(place):
+def test_a_datastore_grows_with_its_files_and_never_shrinks(place):
     folder, image = place
     (folder / "kept").write_text("as it was")
     for size_gib in (3, 2):
-        volume.mount_volume(folder, image, size_gib)
+        datastore.mount_datastore(folder, image, size_gib)
         assert shutil.disk_usage(folder).total == 3 * 2**30
-    volume.unmount_volume(folder, image)
-    volume.mount_volume(folder, image, 4)
+    datastore.unmount_datastore(folder, image)
+    datastore.mount_datastore(folder, image, 4)
     assert shutil.disk_usage(folder).total == 4 * 2**30
     assert (folder / "kept").read_text() == "as it was"
 
 
-def test_a_volume_has_room_for_its_records_before_data_can_take_it(place):
+def test_a_datastore_has_room_for_its_records_before_data_can_take_it(place):
     assert filesystem.metadata_bytes(place[0]) >= 64 * 2**20

@@ -1,4 +1,4 @@
-"""A stack stops and starts with a full volume, since that is how its operator makes room."""
+"""A stack stops and starts with a full datastore, since that is how its operator makes room."""
 
 import os
 from contextlib import suppress
@@ -6,14 +6,14 @@ from contextlib import suppress
 import pytest
 
 from sandlot import Sandbox
-from tests.microvm.test_volume import another_namespace
+from tests.microvm.test_datastore import another_namespace
 from tests.stack.test_host_checks import problems
 from tests.stack_fixtures import running_stack
 from tests.stacks import eventually
 
 
 @pytest.mark.soak_only
-def test_with_a_full_volume_up_starts_and_doctor_says_so():
+def test_with_a_full_datastore_up_starts_and_doctor_says_so():
     with running_stack(from_nothing=True, volume_gib=4) as stack, stack.client() as client:
         box = Sandbox.create(client=client)
         box.suspend()

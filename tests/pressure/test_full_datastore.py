@@ -1,4 +1,4 @@
-"""A full volume stops the sandbox that fills it, and loses nobody's bytes. On either VMM."""
+"""A full datastore stops the sandbox that fills it, and loses nobody's bytes. On either VMM."""
 
 import hashlib
 import os
@@ -14,13 +14,13 @@ from tests.pressure.small_disks import (
     FILL,
     MIB,
     PATTERN,
+    datastore_of,
     leaving_free,
     round_trip,
     stack_on_a_small_disk,
     start,
     stopped_for_disk,
     try_to_wake,
-    volume_of,
     wake_once_there_is_room,
 )
 from tests.stacks import eventually
@@ -49,7 +49,7 @@ def test_the_filler_is_held_and_its_neighbour_keeps_its_bytes(api, stack):
     content = random.Random(0).randbytes(30_000_000)
     with Api(stack, stack.new_tenant("neighbour")) as theirs:
         filler, neighbour = api.create(), theirs.create()
-        with leaving_free(volume_of(stack), 1000):
+        with leaving_free(datastore_of(stack), 1000):
             start(api, filler, FILL)
             assert stopped_for_disk(api, filler) == "paused"
             assert api.history(sandbox_id=filler, type="sandbox.held")
@@ -62,7 +62,7 @@ def test_the_filler_is_held_and_its_neighbour_keeps_its_bytes(api, stack):
 
             # Neither a restart of the worker nor a wake lets it go on while there is no room.
             # The rest is taken under the image, where the free space is exact.
-            filesystem.commit(volume_of(stack))
+            filesystem.commit(datastore_of(stack))
             with leaving_free(stack.data_dir, 250):
                 restart_worker(stack)
                 assert try_to_wake(api, filler) == "host_disk_full"
@@ -76,10 +76,10 @@ def test_the_filler_is_held_and_its_neighbour_keeps_its_bytes(api, stack):
 
 
 def test_a_guest_does_not_run_past_a_write_that_the_host_failed(api, stack):
-    box, volume = api.create(), volume_of(stack)
+    box, datastore = api.create(), datastore_of(stack)
     api.output(box, "echo kept > old; sync")
     # So suddenly that the worker has no time to freeze anyone.
-    with leaving_free(volume, 64), (volume / "rest").open("wb") as rest:
+    with leaving_free(datastore, 64), (datastore / "rest").open("wb") as rest:
         for step in (8 * MIB, MIB, 4096):
             with suppress(OSError):
                 while True:
@@ -87,7 +87,7 @@ def test_a_guest_does_not_run_past_a_write_that_the_host_failed(api, stack):
         write = "yes | dd of=new bs=1M count=8 iflag=fullblock conv=fsync; echo $? > /dev/shm/end"
         api.post(f"/v1/sandboxes/{box}/commands", json={"shell": write})
         state = stopped_for_disk(api, box)
-        (volume / "rest").unlink()
+        (datastore / "rest").unlink()
 
     # QEMU tries the write again. Firecracker cannot, so its guest was ended before it learned.
     (worker,) = api.get("/v1/workers").json()["items"]

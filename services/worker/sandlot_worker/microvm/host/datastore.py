@@ -1,4 +1,4 @@
-"""The volume: a folder that supports reflinks, by itself or through a mounted btrfs image."""
+"""The datastore: a folder that supports reflinks, by itself or through a mounted btrfs image."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ _until_released = retry(
 )
 
 
-def mount_volume(folder: Path, image: Path, size_gib: int) -> None:
+def mount_datastore(folder: Path, image: Path, size_gib: int) -> None:
     """Creates, mounts and grows the image as needed. Safe to repeat.
 
     If a loop device still has the image, `mount` reuses it, so the image is never opened twice.
@@ -42,8 +42,8 @@ def mount_volume(folder: Path, image: Path, size_gib: int) -> None:
         _make_room_for_metadata(folder)
 
 
-def unmount_volume(folder: Path, image: Path) -> None:
-    """Unmounts the volume, also in mount namespaces that have copied the mount."""
+def unmount_datastore(folder: Path, image: Path) -> None:
+    """Unmounts the datastore, also in mount namespaces that have copied the mount."""
     if not image.exists():
         return
     if os.path.ismount(folder):
@@ -54,8 +54,8 @@ def unmount_volume(folder: Path, image: Path) -> None:
     # Removing a folder detaches what every other namespace has mounted on it.
     with suppress(OSError):
         folder.rmdir()
-    # Another namespace may still have a file open there, or have mounted the volume elsewhere. The
-    # loop device then stays until that ends, and `mount_volume` reuses it meanwhile.
+    # Another namespace may still have a file open there, or have mounted it elsewhere. The
+    # loop device then stays until that ends, and `mount_datastore` reuses it meanwhile.
     with suppress(HostError):
         _require_no_device(image)
 
@@ -74,7 +74,7 @@ def _make_room_for_metadata(folder: Path) -> None:
 
     Once data has claimed all other chunks, full metadata means that no file can be created, however
     much is free. A balance moves the metadata into a chunk of the usual size. It fails on a full
-    volume.
+    datastore.
     """
     if filesystem.metadata_bytes(folder) <= _FIRST_METADATA_BYTES:
         with suppress(HostError):
