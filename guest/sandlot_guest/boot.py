@@ -9,12 +9,11 @@ import struct
 import sys
 from contextlib import suppress
 
-from sandlot_guest import linux, protocol, trust
+from sandlot_guest import disks, linux, protocol, trust
 from sandlot_guest.linux import MS_NODEV, MS_NOEXEC, MS_NOSUID
 
 INTERFACE = b"eth0"
 
-_DISK = "/dev/vda"
 _NEW_ROOT = "/sysroot"
 _PUBLIC_ROOTS = "/usr/share/public-roots.pem"
 _MODULES = f"/lib/modules/{os.uname().release}"
@@ -50,7 +49,6 @@ _DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _PID_FILES = (".pid", ".lock")
 _OPEN_FILES = (65536, 1048576)
 
-_EXT4_IOC_RESIZE_FS = 0x40086610
 _SIOCADDRT, _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x890B, 0x8914, 0x8916, 0x891C
 _IFF_UP = 1
 _RTF_UP_VIA_GATEWAY = 3
@@ -105,23 +103,8 @@ def _mount_root() -> None:
     os.makedirs("/dev", exist_ok=True)
     os.mkdir(_NEW_ROOT)
     linux.mount("devtmpfs", "/dev", "devtmpfs")
-    linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_NOATIME)
-    _grow_filesystem()
-    # noinit_itable stops a kernel thread from zeroing the new inode tables, which a sparse disk
-    # does not need. It is set after the resize, because otherwise the resize would zero them
-    # itself.
-    linux.mount(_DISK, _NEW_ROOT, "ext4", linux.MS_REMOUNT | linux.MS_NOATIME, "noinit_itable")
-
-
-def _grow_filesystem() -> None:
-    with open(_DISK, "rb", buffering=0) as disk:
-        size_bytes = disk.seek(0, os.SEEK_END)
-    if size_bytes > protocol.MAX_ROOT_DISK_BYTES:
-        return
-    blocks = size_bytes // os.statvfs(_NEW_ROOT).f_bsize
-    root = os.open(_NEW_ROOT, os.O_RDONLY)
-    fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
-    os.close(root)
+    linux.mount(disks.ROOT_DISK, _NEW_ROOT, "ext4", linux.MS_NOATIME)
+    disks.grow_filesystem(_NEW_ROOT, disks.device_size(disks.ROOT_DISK))
 
 
 def _switch_root() -> None:

@@ -24,6 +24,7 @@ CLONE_NEWNS = 0x0002_0000
 CLONE_NEWCGROUP = 0x0200_0000
 CLONE_NEWUTS = 0x0400_0000
 CLONE_NEWIPC = 0x0800_0000
+CLONE_NEWUSER = 0x1000_0000
 CLONE_NEWPID = 0x2000_0000
 CLONE_NEWNET = 0x4000_0000
 
@@ -33,6 +34,10 @@ _RB_POWER_OFF = 0x4321FEDC
 _SIGSET_BYTES = 128
 _OPENAT2, _AT_FDCWD, _RESOLVE_NO_XDEV = 437, -100, 1
 _ON_ONE_MOUNT = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_XDEV)
+_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 429, 430, 431, 432, 442
+_SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
+_CLOEXEC, _MOVE_MOUNT_F_EMPTY_PATH, _AT_EMPTY_PATH = 1, 4, 0x1000
+_ATTR_RDONLY, _ATTR_NOATIME, _ATTR_IDMAP = 1, 0x10, 0x10_0000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,6 +52,34 @@ def _checked(result: int, subject: str) -> int:
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = (source.encode(), target.encode(), kind.encode())
     _checked(_libc.mount(*names, ctypes.c_ulong(flags), options.encode()), target)
+
+
+def detached_mount(device: bytes, kind: bytes, flags: list[bytes]) -> int:
+    """A mount that is nowhere yet. Only such a one can have its ids mapped."""
+    context = _syscall(_FSOPEN, kind, _CLOEXEC)
+    try:
+        _syscall(_FSCONFIG, context, _SET_STRING, b"source", device, 0)
+        for flag in flags:
+            _syscall(_FSCONFIG, context, _SET_FLAG, flag, 0, 0)
+        _syscall(_FSCONFIG, context, _CREATE, 0, 0, 0)
+        attributes = _ATTR_NOATIME | _ATTR_RDONLY * (b"ro" in flags)
+        return _syscall(_FSMOUNT, context, _CLOEXEC, attributes)
+    finally:
+        os.close(context)
+
+
+def map_ids(mount_fd: int, user_namespace_fd: int) -> None:
+    attributes = struct.pack("QQQQ", _ATTR_IDMAP, 0, 0, user_namespace_fd)
+    _syscall(_MOUNT_SETATTR, mount_fd, b"", _AT_EMPTY_PATH, attributes, len(attributes))
+
+
+def attach_mount(mount_fd: int, target: bytes) -> None:
+    _syscall(_MOVE_MOUNT, mount_fd, b"", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def _syscall(*arguments: int | bytes) -> int:
+    words = (each if isinstance(each, bytes) else ctypes.c_long(each) for each in arguments)
+    return _checked(_libc.syscall(*words), "syscall")
 
 
 def unshare(namespaces: int) -> None:

@@ -15,6 +15,7 @@ from sandlot_guest.boot import boot
 from sandlot_guest.commands.keep_awake import KeepAwake
 from sandlot_guest.commands.table import Commands
 from sandlot_guest.connection import DONE_FRAME, Connection
+from sandlot_guest.disks import Volumes, grow_root
 from sandlot_guest.files import folders
 from sandlot_guest.files.handlers import file_handlers
 from sandlot_guest.files.watch import KeptWatches
@@ -47,6 +48,7 @@ def main() -> None:
     keep_awake = KeepAwake()
     commands = Commands(loop, accounts, keep_awake, trust)
     identity = Identity()
+    volumes = Volumes(accounts)
     watches = KeptWatches(loop)
 
     def prepare(connection: Connection, fields: list[bytes]) -> None:
@@ -78,6 +80,9 @@ def main() -> None:
             protocol.CONNECT: partial(Tunnel.begin, loop),
             protocol.KEEP_WATCH: folders.handler(accounts, watches.keep),
             protocol.TAKE_CHANGES: watches.take,
+            protocol.MOUNT_VOLUME: volumes.mount,
+            protocol.FLUSH_VOLUME: volumes.flush,
+            protocol.GROW_DISK: grow_root,
             protocol.IN_SERVICE: partial(services.serve, commands),
             **file_handlers(loop, accounts),
         },

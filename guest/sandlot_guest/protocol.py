@@ -18,12 +18,15 @@ HOST_MAC = "06:00:a9:fe:4d:01"
 AGENT_PORT = 770
 ANNOUNCE_PORT = 771
 
-VERSION = 6
+VERSION = 7
 # From this version on, the agent answers a change of files only once that is on the disk.
 DURABLE_SINCE = 5
 
 # The largest `disk_mib`. A larger disk is a builder's, which has more on it than the root.
 MAX_ROOT_DISK_BYTES = 1024**4
+# On a volume, this user and group stand for the default user of whichever sandbox mounts it.
+VOLUME_OWNER = 1000
+VOLUME_BLOCK = 4096
 
 # What a template's commands start with: the fields user, folder, start command, NAME=VALUEs.
 DEFAULTS_FILE = b"/etc/sandlot/defaults"
@@ -82,6 +85,10 @@ KEEP_WATCH = 27  # location, anything if recursive, an id for it: none
 TAKE_CHANGES = 28  # a kept watch's id, anything if it is to end: CHANGE
 WRITE_WITH_METADATA = 46  # location, mode, keys and values in turn; then as WRITE_FILE
 SYNC = 26  # nothing; answered by DONE alone
+# These are answered by DONE alone. A size is in bytes.
+MOUNT_VOLUME = 33  # a spare drive's number, its size, a path, anything if read-only
+FLUSH_VOLUME = 34  # a spare drive's number
+GROW_DISK = 35  # the root disk's size
 # A "session" is two fields: SHELL_SESSION or CODE_CONTEXT, and an id or a name.
 OPEN_SESSION = 40  # session, fingerprint, name, user, cwd, NAME=VALUEs; answered as LIST_SESSIONS
 START_IN_SESSION = 41  # session, then as START, whose one argument is the script or the cell

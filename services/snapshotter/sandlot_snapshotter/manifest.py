@@ -18,7 +18,13 @@ from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import DEVICE_STATE_FILE, DISK_FILE, MEMORY_FILE, Platform
+from sandlot_shared.protocol.layers import (
+    DEVICE_STATE_FILE,
+    DISK_FILE,
+    DRIVE_CHANGES_FILE,
+    MEMORY_FILE,
+    Platform,
+)
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.runtime.keys import derive
 
@@ -31,7 +37,7 @@ VERSION = 2
 ENCRYPTED_SUFFIX = ".enc"
 CHUNK_BYTES = 2 * 2**20
 MAX_MANIFEST_BYTES = 96 * 2**20
-FILES = (MEMORY_FILE, DEVICE_STATE_FILE, DISK_FILE)
+FILES = (MEMORY_FILE, DEVICE_STATE_FILE, DRIVE_CHANGES_FILE, DISK_FILE)
 _CLEAR_VERSION = 1
 _MAGIC = b"SANDLOTM"
 _CHECKED_FROM = len(_MAGIC) + 32

@@ -98,6 +98,7 @@ class Cause(StrEnum):
     SNAPSHOT_DAMAGED = "snapshot_damaged"
     SNAPSHOT_INCOMPATIBLE = "snapshot_incompatible"
     BUILD_FAILED = "build_failed"
+    MOUNT_FAILED = "mount_failed"
     NOT_IDLE = "not_idle"
     WRONG_STATE = "wrong_state"
     CANCELED = "canceled"
@@ -130,6 +131,7 @@ FAULT: dict[Cause, Fault] = {
     Cause.SNAPSHOT_DAMAGED: "platform",
     Cause.SNAPSHOT_INCOMPATIBLE: "platform",
     Cause.BUILD_FAILED: "caller",
+    Cause.MOUNT_FAILED: "caller",
     Cause.NOT_IDLE: "caller",
     Cause.WRONG_STATE: "caller",
     Cause.CANCELED: "caller",

@@ -21,6 +21,8 @@ FORMAT = 1
 MEMORY_FILE = "memory"
 DEVICE_STATE_FILE = "device-state"
 DISK_FILE = "disk"
+DRIVE_CHANGES_FILE = "drive-changes"
+"""Beside the memory of a VM that reads volumes: where its drives differ from those volumes."""
 DESCRIPTION_FILE = "layer.json"
 STORED_MARK = "stored"
 """The snapshotter adds this empty file once the object store has the layer."""

@@ -70,7 +70,18 @@ class AgentClient:
 
     async def sync(self) -> None:
         """Flushes the guest's writes to its disk. The agent serves nothing else meanwhile."""
-        self._release(await self._request(requests.sync, essential=True, waits=_LONG_WAIT))
+        await self._work_on_disk(requests.sync())
+
+    async def mount_volume(self, drive: int, size_bytes: int, path: str, read_only: bool) -> None:
+        """Does nothing if the spare drive with this number is mounted already."""
+        await self._work_on_disk(requests.mount_volume(drive, size_bytes, path, read_only))
+
+    async def flush_volume(self, drive: int) -> None:
+        await self._work_on_disk(requests.flush_volume(drive))
+
+    async def grow_disk(self, size_bytes: int) -> None:
+        """Grows the root file system, once the guest sees that its disk has this size."""
+        await self._work_on_disk(requests.grow_disk(size_bytes))
 
     async def drop_stale_connections(self) -> None:
         """Has the agent close all connections but this client's, such as those from a snapshot."""
@@ -149,6 +160,9 @@ class AgentClient:
             connection.close()
         self._connections.clear()
         self._idle.clear()
+
+    async def _work_on_disk(self, request: bytes) -> None:
+        self._release(await self._request(lambda: request, essential=True, waits=_LONG_WAIT))
 
     def _idle_timeout_s(self, call: calls.Call) -> float | None:
         match call:

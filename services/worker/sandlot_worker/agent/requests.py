@@ -49,6 +49,19 @@ def sync() -> bytes:
     return _request(protocol.SYNC, [b""])
 
 
+def mount_volume(drive: int, size_bytes: int, path: str, read_only: bool) -> bytes:
+    fields = [b"%d" % drive, b"%d" % size_bytes, _text("path", path), b"1" * read_only]
+    return _request(protocol.MOUNT_VOLUME, fields)
+
+
+def flush_volume(drive: int) -> bytes:
+    return _request(protocol.FLUSH_VOLUME, [b"%d" % drive])
+
+
+def grow_disk(size_bytes: int) -> bytes:
+    return _request(protocol.GROW_DISK, [b"%d" % size_bytes])
+
+
 def await_rest() -> bytes:
     return _request(protocol.AWAIT_IDLE, [b""])
 

@@ -55,6 +55,7 @@ class SchedulerClient:
         self._status = WorkerStatus(
             address=address,
             encrypts_layers=True,
+            mounts_volumes=True,
             vmm=host.vmm_name,
             vmm_version=host.vmm_version,
             accelerator=host.accelerator,

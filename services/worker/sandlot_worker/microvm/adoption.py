@@ -38,6 +38,8 @@ async def _adopt(starter: Starter, files: MachineFiles) -> Machine:
     machine = starter.track(MachineResources(files, record))
     machine.sandbox_id, machine.instance = files.sandbox_id() or "", files.instance()
     await in_thread(machine.resources.lineage.load)
+    for drive in machine.resources.drives:
+        await in_thread(drive.load)
     why = "the VM ended while no worker was running"
     if process := machine.resources.reattach():
         try:

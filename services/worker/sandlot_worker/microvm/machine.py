@@ -11,6 +11,7 @@ import structlog
 
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
 from sandlot_shared.domain.events import Failure
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.layers import Range
 from sandlot_shared.runtime.background import abandon
 from sandlot_worker.agent import AgentClient, AgentDisconnected
@@ -20,7 +21,7 @@ from sandlot_worker.microvm.host.pages import own_memory_bytes
 from sandlot_worker.microvm.host.processes import Process
 from sandlot_worker.microvm.host.programs import HostError
 from sandlot_worker.microvm.resources import MachineResources
-from sandlot_worker.microvm.vmm.interface import DiskFailed, Vm, VmmError
+from sandlot_worker.microvm.vmm.interface import ROOT_DRIVE, DiskFailed, Vm, VmmError
 
 _CONTROL_TIMEOUT_S = 30
 _DIAGNOSTICS_TIMEOUT_S = 2
@@ -42,7 +43,6 @@ class Machine:
         self, resources: MachineResources, on_destroyed: Callable[["Machine"], None]
     ) -> None:
         self.resources = resources
-        self.size = resources.record.size
         self.source = resources.record.source
         self.platform = resources.record.platform
         self.agent = AgentClient(resources.new_socket)
@@ -72,6 +72,10 @@ class Machine:
         self._saved_bytes = 0
         self._written_before_save: int | None = None
         self._was_resumed = asyncio.Event()
+
+    @property
+    def size(self) -> Size:
+        return self.resources.record.size
 
     @property
     def pid(self) -> int:
@@ -188,12 +192,29 @@ class Machine:
         if self.on_held:
             self.on_held()
 
-    def check_writes(self) -> None:
+    async def grow_disk(self, disk_mib: int) -> None:
+        """Grows a running guest's disk and its file system. Safe to repeat. Raises `Failed`."""
+        try:
+            # A file cannot be made smaller again, so first see that the agent knows this request.
+            await self.agent.grow_disk(self.size.disk_mib * 1024**2)
+            await in_thread(self.resources.grow_disk, disk_mib)
+            async with asyncio.timeout(_CONTROL_TIMEOUT_S):
+                await self.vm.announce_size(ROOT_DRIVE, self.resources.files.disk.stat().st_size)
+            await self.agent.grow_disk(disk_mib * 1024**2)
+            self.resources.record_disk_size(disk_mib)
+        except (AgentDisconnected, RequestError) as error:
+            raise Failed(Cause.GUEST_UNRESPONSIVE, f"the disk did not grow: {error}") from error
+        except (OSError, VmmError) as error:
+            raise Failed(Cause.WORKER_ERROR, f"the disk did not grow: {error!r}") from error
+
+    def check_writes(self) -> Failed | None:
         """Ends the VM if the host has dropped a write that the guest was told had succeeded."""
         try:
             self.resources.check_writeback()
         except OSError as error:
             self.fail_on_lost_write(str(error.strerror))
+            return self.killed_for
+        return None
 
     def fail_on_lost_write(self, why: str) -> None:
         self._kill(_lost_write(why))

@@ -7,7 +7,6 @@ worker can find whatever a crash leaves behind.
 import os
 import shutil
 from contextlib import suppress
-from pathlib import Path
 from typing import Self, TypeVar
 
 import msgspec
@@ -23,6 +22,7 @@ from sandlot_worker.microvm.host.files import write_atomically
 from sandlot_worker.microvm.host.processes import Process, remove_with_members
 from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES, spare_drive_names
+from sandlot_worker.microvm.volumes.drive import Drive
 
 T = TypeVar("T")
 
@@ -48,11 +48,17 @@ class MachineFiles:
     def all_in(cls, layout: Layout) -> list[Self]:
         return [cls(layout, folder.name) for folder in layout.machines.iterdir()]
 
-    def spare_drives(self, devices: Devices = BOOT_DEVICES) -> dict[str, Path]:
-        return {name: self.disk.with_suffix(f".{name}") for name in spare_drive_names(devices)}
+    def drives(self, devices: Devices) -> list[Drive]:
+        return [
+            Drive(name, self.disk.with_suffix(f".{name}"), self.parents.with_suffix(f".{name}"))
+            for name in spare_drive_names(devices)
+        ]
 
     def create(self, record: MachineRecord) -> None:
         self.folder.mkdir()
+        self.save_record(record)
+
+    def save_record(self, record: MachineRecord) -> None:
         write_atomically(self.folder / "machine.json", msgspec.json.encode(record))
 
     def record(self) -> MachineRecord | None:
@@ -101,9 +107,10 @@ class MachineFiles:
     def erase(self) -> None:
         """Deletes the files. The claim goes first, so adoption finishes the job. Blocking."""
         (self.folder / "sandbox").unlink(missing_ok=True)
-        for file in (self.disk, self.saved_memory, *self.spare_drives().values()):
+        drives = self.drives(BOOT_DEVICES)
+        for file in (self.disk, self.saved_memory, *(drive.file for drive in drives)):
             file.unlink(missing_ok=True)
-        for folder in (self.parents, self.folder):
+        for folder in (*(drive.lineage.folder for drive in drives), self.parents, self.folder):
             with suppress(FileNotFoundError):
                 shutil.rmtree(folder)
 

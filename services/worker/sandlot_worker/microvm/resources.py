@@ -3,9 +3,13 @@
 import errno
 import os
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from sandlot_shared.protocol.layers import DRIVE_CHANGES_FILE
 from sandlot_shared.runtime.files import reflink
 from sandlot_worker.microvm.guest_image import GuestImage
 from sandlot_worker.microvm.host.blocking import in_thread
@@ -16,6 +20,8 @@ from sandlot_worker.microvm.host.processes import Process
 from sandlot_worker.microvm.layers.lineage import Inheritance, Lineage
 from sandlot_worker.microvm.records import MachineFiles, MachineRecord
 from sandlot_worker.microvm.vmm.interface import SavedState, Vmm, VmResources
+from sandlot_worker.microvm.volumes import drive_changes
+from sandlot_worker.microvm.volumes.drive import VolumeSource
 
 _MIB = 1024 * 1024
 # Added to the guest's CPUs for the VMM's own threads, which serve the disk and the network.
@@ -34,6 +40,7 @@ class MachineResources:
         self.files = files
         self.record = record
         self.lineage = Lineage(files.parents)
+        self.drives = files.drives(record.platform.devices)
         self.pid = 0
         self.process: Process | None = None
         self._network: Network | None = None
@@ -54,7 +61,7 @@ class MachineResources:
             devices=record.platform.devices,
             folder=files.folder,
             disk=files.disk,
-            spare_drives=files.spare_drives(record.platform.devices),
+            spare_drives={drive.name: drive.file for drive in self.drives},
             saved_memory=files.saved_memory,
             network=self.network,
             cgroup=record.cgroup,
@@ -73,17 +80,24 @@ class MachineResources:
         inheritance: Inheritance,
         *,
         priority: Priority,
+        mounted: Sequence[VolumeSource] = (),
     ) -> Process:
-        """Creates the files, the cgroup and the network, then spawns the VMM. Blocking."""
+        """Creates the files, the cgroup and the network, then spawns the VMM. Blocking.
+
+        `mounted` are the volumes that the saved memory has on its first drives.
+        """
         size = self.record.size
         self.files.create(self.record)
         self.lineage.begin(inheritance)
         reflink(disk, self.files.disk)
-        if self.files.disk.stat().st_size < size.disk_mib * _MIB:
-            os.truncate(self.files.disk, size.disk_mib * _MIB)
+        self.grow_disk(size.disk_mib)
         self._disk_fd = os.open(self.files.disk, os.O_RDONLY)
-        for drive in self.files.spare_drives(self.record.platform.devices).values():
-            drive.touch(mode=0o600)
+        for drive in self.drives:
+            drive.file.touch(mode=0o600)
+        for drive, source in zip(self.drives, mounted, strict=False):
+            drive.fill(source)
+        if isinstance(origin, SavedState) and (origin.folder / DRIVE_CHANGES_FILE).exists():
+            drive_changes.apply(origin.folder / DRIVE_CHANGES_FILE, self.drives)
         # A clone that writes to a hole in the shared memory is charged twice: for the page that
         # fills the hole, and for its private copy.
         guest_mib = size.memory_mib * (2 if isinstance(origin, SavedState) else 1)
@@ -108,14 +122,27 @@ class MachineResources:
         try:
             self._network = Network.of_process(self.pid)
             self._disk_fd = os.open(self.files.disk, os.O_RDONLY)
+            for drive in self.drives:
+                drive.watch()
         except (FileNotFoundError, ProcessLookupError):
             return None
         return self.process
 
     def check_writeback(self) -> None:
-        """Raises if the host has dropped something that the VMM wrote to the disk."""
+        """Raises if the host has dropped something that the VMM wrote to a drive."""
         if self._disk_fd is not None:
             check_writeback(self._disk_fd)
+        for drive in self.drives:
+            drive.check_writeback()
+
+    def grow_disk(self, disk_mib: int) -> None:
+        if self.files.disk.stat().st_size < disk_mib * _MIB:
+            os.truncate(self.files.disk, disk_mib * _MIB)
+
+    def record_disk_size(self, disk_mib: int) -> None:
+        record = replace(self.record, size=replace(self.record.size, disk_mib=disk_mib))
+        self.files.save_record(record)
+        self.record = record
 
     def set_priority(self, priority: Priority) -> None:
         if priority != self._priority:
@@ -144,6 +171,8 @@ class MachineResources:
             self.process.close()
         if self._network is not None:
             self._network.close()
+        for drive in self.drives:
+            drive.close()
         for fd in (self._log_fd, self._disk_fd):
             if fd is not None:
                 os.close(fd)

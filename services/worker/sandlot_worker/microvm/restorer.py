@@ -1,9 +1,9 @@
-"""Starts machines from earlier state: a layer, or the disk of a machine that has ended."""
+"""Starts machines from earlier state: a layer, or the disk of another machine."""
 
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,6 +30,8 @@ from sandlot_worker.microvm.starter import (
     starting,
 )
 from sandlot_worker.microvm.vmm.interface import SavedState
+from sandlot_worker.microvm.volumes.drive import VolumeSource
+from sandlot_worker.microvm.volumes.mounting import mount_volumes
 
 
 class LayerMissing(Exception):
@@ -53,23 +55,31 @@ class Restorer:
         memory: bool,
         new_identity: bool,
         boot_size: Size | None,
+        volumes: Sequence[VolumeSource],
+        mounted: int,
     ) -> Machine:
         with self._cache_manager.pinned(layer_id):
             size, devices, ancestry = self._check_layer(layer_id, memory)
             self._cache_manager.touch(layer_id)
-            clone = self._pools.take(layer_id) if memory and new_identity else None
+            clone = self._pools.take(layer_id) if memory and new_identity and not mounted else None
             if machine := await claim_pooled(clone, sandbox_id, instance):
                 return machine
             folder = self._layer_cache.folder(layer_id)
             inheritance = Inheritance(ancestry, [folder])
             if not memory:
-                disk = folder / layers.DISK_FILE
-                return await self._boot(sandbox_id, instance, boot_size or size, disk, inheritance)
+                disk, size = folder / layers.DISK_FILE, boot_size or size
+                return await self._boot(sandbox_id, instance, size, disk, inheritance, volumes)
             with self._memory.expecting(layer_id):
                 async with self._starter.restore_semaphore:
                     machine = self._starter.new(size, "snapshot", devices=devices)
                     async with starting(machine, _load_timeout_s(size)):
-                        await self._load(machine, folder, inheritance, may_share=new_identity)
+                        await self._load(
+                            machine,
+                            folder,
+                            inheritance,
+                            may_share=new_identity,
+                            mounted=volumes[:mounted],
+                        )
                         await machine.agent.prepare(
                             sandbox_id if new_identity else None, reseed=True
                         )
@@ -97,13 +107,15 @@ class Restorer:
             folder = self._layer_cache.folder(layer_id)
             yield folder / layers.DISK_FILE, Inheritance(ancestry, [folder])
 
-    async def boot_disk_of(self, dead: Machine, instance: str) -> Machine:
-        if not dead.ended.done():
+    async def boot_disk_of(
+        self, old: Machine, instance: str, size: Size, volumes: Sequence[VolumeSource]
+    ) -> Machine:
+        if not (old.ended.done() or old.paused):
             raise Failed(Cause.WRONG_STATE, "the VM is still using its disk")
-        async with dead.lineage_lock:
-            inheritance = dead.resources.lineage.for_same_disk(self._starter.platform.kernel)
-            disk = dead.resources.files.disk
-            return await self._boot(dead.sandbox_id, instance, dead.size, disk, inheritance)
+        async with old.lineage_lock:
+            inheritance = old.resources.lineage.for_same_disk(self._starter.platform.kernel)
+            disk = old.resources.files.disk
+            return await self._boot(old.sandbox_id, instance, size, disk, inheritance, volumes)
 
     def set_pools(self, wanted: Mapping[str, int], room: int) -> None:
         """A layer that is not here gets its pool once a create has fetched it.
@@ -189,21 +201,36 @@ class Restorer:
         priority: Priority = Priority.NORMAL,
         *,
         may_share: bool,
+        mounted: Sequence[VolumeSource] = (),
     ) -> None:
         fd = await self._memory.open(folder.name, folder / layers.MEMORY_FILE, may_share=may_share)
         try:
             state, disk = SavedState(folder, fd), folder / layers.DISK_FILE
             await self._starter.restore(
-                machine, state, disk, inheritance, priority=priority, has_processes=True
+                machine,
+                state,
+                disk,
+                inheritance,
+                priority=priority,
+                has_processes=True,
+                mounted=mounted,
             )
         finally:
             os.close(fd)
 
     async def _boot(
-        self, sandbox_id: str, instance: str, size: Size, disk: Path, inheritance: Inheritance
+        self,
+        sandbox_id: str,
+        instance: str,
+        size: Size,
+        disk: Path,
+        inheritance: Inheritance,
+        volumes: Sequence[VolumeSource],
     ) -> Machine:
         async with self._starter.boot_semaphore:
             machine = await self._starter.boot_new(size, disk, inheritance)
+        # The disk's daemons and its start command may keep their files on volumes.
+        await mount_volumes(machine, volumes)
         # A tenant chooses how long its script takes, so that must not hold up others' boots.
         await boot_script.run_on_tenants_disk(machine)
         async with starting(machine, RESTORE_TIMEOUT_S):

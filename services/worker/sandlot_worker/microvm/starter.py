@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -31,6 +31,7 @@ from sandlot_worker.microvm.records import MachineFiles, MachineRecord
 from sandlot_worker.microvm.resources import MachineResources
 from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES, SavedState, Vmm, VmmError
 from sandlot_worker.microvm.vmm.kvm import host_cpu_name
+from sandlot_worker.microvm.volumes.drive import VolumeSource
 
 # A boot takes seconds, but on rare occasions hangs. So the first attempt has a short timeout.
 BOOT_TIMEOUTS_S = (40, 120)
@@ -155,9 +156,10 @@ class Starter:
         *,
         priority: Priority = Priority.NORMAL,
         has_processes: bool = False,
+        mounted: Sequence[VolumeSource] = (),
     ) -> None:
         """Loads saved memory and device state, and resumes the VM."""
-        await self._start_paused(machine, state, disk, inheritance, priority)
+        await self._start_paused(machine, state, disk, inheritance, priority, mounted)
         if has_processes:
             # The restored processes run at once, and may reconnect before the gateway knows this
             # VM.
@@ -177,9 +179,16 @@ class Starter:
         disk: Path,
         inheritance: Inheritance,
         priority: Priority,
+        mounted: Sequence[VolumeSource] = (),
     ) -> None:
         process = await in_thread(
-            machine.resources.make, self.vmm, origin, disk, inheritance, priority=priority
+            machine.resources.make,
+            self.vmm,
+            origin,
+            disk,
+            inheritance,
+            priority=priority,
+            mounted=mounted,
         )
         machine.take_control(await self.vmm.start(machine.resources.for_vmm, process, origin))
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ import structlog
 from sandlot_shared.domain.built_ins import BUILT_INS
 from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
+from sandlot_shared.protocol.messages import VolumeOrder
 from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 from sandlot_shared.runtime.settings import HostSettings
 from sandlot_worker.microvm import boot_script
@@ -34,11 +36,15 @@ from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
 from sandlot_worker.microvm.setup import set_up
 from sandlot_worker.microvm.space import DiskSpace
 from sandlot_worker.microvm.starter import RESTORE_TIMEOUT_S, Starter, starting
+from sandlot_worker.microvm.volumes.capture import VolumeCapture
+from sandlot_worker.microvm.volumes.drive import VolumeSource
+from sandlot_worker.microvm.volumes.mounting import find_sources
 
 # The programs that VMs need, each with the Debian package that provides it.
 HOST_PACKAGES = {
     host_architecture().qemu_binary: host_architecture().qemu_package,
     "mkfs.btrfs": "btrfs-progs",
+    "debugfs": "e2fsprogs",
     "nft": "nftables",
     "losetup": "mount",
     "skopeo": "skopeo",
@@ -151,22 +157,43 @@ class VmHost:
         then_resume: bool,
         memory: bool = True,
         on_resumed: Callable[[], None] | None = None,
+        volumes: VolumeCapture | None = None,
     ) -> float:
         """Saves the machine's state as a durable layer. Returns the milliseconds it was paused.
 
         If the layer exists already, it is kept. After `Failed`, nothing is left of a new one.
         `on_resumed` is called once the guest runs again, which is before the layer is written out.
         """
-        capture = CaptureJob(machine, layer_id, memory, self._cache_manager, self.space, on_resumed)
+        volumes = volumes or self.volume_capture(machine, ())
+        capture = CaptureJob(
+            machine, layer_id, memory, self._cache_manager, self.space, on_resumed, volumes
+        )
         return await capture.run(then_resume)
 
-    async def rebase(self, machine: Machine, layer_id: str) -> None:
-        """Make a stored capture of the machine the parent of its next one."""
+    def volume_capture(self, machine: Machine, volumes: Sequence[VolumeOrder]) -> VolumeCapture:
+        """Commit it, or pass it to `capture`, which saves the volumes at the same moment."""
+        return VolumeCapture(machine, volumes, self._cache_manager)
+
+    def volume_sources(
+        self, volumes: Sequence[VolumeOrder], earlier: Machine | None = None
+    ) -> list[VolumeSource]:
+        """Raises `VolumeMissing`. Pin their layers until they are mounted."""
+        sources = find_sources(volumes, self._cache_manager.layer_cache, earlier)
+        for layer_id in filter(None, (each.layer_id for each in volumes)):
+            self._cache_manager.touch(layer_id)
+        return sources
+
+    def pinned(self, *layer_ids: str) -> AbstractContextManager[None]:
+        return self._cache_manager.pinned(*layer_ids)
+
+    async def rebase(self, machine: Machine, layer_id: str, drive: int | None = None) -> None:
+        """Makes a stored capture of the machine, or of a drive, the parent of its next one."""
+        lineage = (machine.resources if drive is None else machine.resources.drives[drive]).lineage
         async with machine.lineage_lock:
             try:
                 with self._cache_manager.pinned(layer_id):
                     folder = self._cache_manager.layer_cache.folder(layer_id)
-                    await in_thread(machine.resources.lineage.rebase, folder)
+                    await in_thread(lineage.rebase, folder)
             except OSError as error:
                 log.warning("a new parent was not noted on disk", layer=layer_id, why=str(error))
 
@@ -179,8 +206,14 @@ class VmHost:
         memory: bool,
         new_identity: bool,
         boot_size: Size | None = None,
+        volumes: Sequence[VolumeSource] = (),
+        mounted: int = 0,
     ) -> Machine:
-        """Starts a machine from a layer or its disk alone. Raises `LayerMissing` or `Failed`."""
+        """Starts a machine from a layer or its disk alone. Raises `LayerMissing` or `Failed`.
+
+        A boot mounts the `volumes`. The layer's memory has the first `mounted` of them, and the
+        caller mounts the rest.
+        """
         return await self._restorer.restore(
             sandbox_id,
             layer_id,
@@ -188,11 +221,19 @@ class VmHost:
             memory=memory,
             new_identity=new_identity,
             boot_size=boot_size,
+            volumes=volumes,
+            mounted=mounted,
         )
 
-    async def boot_disk_of(self, dead: Machine, instance: str) -> Machine:
-        """Boots a copy of an ended machine's disk, and leaves `dead` as it is."""
-        return await self._restorer.boot_disk_of(dead, instance)
+    async def boot_disk_of(
+        self,
+        old: Machine,
+        instance: str,
+        size: Size | None = None,
+        volumes: Sequence[VolumeSource] = (),
+    ) -> Machine:
+        """Boots a copy of an ended or paused machine's disk, and leaves `old` as it is."""
+        return await self._restorer.boot_disk_of(old, instance, size or old.size, volumes)
 
     async def start_for_build(
         self,

@@ -7,7 +7,8 @@ that start. The old VM stays paused until then, so a start that fails or times o
 
 import asyncio
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, aclosing, suppress
+from typing import NamedTuple
 
 from sandlot_shared.domain.errors import Cause, Failed, RequestError
 from sandlot_shared.domain.events import BuildOutput, Capture, UsageSampled
@@ -17,10 +18,19 @@ from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.activity_buffer import ActivityBuffer
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.microvm.machine import Machine
+from sandlot_worker.microvm.volumes.drive import VolumeSource
+from sandlot_worker.microvm.volumes.mounting import flush_volumes, mount_volumes
 from sandlot_worker.sandboxes.context import WorkerContext
 
 _FLUSH_TIMEOUT_S = 5
 _FULL_FLUSH_TIMEOUT_S = 45
+
+
+class Saved(NamedTuple):
+    """What an order's captures have made. Each part is None if the order did not ask for it."""
+
+    capture: Capture | None = None
+    volume_layers: tuple[str, ...] | None = None
 
 
 class Instances:
@@ -33,6 +43,7 @@ class Instances:
         self._host = context.host
         self._on_stop = on_stop
         self._machines: dict[str, Machine] = {}
+        self._pins = ExitStack()
         self.meter = CpuMeter(context.activity)
         for machine in machines:
             self._track(machine)
@@ -60,20 +71,70 @@ class Instances:
         if machine := self.get(instance):
             await self._host.rebase(machine, layer_id)
 
+    async def follow_volumes(self, order: Order) -> None:
+        """Pins the volumes' stored layers, and makes each the parent of its drive's next capture.
+
+        Without the pins, the fetch of one large volume could evict another before the start, and
+        each further reader would fetch a volume whose bytes are here.
+        """
+        stored = {n: each.layer_id for n, each in enumerate(order.volumes) if each.layer_id}
+        start = order.start
+        origin = [start.layer_id] if stored and start and start.layer_id else []
+        self._pins.close()
+        if stored and order.goal != Phase.GONE:
+            self._pins.enter_context(self._host.pinned(*stored.values(), *origin))
+            if machine := self.get(start.disk_of if start else order.instance):
+                for number, drive in enumerate(machine.resources.drives):
+                    is_new = stored.get(number) not in (None, drive.lineage.ancestry.parent)
+                    if is_new and not order.volumes[number].read_only:
+                        await self._host.rebase(machine, stored[number], number)
+
     async def start(self, order: Order, start: Start, instance: str) -> None:
         """Pauses any other instance, and starts this one from the source that `start` names."""
         self._host.space.require_space_to_start()
+        volumes = self._host.volume_sources(order.volumes, self.get(start.disk_of))
+        if old := self.alive(start.disk_of):
+            await flush_all_files(old, for_good=True)
         for other in list(self._machines):
             if machine := self.alive(other):
                 await machine.pause()
         with telemetry.span("vm.launch"):
-            self._track(await self._new_machine(order, start, instance))
+            machine = await self._new_machine(order, start, instance, volumes)
+            await mount_volumes(machine, volumes)
+            self._track(machine)
+
+    async def finish_start(self, order: Order, machine: Machine) -> None:
+        """For an instance whose start the last worker process may have left before its mounts."""
+        assert order.start is not None
+        volumes = self._host.volume_sources(order.volumes, self.get(order.start.disk_of))
+        await mount_volumes(machine, volumes)
+
+    async def commit(self, machine: Machine, order: Order) -> Saved:
+        """Captures the order's volumes alone. The machine may have ended.
+
+        A commit on request must have every file. One before a delete takes what it can get.
+        """
+        is_last = order.goal == Phase.FROZEN
+        is_stopped_short = machine.held or (machine.paused and order.goal == Phase.RUNNING)
+        if machine.has_vm and is_stopped_short and not is_last:
+            why = "its worker has paused the VM, which cannot write out its files until it runs"
+            raise Failed(Cause.WRONG_STATE, why)
+        if is_last:
+            await try_to_flush_volumes(machine, order)
+        elif machine.has_vm and not machine.paused:
+            await flush_volumes(machine, order.volumes)
+        if is_last and machine.has_vm:
+            await machine.pause()
+        volumes = self._host.volume_capture(machine, order.volumes)
+        await volumes.commit()
+        return Saved(None, volumes.made)
 
     async def capture(
         self, machine: Machine, layer_id: str, order: Order, on_resumed: Callable[[], None]
-    ) -> Capture:
+    ) -> Saved:
         if order.is_checkpoint:
             self._host.space.require_space_for_checkpoint(machine.max_capture_bytes())
+        volumes = self._host.volume_capture(machine, order.volumes)
         with telemetry.span("vm.capture"):
             frozen_ms = await self._host.capture(
                 machine,
@@ -81,13 +142,14 @@ class Instances:
                 then_resume=order.goal == Phase.RUNNING,
                 memory=order.captures_memory,
                 on_resumed=on_resumed,
+                volumes=volumes,
             )
         # Report the CPU time now. Once suspended, the sandbox may be placed on another worker, and
         # this one could no longer report on it.
         self.meter.sample(0)
         platform = machine.platform
         vmm = f"{platform.vmm} {platform.vmm_version} ({platform.accelerator})"
-        return Capture(
+        capture = Capture(
             frozen_ms=round(frozen_ms, 1),
             architecture=platform.architecture,
             compatibility=platform.compatibility,
@@ -95,6 +157,7 @@ class Instances:
             platform=f"{vmm} on {platform.cpu}",
             memory=order.captures_memory,
         )
+        return Saved(capture, volumes.made if order.volumes else None)
 
     def detach(self) -> None:
         """Stops listening to the VMs, which keep running."""
@@ -102,7 +165,9 @@ class Instances:
             machine.on_held = None
             machine.ended.remove_done_callback(self._ended)
 
-    async def _new_machine(self, order: Order, start: Start, instance: str) -> Machine:
+    async def _new_machine(
+        self, order: Order, start: Start, instance: str, volumes: list[VolumeSource]
+    ) -> Machine:
         if start.recipe:
             return await self._builder.build(order, start.recipe, instance)
         if start.layer_id:
@@ -113,6 +178,8 @@ class Instances:
                 memory=start.memory,
                 new_identity=start.new_identity,
                 boot_size=order.size,
+                volumes=volumes,
+                mounted=start.mounted_volumes,
             )
         if start.disk_of is None:
             return await self._host.launch(
@@ -122,9 +189,9 @@ class Instances:
                 start.template,
                 lambda step: self._activity.add(order.sandbox_id, BuildOutput(f"{step}\n")),
             )
-        if (ended := self.get(start.disk_of)) is None:
+        if (old := self.get(start.disk_of)) is None:
             raise Failed(Cause.VM_LOST, "the worker no longer has the sandbox's disk")
-        return await self._host.boot_disk_of(ended, instance)
+        return await self._host.boot_disk_of(old, instance, order.size, volumes)
 
     def _track(self, machine: Machine) -> None:
         self._machines[machine.instance] = machine
@@ -150,8 +217,21 @@ async def flush_files(machine: Machine, layer_id: str) -> None:
                     await machine.agent.sync()
 
 
-async def flush_all_files(machine: Machine) -> None:
-    """Syncs the guest for a capture without memory, which must fail rather than lose a write."""
+async def try_to_flush_volumes(machine: Machine, order: Order) -> None:
+    """For a pause or a capture that must not depend on the guest.
+
+    If this fails, the volumes are as after a power cut: whole, with all that was synced.
+    """
+    if machine.has_vm and not machine.paused:
+        with suppress(Failed):
+            await flush_volumes(machine, order.volumes)
+
+
+async def flush_all_files(machine: Machine, *, for_good: bool) -> None:
+    """Syncs a guest whose memory is not kept. This must fail rather than lose a write."""
+    if for_good:
+        # A call in flight could otherwise report a write that came after the sync.
+        machine.agent.disconnect()
     kept = "so its disk alone would lack some files"
     if machine.paused:
         raise Failed(Cause.WRONG_STATE, f"the VM is paused and cannot sync, {kept}")

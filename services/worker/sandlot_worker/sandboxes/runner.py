@@ -18,23 +18,32 @@ import structlog
 from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Cause, Failed
-from sandlot_shared.domain.events import Capture, Failure
+from sandlot_shared.domain.events import Failure
 from sandlot_shared.protocol.messages import Order, Phase, Report, Start
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.crash_points import crash_point
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.restorer import LayerMissing
+from sandlot_worker.microvm.volumes.mounting import VolumeMissing
 from sandlot_worker.sandboxes.changes import ChangeTracker
 from sandlot_worker.sandboxes.command_log import CommandLog
 from sandlot_worker.sandboxes.context import WorkerContext
 from sandlot_worker.sandboxes.entrypoint import start_entrypoint
 from sandlot_worker.sandboxes.idle import IdleTracker
-from sandlot_worker.sandboxes.instances import Instances, flush_all_files, flush_files
+from sandlot_worker.sandboxes.instances import (
+    Instances,
+    Saved,
+    flush_all_files,
+    flush_files,
+    try_to_flush_volumes,
+)
 from sandlot_worker.sandboxes.records import SandboxRecord
 
 log = structlog.get_logger()
 
 _MAX_MESSAGE_LENGTH = 4000
+
+_Error = Failed | LayerMissing | VolumeMissing
 
 
 class SandboxRunner:
@@ -164,7 +173,7 @@ class SandboxRunner:
             if order.goal != Phase.FROZEN and not undecided:
                 self._admits_calls.set()
 
-    async def _attempt(self, order: Order) -> Capture | Failed | LayerMissing | None:
+    async def _attempt(self, order: Order) -> Saved | _Error | None:
         """Returns the error, if there is one, so that it can be reported."""
         try:
             try:
@@ -174,18 +183,19 @@ class SandboxRunner:
                 if self.is_fenced and (machine := self._instances.alive(order.instance)):
                     await machine.pause()
                     self._was_fenced = True
-        except (Failed, LayerMissing) as error:
+        except (Failed, LayerMissing, VolumeMissing) as error:
             return error
         except Exception as error:
             log.exception("an order failed")
             return Failed(Cause.WORKER_ERROR, repr(error))
 
-    async def _reach(self, order: Order) -> Capture | None:
+    async def _reach(self, order: Order) -> Saved | None:
         """Takes the steps that the order's goal still needs. Each is safe to repeat."""
         if (recorder := self.commands.recorder) and (order.goal != Phase.RUNNING or order.start):
             # The VM is about to stop, perhaps for good.
             await recorder.catch_up()
             recorder.save()
+        await self._instances.follow_volumes(order)
         if order.goal == Phase.GONE:
             self._refuse_unless_idle(order)
             crash_point("worker.release")
@@ -199,23 +209,30 @@ class SandboxRunner:
         elif order.epoch:
             await self._instances.destroy_all_but(order.instance)
         if (machine := self._instances.alive(order.instance)) is None:
-            return None
+            ended = self._instances.get(order.instance)
+            return await self._capture(order, ended) if ended and not order.capture else None
         if order.record:
             await self.commands.record(machine, order.epoch)
         await self._egress.enforce(order, machine.resources.network)
         if order.start and order.start.entrypoint and not machine.paused:
             await start_entrypoint(order, machine, self.commands, self._worker_key)
         self._release_if_asked(order, machine)
-        capture = await self._capture(order, machine, order.capture) if order.capture else None
+        runs = order.goal == Phase.RUNNING and not machine.paused
+        if runs and order.size.disk_mib > machine.size.disk_mib:
+            await machine.grow_disk(order.size.disk_mib)
+        if order.goal == Phase.PAUSED and not self.is_fenced:
+            # A paused guest cannot write out its files for a commit or a delete.
+            await try_to_flush_volumes(machine, order)
+        saved = await self._capture(order, machine)
         self._was_fenced = self.is_fenced
         if order.goal != Phase.RUNNING or self._was_fenced or machine.held:
             await machine.pause()
-        elif machine.paused or capture:
+        elif machine.paused or (saved and saved.capture):
             if machine.paused:
                 await machine.resume()
             self.idle.renew_watch(machine)
             self.commands.renew_watch(machine)
-        return capture
+        return saved
 
     def _release_if_asked(self, order: Order, machine: Machine) -> None:
         """Ends a hold, if the order is a wake and the host has room again.
@@ -238,7 +255,11 @@ class SandboxRunner:
         # If this instance has been reported, it was started before. Starting it again would replace
         # a lost VM with a blank one.
         tried = earlier and earlier.instance == order.instance and not earlier.lacks_layer
-        if tried or self._instances.get(order.instance):
+        if tried:
+            return
+        if self._instances.get(order.instance):
+            if (machine := self._instances.alive(order.instance)) and not machine.paused:
+                await self._instances.finish_start(order, machine)
             return
         self._starting = asyncio.create_task(self._instances.start(order, start, order.instance))
         try:
@@ -256,11 +277,13 @@ class SandboxRunner:
                 self.idle.watch_commands(machine)
                 self.commands.watch(machine)
 
-    async def _capture(self, order: Order, machine: Machine, layer_id: str) -> Capture:
+    async def _capture(self, order: Order, machine: Machine) -> Saved | None:
+        if not (order.capture or any(volume.capture for volume in order.volumes)):
+            return None
         earlier = self.record.report
-        if earlier and earlier.rank == order.rank and earlier.capture:
+        if earlier and earlier.rank == order.rank and _has_saved(earlier):
             # A second capture would put different bytes under the same layer id.
-            return earlier.capture
+            return Saved(earlier.capture, earlier.volume_layers)
         self._refuse_unless_idle(order)
         try:
             # Save the order first. Otherwise a restarted worker would follow the previous order,
@@ -269,23 +292,23 @@ class SandboxRunner:
         except OSError as error:
             cause = Cause.HOST_DISK_FULL if error.errno == errno.ENOSPC else Cause.WORKER_ERROR
             raise Failed(cause, f"the worker cannot write: {error.strerror}") from error
+        if (layer_id := order.capture) is None:
+            return await self._instances.commit(machine, order)
+        await try_to_flush_volumes(machine, order)
         if not order.captures_memory:
             await self._flush_all_files(order, machine)
         elif not machine.paused:
             await flush_files(machine, layer_id)
         await self._changes.before_capture(machine, layer_id, order.captures_memory)
         on_resumed = partial(self._admit_calls_during, order)
-        capture = await self._instances.capture(machine, layer_id, order, on_resumed)
+        saved = await self._instances.capture(machine, layer_id, order, on_resumed)
         self._changes.after_capture(machine)
         crash_point("worker.captured")
-        return capture
+        return saved
 
     async def _flush_all_files(self, order: Order, machine: Machine) -> None:
-        if order.goal == Phase.FROZEN:
-            # A call in flight could otherwise report a write that came after the sync.
-            machine.agent.disconnect()
         try:
-            await flush_all_files(machine)
+            await flush_all_files(machine, for_good=order.goal == Phase.FROZEN)
         except Failed:
             self.idle.renew_watch(machine)
             self.commands.renew_watch(machine)
@@ -307,9 +330,9 @@ class SandboxRunner:
         if alive and order.min_idle_s is not None and self.idle_s() < order.min_idle_s:
             raise Failed(Cause.NOT_IDLE, "the sandbox has been used since it was found idle")
 
-    def _report(self, order: Order, outcome: Capture | Failed | LayerMissing | None) -> None:
-        machine, earlier = self._instances.get(order.instance), self.record.report
-        capture = outcome if isinstance(outcome, Capture) else None
+    def _report(self, order: Order, outcome: Saved | _Error | None) -> None:
+        machine = self._instances.get(order.instance)
+        saved = outcome if isinstance(outcome, Saved) else Saved()
         failure = _failure(outcome) if isinstance(outcome, Exception) else None
         if not self._instances.alive(order.instance):
             self._egress.release(order.sandbox_id)
@@ -317,12 +340,10 @@ class SandboxRunner:
             phase = Phase.GONE
         elif machine is None or machine.ended.done():
             phase = Phase.STOPPED
-            failure = _failure(machine.ended.result()) if machine else failure
-            known = earlier and (earlier.phase, earlier.instance) == (phase, order.instance)
-            if earlier and known and not earlier.lacks_layer:
-                # Keep the first reason. A restarted worker no longer knows why the VM ended.
-                failure = earlier.failure
-        elif order.goal == Phase.FROZEN and capture:
+            commits = not order.capture and any(volume.capture for volume in order.volumes)
+            if not (commits and failure):
+                failure = self._why_stopped(order, machine, failure)
+        elif order.goal == Phase.FROZEN and isinstance(outcome, Saved):
             phase = Phase.FROZEN
         else:
             only_fenced = self._was_fenced and order.goal == Phase.RUNNING and not machine.held
@@ -335,9 +356,11 @@ class SandboxRunner:
             instance=order.instance,
             failure=failure,
             source=machine.source if machine else None,
-            capture=capture,
+            capture=saved.capture,
+            volume_layers=saved.volume_layers,
             held=machine.held if machine and phase in (Phase.PAUSED, Phase.FROZEN) else None,
-            lacks_layer=isinstance(outcome, LayerMissing),
+            lacks_layer=isinstance(outcome, LayerMissing | VolumeMissing),
+            lacks_volume_layer=outcome.layer_id if isinstance(outcome, VolumeMissing) else None,
             traceparent=telemetry.traceparent() or order.traceparent,
         )
         self._save(order, report)
@@ -346,6 +369,16 @@ class SandboxRunner:
             log.info("asked for its snapshot to be fetched")
         else:
             log.info("reported", phase=phase, cause=failure and failure.cause)
+
+    def _why_stopped(
+        self, order: Order, machine: Machine | None, failure: Failure | None
+    ) -> Failure | None:
+        earlier = self.record.report
+        known = earlier and (earlier.phase, earlier.instance) == (Phase.STOPPED, order.instance)
+        if earlier and known and not earlier.lacks_layer:
+            # Keep the first reason. A restarted worker no longer knows why the VM ended.
+            return earlier.failure
+        return _failure(machine.ended.result()) if machine else failure
 
     def _save(self, order: Order, report: Report) -> None:
         """Saves the report before it is sent. Raises if it must not be sent without being saved."""
@@ -360,14 +393,18 @@ class SandboxRunner:
             # Some reports bind the worker. Once the scheduler knows of a VM or a capture, a
             # restarted worker must not make a second one. Nor may it bring back a network policy
             # that the scheduler thinks is replaced.
-            binding = order.start or report.capture or order.network != self._saved_network
+            binding = order.start or _has_saved(report) or order.network != self._saved_network
             if binding and not report.failure and order.goal != Phase.GONE:
                 raise
             log.exception("could not save a record")
         self.record.report = report
 
 
-def _failure(error: Failed | LayerMissing) -> Failure:
+def _has_saved(report: Report) -> bool:
+    return report.capture is not None or report.volume_layers is not None
+
+
+def _failure(error: _Error) -> Failure:
     """Makes the message safe to store. It may quote the guest, and PostgreSQL rejects NUL."""
     if not isinstance(error, Failed):
         return Failure(Cause.WORKER_ERROR, "the snapshot left the worker's cache before its use")

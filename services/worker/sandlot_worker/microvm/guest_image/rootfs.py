@@ -44,6 +44,12 @@ _FILES = {
     **{f"usr/sbin/{name}": (_POWER_OFF, 0o755) for name in ("poweroff", "halt", "reboot")},
 }
 
+# All are listed, since a newer host's defaults include some that the guest's tools lack.
+EXT4_FEATURES = (
+    "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
+    "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+)
+
 
 class Contents(Struct, frozen=True, kw_only=True):
     suite: str = SUITE
@@ -114,10 +120,7 @@ def write_disk(target: Path, contents: Contents, packages: Path, size_mib: int) 
 def filesystem_command(tree: Path, disk: Path, size_mib: int) -> list[str | Path]:
     return [
         *("mkfs.ext4", "-q", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0"),
-        # List all features, since a newer host's defaults include some that the guest's tools lack.
-        "-O",
-        "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,"
-        "sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum",
+        *("-O", EXT4_FEATURES),
         *("-E", "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0"),
         *("-d", tree, disk, f"{size_mib}M"),
     ]

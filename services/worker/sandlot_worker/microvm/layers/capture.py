@@ -23,6 +23,7 @@ from sandlot_worker.microvm.layers.lineage import link_layer
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.space import DiskSpace
 from sandlot_worker.microvm.vmm.interface import VmmError
+from sandlot_worker.microvm.volumes.capture import VolumeCapture
 
 _SAVE_TIMEOUT_S = 600
 _CLOCK_TIMEOUT_S = 5
@@ -41,6 +42,7 @@ class CaptureJob:
         cache_manager: LayerCacheManager,
         space: DiskSpace,
         on_resumed: Callable[[], None] | None,
+        volumes: VolumeCapture,
     ) -> None:
         self._machine = machine
         self._lineage = machine.resources.lineage
@@ -49,6 +51,7 @@ class CaptureJob:
         self._cache_manager = cache_manager
         self._space = space
         self._on_resumed = on_resumed
+        self._volumes = volumes
         self._folder = cache_manager.layer_cache.folder(layer_id)
         self._frozen_s = 0.0
         self._clock_setting: asyncio.Task[None] | None = None
@@ -83,6 +86,7 @@ class CaptureJob:
                 raise VmmError("the VM has ended")
             max_bytes = machine.max_capture_bytes() if self._memory else 0
             with self._space.promised(max_bytes, is_last_resort=not then_resume):
+                await self._volumes.discard()
                 await in_thread(self._begin, draft)
                 async with machine.control:
                     frozen_at = time.monotonic()
@@ -95,11 +99,14 @@ class CaptureJob:
                 await in_thread(self._describe, draft, changed_memory)
                 for layer_id in reversed(self._lineage.public_parents):
                     await self._cache_public_layer(layer_id)
+                # These come first, so that a layer with memory never lacks its volumes.
+                await self._volumes.publish()
                 crash_point("worker.capture.written")
                 await self._publish(draft)
         except BaseException:
             await uninterrupted(self._undo(draft, owes_resume))
             raise
+        await self._volumes.clear()
         await self._cache_manager.remove_draft(draft)
         self._cache_manager.end_grace([self._layer_id])
 
@@ -116,6 +123,8 @@ class CaptureJob:
         if self._memory:
             async with asyncio.timeout(_SAVE_TIMEOUT_S):
                 changed = await self._machine.save(draft, self._lineage.basis_memory)
+            await self._volumes.save_the_rest(draft)
+        await self._volumes.save()
         await in_thread(reflink, self._machine.resources.files.disk, draft / layers.DISK_FILE)
         # The reflink has flushed the disk's pages. If the host dropped any, the layer would lack
         # them.
@@ -176,6 +185,8 @@ class CaptureJob:
         if resume:
             with suppress(Failed):
                 await self._set_final_state(then_resume=True)
+        await self._volumes.clear()
+        await self._volumes.discard()
         await self._cache_manager.remove_draft(draft)
 
     async def _resume(self) -> None:

@@ -72,6 +72,10 @@ class Lineage:
         self.ancestry = Ancestry()
 
     @property
+    def has_begun(self) -> bool:
+        return (self.folder / _STATE_FILE).exists()
+
+    @property
     def parent_disk(self) -> Path | None:
         parent = self.ancestry.parent
         return self.folder / parent / layers.DISK_FILE if parent else None
