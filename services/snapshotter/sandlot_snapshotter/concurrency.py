@@ -14,11 +14,13 @@ T = TypeVar("T")
 SCALE = min(max(len(os.sched_getaffinity(0)) // 8, 1), 8)
 CHUNKS_PER_JOB = 4
 _CHUNKS_AT_ONCE = 8 * SCALE
+# More, since a download mostly waits for the store, and holds one copy of its chunk meanwhile.
+DOWNLOADS_AT_ONCE = 16 * SCALE
 _SMALL_JOB_BYTES = 256 * 2**20
 _SMALL_JOBS_AT_ONCE = 4 * SCALE
 _LARGE_JOBS_AT_ONCE = 2 * SCALE
 
-# Few threads, because malloc keeps an arena for each.
+# Few threads, because each holds a few copies of a chunk while it works.
 _threads = ThreadPoolExecutor(6 * SCALE, "blocking")
 
 
@@ -28,6 +30,8 @@ class Limits:
     def __init__(self) -> None:
         self.chunks = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         """First come, first served, so a small job's chunks go between a large one's."""
+        self.downloads = asyncio.Semaphore(DOWNLOADS_AT_ONCE)
+        """The same for the chunks of fetches."""
         self._small = asyncio.Semaphore(_SMALL_JOBS_AT_ONCE)
         self._large = asyncio.Semaphore(_LARGE_JOBS_AT_ONCE)
 
@@ -59,7 +63,9 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors.exceptions[0] from None
 
 
-async def for_each(items: Iterable[T], step: Callable[[T], Awaitable[None]]) -> None:
+async def for_each(
+    items: Iterable[T], step: Callable[[T], Awaitable[None]], at_once: int = CHUNKS_PER_JOB
+) -> None:
     remaining = iter(items)
 
     async def work() -> None:
@@ -67,7 +73,7 @@ async def for_each(items: Iterable[T], step: Callable[[T], Awaitable[None]]) -> 
             await step(item)
 
     async with task_group() as tasks:
-        for _ in range(CHUNKS_PER_JOB):
+        for _ in range(at_once):
             tasks.create_task(work())
 
 

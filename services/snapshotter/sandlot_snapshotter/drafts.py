@@ -2,9 +2,12 @@
 
 import ctypes
 import errno
+import heapq
 import os
 import secrets
 import shutil
+import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,6 +22,7 @@ from sandlot_snapshotter.manifest import Manifest, StoredFile
 _DRAFT_PREFIX = "snapshotter-"
 # Tells this process's drafts from those that a crash left.
 _PROCESS_PREFIX = f"{_DRAFT_PREFIX}{secrets.token_hex(4)}-"
+_SYNC_EVERY_BYTES = 16 * 2**20
 _PUNCH_HOLE_KEEPING_SIZE = 3
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -32,18 +36,24 @@ def clear_leftovers(layer_cache: LayerCache) -> None:
 
 
 class Draft:
-    def __init__(self, layer_cache: LayerCache, manifest: Manifest, public: bool) -> None:
+    def __init__(
+        self, layer_cache: LayerCache, manifest: Manifest, public: bool, earlier: Manifest | None
+    ) -> None:
+        """`earlier` is of a layer in the cache, with which this one may share most of its bytes."""
+        self._earlier = earlier
         self._layer_cache = layer_cache
         self._manifest = manifest
         self._public = public
         self._folder = layer_cache.drafts / f"{_PROCESS_PREFIX}{secrets.token_hex(8)}"
         self._descriptors: dict[str, int] = {}
         self._changed: dict[str, Ranges] = {}
+        self._unsynced_bytes = 0
+        self._syncing = threading.Lock()
 
     def begin(self, name: str) -> dict[int, Extents]:
         """Creates the file without its chunks' data, and returns the extents that each chunk fills.
 
-        Raises `FileNotFoundError` if the base has been evicted.
+        Raises `FileNotFoundError` if a layer that it builds on has been evicted.
         """
         self._folder.mkdir(0o700, exist_ok=True)
         file, path = self._manifest.files[name], self._folder / name
@@ -56,13 +66,19 @@ class Draft:
             reflink(present, path)
             self._note_cut(name, file, file.length)
             return {}
-        if file.base_length and self._manifest.base:
-            reflink(self._layer_cache.folder(self._manifest.base) / name, path)
-        self._descriptors[name] = fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._note_cut(name, file, os.fstat(fd).st_size)
-        os.ftruncate(fd, file.base_length)
+        if self._earlier and (rest := self._difference(name, self._earlier)) is not None:
+            reflink(self._layer_cache.folder(self._earlier.id) / name, path)
+            fd = self._open(name)
+            self._note_cut(name, file, file.length)
+            extents = rest
+        else:
+            if file.base_length and self._manifest.base:
+                reflink(self._layer_cache.folder(self._manifest.base) / name, path)
+            fd = self._open(name)
+            self._note_cut(name, file, os.fstat(fd).st_size)
+            os.ftruncate(fd, file.base_length)
         os.ftruncate(fd, file.length)
-        by_chunk = {number: Extents() for number in range(len(file.chunks))}
+        by_chunk = defaultdict[int, Extents](Extents)
         for offset, length, number, start in extents:
             if number == ZEROS:
                 span = ctypes.c_int64(offset), ctypes.c_int64(length)
@@ -79,6 +95,14 @@ class Draft:
             while rest:
                 written = os.pwrite(self._descriptors[name], rest, offset)
                 rest, offset = rest[written:], offset + written
+        # Sync while the other chunks arrive, so that `publish` has little left to wait for.
+        self._unsynced_bytes += len(content)
+        if self._unsynced_bytes >= _SYNC_EVERY_BYTES and self._syncing.acquire(blocking=False):
+            self._unsynced_bytes = 0
+            try:
+                os.fdatasync(self._descriptors[name])
+            finally:
+                self._syncing.release()
 
     def publish(self, names: Iterable[str]) -> None:
         manifest, final = self._manifest, self._layer_cache.folder(self._manifest.id)
@@ -106,6 +130,28 @@ class Draft:
     def discard(self) -> None:
         self._close()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _difference(self, name: str, earlier: Manifest) -> Extents | None:
+        """The extents that turn the earlier layer's file into this one's. None if none can."""
+        file, old = self._manifest.files[name], earlier.files.get(name)
+        if not (old and (self._layer_cache.folder(earlier.id) / name).exists()):
+            return None
+        if (earlier.base, old.base_length) != (self._manifest.base, file.base_length):
+            return None
+        extents, old_extents = Extents.from_bytes(file.extents), Extents.from_bytes(old.extents)
+        covered = Ranges(extent[:2] for extent in extents)
+        gone = Extents((*each[:2], ZEROS, 0) for each in old_extents.outside(covered, file.length))
+        if any(offset < file.base_length for offset, *_ in gone):
+            return None  # The earlier layer hides bytes of the base that this one shows.
+        old_numbers = {chunk: number for number, chunk in enumerate(old.chunks)}
+        numbers = {
+            n: old_numbers[each] for n, each in enumerate(file.chunks) if each in old_numbers
+        }
+        return Extents(heapq.merge(gone, extents.not_in(old_extents, numbers)))
+
+    def _open(self, name: str) -> int:
+        self._descriptors[name] = os.open(self._folder / name, os.O_WRONLY | os.O_CREAT, 0o600)
+        return self._descriptors[name]
 
     def _note_cut(self, name: str, file: StoredFile, base_size: int) -> None:
         """A file that shrank and grew again differs from the base where it was cut."""

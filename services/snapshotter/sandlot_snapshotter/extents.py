@@ -2,7 +2,7 @@
 
 import heapq
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from sandlot_shared.protocol.layers import Range
 
@@ -104,3 +104,22 @@ class Extents:
                     stop = min(cut, end)
                     yield position, stop - position, chunk, start + position - offset
                     position = stop
+
+    def not_in(self, other: "Extents", numbers: Mapping[int, int]) -> Iterator[Extent]:
+        """The extents whose bytes `other` does not have in the same place.
+
+        `numbers` translates this one's chunk numbers to the other's, for the chunks that both have.
+        """
+        theirs = iter(other)
+        their = next(theirs, None)
+        for extent in self:
+            offset, length, chunk, start = extent
+            while their and their[0] + their[1] < offset + length:
+                their = next(theirs, None)
+            if not their or their[0] > offset:
+                yield extent
+            elif chunk == ZEROS:
+                if their[2] != ZEROS:
+                    yield extent
+            elif (numbers.get(chunk), start - offset) != (their[2], their[3] - their[0]):
+                yield extent

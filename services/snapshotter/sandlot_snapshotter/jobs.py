@@ -54,6 +54,7 @@ class _TransferKey(NamedTuple):
     operation_id: str
     layer_id: str
     memory: bool
+    is_precopy: bool
 
 
 class Jobs:
@@ -82,8 +83,15 @@ class Jobs:
             if not order.sealed_keys:
                 return  # It was queued before an upgrade. The scheduler sends it again, with keys.
             key = _TransferKey(
-                order.direction, order.sandbox_id, order.operation_id, order.layer_id, order.memory
+                order.direction,
+                order.sandbox_id,
+                order.operation_id,
+                order.layer_id,
+                order.memory,
+                order.is_precopy,
             )
+            if not order.is_precopy:
+                self._drop_precopies(order.sandbox_id)
             self._start(key, lambda: self._answer(key, order))
         elif isinstance(order, Erase):
             self._start(("erase", order.tenant_id), lambda: self._erase(order))
@@ -108,6 +116,18 @@ class Jobs:
         if key not in self._running:
             self._running[key] = task = asyncio.create_task(job())
             task.add_done_callback(lambda _: self._running.pop(key))
+
+    def _drop_precopies(self, sandbox_id: str) -> None:
+        """They have given way, and must not slow the transfer that has taken their place.
+
+        If this order is the stale one, the pre-copy's comes again.
+        """
+        for key, task in self._running.items():
+            is_own = (
+                isinstance(key, _TransferKey) and key.is_precopy and key.sandbox_id == sandbox_id
+            )
+            if is_own and not task.cancelling():
+                task.cancel()
 
     async def _answer(self, key: _TransferKey, order: Transfer) -> None:
         if (answer := self._answers.get(key)) is None:
@@ -154,7 +174,9 @@ class Jobs:
         keyring = Keyring(self._open_keys(order), order.may_be_clear)
         repository = Repository.of_family(self._objects, order.tenant_id, order.family, keyring)
         if order.direction == "fetch":
-            await self._fetcher.fetch(repository, order.layer_id, order.memory, meter)
+            await self._fetcher.fetch(
+                repository, order.layer_id, order.memory, meter, order.parent_id
+            )
             crash_point("snapshotter.fetch.done")
             return answer
         await check_database(self._objects, order.database_id)

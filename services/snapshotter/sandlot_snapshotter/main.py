@@ -1,6 +1,7 @@
 """The snapshotter's process."""
 
 import asyncio
+import ctypes
 import os
 from contextlib import suppress
 from functools import partial
@@ -18,11 +19,21 @@ from sandlot_shared.runtime.retries import PeriodicTask
 from sandlot_shared.runtime.service import run_service
 from sandlot_shared.runtime.settings import SnapshotterSettings, by_region
 from sandlot_snapshotter.jobs import Jobs
+from sandlot_snapshotter.manifest import CHUNK_BYTES
 from sandlot_snapshotter.object_store import ObjectStore, open_object_store
 
 log = structlog.get_logger()
 
 _CHECK_EVERY_S = 5
+# Options of mallopt(3). Without them, glibc returns each chunk's buffers to the kernel, and the
+# page faults of the next ones take a third of a fetch's CPU time. With one arena, the threads reuse
+# each other's buffers.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_KEEPS_BUFFERS = {
+    _M_TRIM_THRESHOLD: 16 * CHUNK_BYTES,
+    _M_MMAP_THRESHOLD: 3 * CHUNK_BYTES,
+    _M_ARENA_MAX: 1,
+}
 
 
 async def _check_store(objects: ObjectStore, worker_id: str, health: StoreHealthFile) -> None:
@@ -69,4 +80,6 @@ async def serve(settings: SnapshotterSettings) -> None:
 
 def main() -> None:
     os.umask(0o077)  # The files that it writes hold guests' memory.
+    for option, value in _KEEPS_BUFFERS.items():
+        ctypes.CDLL(None).mallopt(option, value)
     run_service("snapshotter", SnapshotterSettings, serve)

@@ -119,12 +119,18 @@ class Repository:
         data = await self.objects.get(self.manifest_key(layer_id), MAX_MANIFEST_BYTES)
         return None if data is None else await run_in_thread(decode_index, data, layer_id)
 
-    async def read(self, layer_id: str, reader: Callable[[Manifest], Awaitable[T]]) -> T:
+    async def read(
+        self,
+        layer_id: str,
+        reader: Callable[[Manifest], Awaitable[T]],
+        manifest: Manifest | None = None,
+    ) -> T:
         """Runs `reader` on the manifest, and again if the layer was encrypted meanwhile.
 
-        The clear chunks that the first manifest named may be gone by then.
+        The clear chunks that the first manifest named may be gone by then. A caller that has just
+        read the manifest can pass it.
         """
-        manifest = await self.require_manifest(layer_id)
+        manifest = manifest or await self.require_manifest(layer_id)
         try:
             return await reader(manifest)
         except Failed as failure:
@@ -159,8 +165,19 @@ class Repository:
         await self.objects.make_durable(key)
         return len(data)
 
-    async def content(self, chunk: Chunk) -> bytes:
-        return await self._decoded(chunk, decode_chunk)
+    async def unpack(self, chunk: Chunk, write: Callable[[bytes], None]) -> None:
+        """Calls `write` with the verified content, in the thread that decodes it.
+
+        So there is at most one decoded chunk for each thread, however many are being downloaded.
+        """
+
+        def decode(prefix: str, chunk: Chunk, data: memoryview) -> Chunk | None:
+            if (content := decode_chunk(prefix, chunk, data)) is None:
+                return None
+            write(content)
+            return chunk
+
+        await self._decoded(chunk, decode)
 
     async def frame(self, chunk: Chunk) -> bytes | memoryview:
         """The chunk's content, verified but still compressed."""
