@@ -19,9 +19,11 @@ from bench import (
     cli,
     compose,
     create,
+    drain,
     e2b,
     egress,
     encryption,
+    fetch,
     idle,
     plot,
     record,
@@ -33,6 +35,7 @@ from bench import (
     template,
 )
 from bench.bare import BareVmm, bare_vmm
+from bench.bucket import distant_bucket
 from bench.runsc import Runsc
 from bench.samples import Samples
 from bench.stack import Stack, running_stack
@@ -48,6 +51,8 @@ Section = Literal[
     "create",
     "suspend",
     "encryption",
+    "fetch",
+    "drain",
     "burst",
     "idle",
     "egress",
@@ -69,13 +74,23 @@ class Environment:
         self._before = before
         self.vmm: str | None = None
 
-    def stack(self, name: str = "stack", python: str = sys.executable, **settings: object) -> Stack:
-        starting = running_stack(self.folder / name, self.internet.settings | settings, python)
+    def stack(
+        self,
+        name: str = "stack",
+        python: str = sys.executable,
+        bucket: dict[str, str] | None = None,
+        **settings: object,
+    ) -> Stack:
+        settings = self.internet.settings | settings
+        starting = running_stack(self.folder / name, settings, python, bucket or {})
         stack = self._cleanup.enter_context(starting)
         self.vmm = "{vmm} {vmm_version} ({accelerator})".format_map(stack.worker())
         # Otherwise the writeback of the new files would stall some commits.
         os.sync()
         return stack
+
+    def bucket(self) -> dict[str, str]:
+        return self._cleanup.enter_context(distant_bucket())
 
     @cached_property
     def released(self) -> str:
@@ -166,6 +181,13 @@ def _measure(section: Section, samples: Samples, env: Environment, rounds: int) 
         case "encryption":
             ours, theirs = env.stack(pool_size=0), env.stack("released", env.released, pool_size=0)
             encryption.measure(samples, ours, theirs, max(1, rounds * 5 // 12))
+        case "fetch":
+            stack = env.stack(bucket=(bucket := env.bucket()), pool_size=0)
+            fetch.measure(samples, stack, bucket, max(1, rounds // 7))
+        case "drain":
+            ours = env.stack(bucket=env.bucket(), pool_size=0)
+            theirs = env.stack("before", env.before, env.bucket(), pool_size=0)
+            drain.measure(samples, ours, theirs, max(1, rounds // 18))
         case "burst":
             burst.measure(samples, env.bare, env.stack(pool_size=burst.POOL), max(1, rounds // 5))
         case "idle":

@@ -1,6 +1,5 @@
 """A suspend and a cold wake beside the same on the released commit, which did not encrypt."""
 
-import shutil
 from contextlib import ExitStack
 
 from bench.samples import Samples, alternating
@@ -38,15 +37,7 @@ def measure(samples: Samples, current: Stack, released: Stack, rounds: int) -> N
             for name in alternating(stacks, count):
                 into.add(f"{name}: suspend", *programs[name]())
                 stacks[name].wait_for_pool()
-                _evict_tenants_layers(stacks[name])
+                stacks[name].evict_tenants_layers()
                 into.add(f"{name}: cold wake", *programs[name]())
     for step in ("suspend", "cold wake"):
         samples.compare(f"this commit: {step}", f"the release: {step}", at_most=1.15)
-
-
-def _evict_tenants_layers(stack: Stack) -> None:
-    """The next wake fetches its layer. The public base stays, as it does on any worker."""
-    layers = list(stack.data_dir.glob("worker/volume/shelf/ly*"))
-    assert layers, "the suspend left no layer in the cache"
-    for folder in layers:
-        shutil.rmtree(folder, ignore_errors=True)

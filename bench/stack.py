@@ -1,7 +1,9 @@
 """A stack with default settings in a folder of its own."""
 
+import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +15,7 @@ import tenacity
 
 from bench.processes import is_runnable, percent_of_a_core
 from sandlot import Client
+from sandlot_cli.stack.state.data_folder import DataFolder
 from sandlot_cli.stack.state.runtime import Runtime
 from sandlot_shared.runtime.settings import variable_name
 from tests.stacks import footprint
@@ -31,9 +34,9 @@ class Stack:
         self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
         self.environ.pop("SUDO_UID", None)
 
-    def cli(self, *arguments: str) -> str:
+    def cli(self, *arguments: str, stdin: str | None = None) -> str:
         argv = [self.python, "-P", "-m", "sandlot_cli", *arguments, "--data-dir", self.data_dir]
-        return subprocess.check_output(argv, env=self.environ, text=True)
+        return subprocess.check_output(argv, env=self.environ, text=True, input=stdin)
 
     def up(self) -> None:
         self.cli("up", "--detach", "--listen", "127.0.0.1:0")
@@ -55,6 +58,29 @@ class Stack:
                 assert process.poll() is None, f"the second scheduler ended: {log_file.read_text()}"
             finally:
                 process.terminate()
+
+    @contextmanager
+    def second_worker(self) -> Iterator[None]:
+        """It joins on this host. The stack must have a bucket."""
+        inviter, joined = copy.copy(self), copy.copy(self)
+        seed = DataFolder(self.data_dir).account_seed
+        inviter.environ = self.environ | {"SANDLOT_NATS_ACCOUNT_SEED_FILE": str(seed)}
+        invitation = inviter.cli("admin", "invite", "second")
+        joined.data_dir = self.data_dir.with_name("second-worker")
+        # As `sandlot up` does for a stack on loopback, whose guests run only the benchmark's code.
+        joined.environ = self.environ | {"SANDLOT_ALLOW_EMULATION": "true"}
+        try:
+            joined.cli("join", "-", "--listen", "127.0.0.1:0", stdin=invitation)
+            yield
+        finally:
+            joined.cli("down", "--purge")
+
+    def evict_tenants_layers(self) -> None:
+        """The next wake fetches its layer. The public base stays, as it does on any worker."""
+        layers = list(self.data_dir.glob("worker/volume/shelf/ly*"))
+        assert layers, "the suspend left no layer in the cache"
+        for folder in layers:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def pid(self, name: str) -> int:
         processes = json.loads(self.cli("status", "--json"))["processes"]
@@ -99,9 +125,12 @@ def _vmm_pid(machine: Path) -> int:
 
 
 @contextmanager
-def running_stack(folder: Path, settings: Mapping[str, object], python: str) -> Iterator[Stack]:
+def running_stack(
+    folder: Path, settings: Mapping[str, object], python: str, variables: Mapping[str, str]
+) -> Iterator[Stack]:
     folder.mkdir()
     stack = Stack(folder, settings, python)
+    stack.environ |= variables
     try:
         stack.up()
         stack.connect()

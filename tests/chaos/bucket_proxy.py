@@ -23,7 +23,9 @@ class BucketProxy:
         """Shared by all connections."""
         self.stalls = []
         """Patterns. The next request whose first line matches one gets no answer."""
-        self.refused = 0
+        self.delay_s = 0
+        """Added to each request."""
+        self.requests = self.refused = 0
         self._uplink = threading.Lock()
 
     @contextmanager
@@ -38,6 +40,8 @@ class BucketProxy:
 
         with socketserver.ThreadingTCPServer((url.hostname, 0), Handler) as server:
             server.daemon_threads = True
+            # The default queue of five drops parallel connections, which then wait for a second.
+            server.socket.listen(128)
             threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
             try:
                 yield f"http://{url.hostname}:{server.server_address[1]}"
@@ -62,6 +66,8 @@ class BucketProxy:
             s3.shutdown(socket.SHUT_RDWR)
 
     def _intercepts(self, client, line):
+        self.requests += 1
+        time.sleep(self.delay_s)
         if self.is_refusing:
             self.refused += 1
             client.sendall(_REFUSAL)
