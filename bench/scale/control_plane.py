@@ -1,6 +1,8 @@
 """A real PostgreSQL, NATS, api and scheduler, with simulated workers."""
 
 import asyncio
+import json
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,26 +13,46 @@ import tenacity
 from bench.scale.servers import Servers
 from bench.scale.workers import WORKERS
 from sandlot import Client
-from sandlot_shared.store.config import tenants
+
+# It runs in the plane's own Python, because opening the store migrates it.
+_NEW_TENANTS = """
+import asyncio, json, os, sys
+from sandlot_shared.domain.placement import Quota
+from sandlot_shared.store.config import quotas, tenants
 from sandlot_shared.store.connect import open_store
 
-_REGION = "local"
+async def main():
+    store = await open_store(os.environ["SANDLOT_DATABASE_URL"], "local")
+    for name, quota in json.loads(sys.argv[1]).items():
+        tenant_id = await tenants.ensure_tenant(store, name)
+        await quotas.put(store, tenant_id, Quota(sandboxes=quota))
+        print((await tenants.issue_key(store, tenant_id)).key)
+    await store.close()
+
+asyncio.run(main())
+"""
 _retry = tenacity.retry(wait=tenacity.wait_fixed(0.2), stop=tenacity.stop_after_delay(120))
 
 
 class ControlPlane:
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        self._servers = servers = Servers(folder, cleanup)
+    def __init__(self, folder: Path, cleanup: ExitStack, python: str = sys.executable) -> None:
+        self._servers = servers = Servers(folder, cleanup, python)
         self.database_url, self.url = servers.database_url, servers.url
         for name in ("api", "scheduler"):
             servers.add_python(name, "-m", f"sandlot_{name}")
+        servers.add_python("second-scheduler", "-m", "sandlot_scheduler")
         servers.add_python("workers", str(Path(__file__).with_name("workers.py")))
-        self.api_key = asyncio.run(self._first_key())
+        self.cpu_s = servers.cpu_s
+        (self.api_key,) = self.new_tenants({"bench": None})
+
+    def new_tenants(self, quotas: dict[str, int | None]) -> list[str]:
+        """Takes each one's name and its quota of sandboxes. Returns their keys."""
+        return self._servers.run_python("-c", _NEW_TENANTS, json.dumps(quotas)).split()
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, *more: str) -> Iterator[None]:
         with ExitStack() as cleanup:
-            for name in ("api", "scheduler", "workers"):
+            for name in ("api", "scheduler", *more, "workers"):
                 self._servers.start(name, cleanup)
             self.client = cleanup.enter_context(Client(self.url, self.api_key))
             self._wait_for_workers(self.value_of("SELECT now()::text"))
@@ -54,10 +76,3 @@ class ControlPlane:
         """Until each has sent heartbeats for some seconds, so that the start-up load is over."""
         heard = "SELECT count(*) FROM workers WHERE live_until > $1::text::timestamptz + '23 s'"
         assert self.value_of(heard, since) == WORKERS
-
-    async def _first_key(self) -> str:
-        store = await open_store(self.database_url, _REGION)
-        try:
-            return (await tenants.issue_key(store, await tenants.ensure_tenant(store, "bench"))).key
-        finally:
-            await store.close()

@@ -1,10 +1,11 @@
 """A PostgreSQL and a NATS of their own, and Python programs that use them."""
 
 import os
-import sys
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
+from bench.processes import cpu_s
 from sandlot_cli.stack.host.ports import free_port
 from sandlot_cli.stack.host.processes import Child, Program
 from sandlot_cli.stack.up import nats_server, postgres
@@ -14,10 +15,10 @@ from sandlot_shared.runtime import keys
 
 
 class Servers:
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, cleanup: ExitStack, python: str) -> None:
         folder.mkdir()
         folder.parent.chmod(0o755)
-        self._folder, self._children = folder, dict[str, Child]()
+        self._folder, self._python, self._children = folder, python, dict[str, Child]()
         seed, nats_port, port = accounts.new_account_seed(), free_port(), free_port()
         self.database_url = postgres.database_url(folder / "socket")
         self.url = f"http://127.0.0.1:{port}"
@@ -39,8 +40,23 @@ class Servers:
             self.start(name, cleanup)
 
     def add_python(self, name: str, *arguments: str) -> None:
-        argv = [sys.executable, *arguments]
-        self._programs[name] = Program(name=name, argv=argv, environ=self._environ)
+        """Its connections to PostgreSQL carry its name."""
+        named = {"SANDLOT_DATABASE_URL": f"{self.database_url}&application_name={name}"}
+        argv = [self._python, "-P", *arguments]
+        self._programs[name] = Program(name=name, argv=argv, environ=self._environ | named)
+
+    def run_python(self, *arguments: str) -> str:
+        argv = [self._python, "-P", *arguments]
+        return subprocess.check_output(argv, env=self._environ, text=True)
+
+    def cpu_s(self) -> dict[str, float]:
+        """What each program has used, with its live children."""
+        used = {}
+        for name, child in self._children.items():
+            if child.poll() is None:
+                children = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
+                used[name] = sum(cpu_s([child.pid, *map(int, children)]).values())
+        return used
 
     def start(self, name: str, cleanup: ExitStack) -> None:
         self._spawn(name)
