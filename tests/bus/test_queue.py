@@ -2,17 +2,28 @@
 
 import asyncio
 import dataclasses
+import random
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import asyncpg
 import msgspec
 import pytest
 from msgspec.structs import replace
 
+from sandlot_scheduler.controllers.fleet_view import FleetView
 from sandlot_scheduler.controllers.placement import Placer
 from sandlot_shared.domain.events import Options, Spec
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
-from sandlot_shared.domain.placement import Demand, Place, Reservation
+from sandlot_shared.domain.placement import (
+    Demand,
+    LeftDisk,
+    Place,
+    Reservation,
+    Worker,
+    after_placing,
+    place,
+)
 from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.runtime.ids import new_id
@@ -135,6 +146,43 @@ async def test_every_shape_has_its_turn_when_there_are_more_than_one_look_reads(
         await queued(store, size=Size(memory_mib=4000 + number))
     small = await queued(store, size=SMALL)
     assert await until(lambda: place_all(store, memory_mib=1000)) == [small]
+
+
+async def test_two_schedulers_share_the_queue_and_place_nothing_twice(store):
+    await workers.record_heartbeat(store, "w", replace(STATUS, slots=99, memory_mib=2**20), True)
+    ids = await asyncio.gather(*(queued(store) for _ in range(4 * queue.DEPTH)))
+    steps, both_have_work = {"a": [], "b": []}, asyncio.Event()
+
+    async def step(name, sandbox_id, command):
+        steps[name].append(sandbox_id)
+        if all(steps.values()):
+            both_have_work.set()
+        await both_have_work.wait()
+        return bool((await append(store, SANDBOXES, sandbox_id, command)).events)
+
+    await asyncio.gather(*(Placer(store, partial(step, name)).place_waiting() for name in steps))
+    assert set(steps["a"]).isdisjoint(steps["b"][: queue.DEPTH])
+    assert {*steps["a"], *steps["b"]} == set(ids)
+    assert await queue.count_waiting(store) == 0
+
+
+async def test_a_view_of_many_workers_chooses_as_a_look_at_all_of_them_does(store):
+    chance, now = random.Random(1), datetime.now(UTC)
+    fleet = {
+        f"w{n}": Worker(f"w{n}", STATUS, chance.random() < 0.9, chance.randrange(10), n * 97 % 8000)
+        for n in range(50)
+    }
+    view, outcomes = FleetView(store, list(fleet.values())), set()
+    for number in range(300):
+        disk = LeftDisk(chance.choice(list(fleet)), True) if number % 7 == 0 else None
+        size = chance.choice([LARGE, SMALL])
+        demand = Demand(f"sb{number}", "op", "tn", size, now, now, left_disk=disk)
+        choice = place(demand, list(fleet.values()))
+        assert choice == await view.reserve(demand)
+        outcomes.add(type(choice))
+        if isinstance(choice, Worker):
+            fleet[choice.id] = after_placing(choice, demand)
+    assert len(outcomes) == 2
 
 
 async def test_the_demand_of_a_large_sandbox_is_small(store):

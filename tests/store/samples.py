@@ -6,6 +6,11 @@ from sandlot_shared.store.connect import AGGREGATES
 from sandlot_shared.store.projections import writes
 
 TABLES = writes.tables(AGGREGATES)
+# A holder that has given everything back keeps its rows, which a rebuild omits.
+CAPACITY = """(
+    SELECT holder, sum(slots_used) AS slots, sum(memory_used_mib), sum(disk_used_mib) AS disk_mib
+    FROM capacity GROUP BY holder HAVING sum(slots_used) <> 0 OR sum(disk_used_mib) <> 0
+) AS capacity"""
 STATUS = WorkerStatus(
     address="127.0.0.1:1",
     vmm="qemu",
@@ -25,15 +30,17 @@ STATUS = WorkerStatus(
 
 
 async def projection_rows(connection):
+    query = "SELECT * FROM {} ORDER BY 1, 2"
     return {
-        table: [
-            _parsed(row)
-            for row in await connection.fetch(f"SELECT * FROM {table} ORDER BY 1, 2")
-            # A holder that has given everything back keeps a row of zeros, which a rebuild omits.
-            if table != "capacity" or any(row[1:])
-        ]
+        table: [_parsed(row) for row in await connection.fetch(query.format(source_of(table)))]
         for table in TABLES
     }
+
+
+def source_of(table):
+    """Which stripe holds a tenant's use, and who has claimed a demand, is left to chance."""
+    queue = "(SELECT target_id, tenant_id, shape, requested_at, deadline, demand FROM queue) queue"
+    return {"capacity": CAPACITY, "queue": queue}.get(table, table)
 
 
 def _parsed(row):

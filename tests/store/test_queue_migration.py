@@ -1,6 +1,5 @@
 """Sandboxes that wait during the upgrade get the rows that an append would give them."""
 
-import json
 from importlib import resources
 
 import asyncpg
@@ -58,7 +57,9 @@ async def test_those_that_wait_keep_their_places(servers):
         await connection.close()
 
     for row, sandbox in zip(rows, sandboxes, strict=True):
-        *columns, demand = queue.rows(None, demand_of(sandbox))[0].values
-        assert list(row[:-1]) == columns
-        assert json.loads(row["demand"]) == json.loads(msgspec.json.encode(demand))
+        demand = demand_of(sandbox)
+        ((joined,),) = queue.rows(None, demand)[0].values
+        keys = [demand.target_id, demand.tenant_id, joined["shape"]]
+        assert list(row[:-1]) == [*keys, demand.requested_at, demand.deadline]
+        assert msgspec.json.decode(row["demand"], type=type(demand)) == demand
     assert [tuple(row) for row in planned] == [("sbchild", "tn1")]

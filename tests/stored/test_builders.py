@@ -14,6 +14,7 @@ from sandlot_shared.protocol.subscriptions import Filter, Place
 from sandlot_shared.store.log import history, idempotency
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import operations, sandboxes, snapshots, templates
+from tests.store.samples import CAPACITY
 from tests.stored.reading import BUILDERS, REGION, losses, plain, recorded, rows_of
 
 IDS = recorded(BUILDERS, "ids")
@@ -142,7 +143,7 @@ async def test_builders_leave_nothing_behind(store):
     assert await column(store, "SELECT target_id FROM queue") == {IDS["restoring"]}
     assert await column(store, "SELECT sandbox_id FROM sandbox_env") == set()
     running = sum(OLD_SANDBOXES[each]["state"] == "running" for each in real)
-    assert await column(store, "SELECT slots_used FROM capacity WHERE slots_used > 0") == {running}
+    assert await column(store, f"SELECT slots FROM {CAPACITY} WHERE slots > 0") == {running}
     listed = await operations.search(store, ACME, limit=100, kinds=["create", "delete"])
     assert {each.target_id for _, each in listed} == real
 

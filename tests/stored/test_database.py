@@ -9,7 +9,7 @@ from sandlot_shared.protocol.subscriptions import Place
 from sandlot_shared.store.log import history
 from sandlot_shared.store.projections import operations, sandboxes, writes
 from sandlot_shared.store.state import workers
-from tests.store.samples import TABLES
+from tests.store.samples import TABLES, source_of
 from tests.stored.reading import (
     BUILDERS,
     FIXTURES,
@@ -94,16 +94,17 @@ async def test_stored_projections_load_whole(store, stored):
 @also_with_builders
 async def test_the_projections_are_those_that_the_events_alone_give(store, stored):
     async def all_rows():
-        query = "SELECT to_jsonb({0})::text FROM {0} ORDER BY 1"
+        query = "SELECT to_jsonb({0})::text FROM {1} ORDER BY 1"
         found = {
-            table: [json.loads(row[0]) for row in await store.pool.fetch(query.format(table))]
+            table: [
+                json.loads(row[0])
+                for row in await store.pool.fetch(query.format(table, source_of(table)))
+            ]
             for table in TABLES
         }
         # A stored document lacks the fields that were added since, and reads as their defaults.
         for row in found["sandboxes"]:
             row["document"] = plain(await sandboxes.load(store, row["id"]))
-        # A holder keeps its row after it has given everything back.
-        found["capacity"] = [e for e in found["capacity"] if e["disk_used_mib"]]
         return found
 
     opened = await all_rows()

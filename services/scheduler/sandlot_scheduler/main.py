@@ -57,6 +57,8 @@ log = structlog.get_logger()
 
 _TIDY_S = 600.0
 _MOST_LAG_S = 10
+# Steps that are under way together commit together.
+_STEPS_AT_ONCE = 256
 
 
 class Scheduler:
@@ -119,10 +121,18 @@ class Scheduler:
                 self._revocation_lists.run(),
                 self._measure(),
                 *(
-                    bus.consume(subjects.event_stream, name, Recorded, self._controllers.on_event)
+                    bus.consume(
+                        subjects.event_stream,
+                        name,
+                        Recorded,
+                        self._controllers.on_event,
+                        _STEPS_AT_ONCE,
+                    )
                     for name in EVENT_CONSUMERS
                 ),
-                bus.consume(subjects.report_stream, SCHEDULER, Report, self._on_report),
+                bus.consume(
+                    subjects.report_stream, SCHEDULER, Report, self._on_report, _STEPS_AT_ONCE
+                ),
                 bus.consume(subjects.activity_stream, SCHEDULER, ActivityBatch, self._on_activity),
                 bus.consume(
                     subjects.transfer_report_stream, SCHEDULER, SnapshotterReport, self._on_transfer

@@ -16,7 +16,7 @@ from nats.aio.msg import Msg
 from nats.js.api import Header
 
 from sandlot_shared.bus import sizes
-from sandlot_shared.bus.pulling import Puller
+from sandlot_shared.bus.pulling import DEFAULT_IN_FLIGHT, Puller
 from sandlot_shared.bus.subjects import Subjects
 from sandlot_shared.runtime.service import abort_service
 from sandlot_shared.runtime.settings import ServiceSettings, SettingsError
@@ -112,6 +112,7 @@ class Bus:
         consumer: str,
         kind: type[T] | UnionType,
         handle: Callable[[str, T], Awaitable[None]],
+        max_in_flight: int = DEFAULT_IN_FLIGHT,
     ) -> None:
         """Hand each message of a provisioned consumer, with its subject, to `handle`, for ever.
 
@@ -131,7 +132,11 @@ class Bus:
 
         async with asyncio.TaskGroup() as handlers:
             puller = Puller(
-                self.client, stream, consumer, lambda each: handlers.create_task(deliver(each))
+                self.client,
+                stream,
+                consumer,
+                lambda each: handlers.create_task(deliver(each)),
+                max_in_flight,
             )
             self.on_gap.append(puller.restart_pull)
             await puller.run()

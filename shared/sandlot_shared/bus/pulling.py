@@ -17,18 +17,25 @@ from nats.js.api import Header, StatusCode
 log = structlog.get_logger()
 
 _PULL_EXPIRES_S = 2.0
-# This also bounds how many messages a frozen process withholds from others until their redelivery.
-_PER_PULL = 8
-_MAX_IN_FLIGHT = 32
-_PULL = msgspec.json.encode({"batch": _PER_PULL, "expires": int(_PULL_EXPIRES_S * 10**9)})
+DEFAULT_IN_FLIGHT = 32
 
 
 class Puller:
     """`take` gets each message, and its owner calls `done` once for each."""
 
     def __init__(
-        self, client: Client, stream: str, consumer: str, take: Callable[[Msg], object]
+        self,
+        client: Client,
+        stream: str,
+        consumer: str,
+        take: Callable[[Msg], object],
+        max_in_flight: int = DEFAULT_IN_FLIGHT,
     ) -> None:
+        self._max_in_flight = max_in_flight
+        # This also bounds how many messages a frozen process withholds until their redelivery.
+        self._per_pull = max_in_flight // 4
+        expires_ns = int(_PULL_EXPIRES_S * 10**9)
+        self._request = msgspec.json.encode({"batch": self._per_pull, "expires": expires_ns})
         self._client = client
         self._stream = stream
         self._subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
@@ -51,7 +58,7 @@ class Puller:
         subscription = await self._client.subscribe(inbox, cb=self._on_message)
         try:
             while True:
-                while self._in_flight + _PER_PULL > _MAX_IN_FLIGHT:
+                while self._in_flight + self._per_pull > self._max_in_flight:
                     self._has_room.clear()
                     await self._has_room.wait()
                 await self._pull(inbox)
@@ -61,11 +68,11 @@ class Puller:
 
     async def _pull(self, inbox: str) -> None:
         """Open one pull, and return once it is exhausted or has expired."""
-        self._remaining = _PER_PULL
+        self._remaining = self._per_pull
         self._exhausted.clear()
         # While it is disconnected, the client would buffer the pulls and later open all at once.
         if self._client.is_connected:
-            await self._client.publish(self._subject, _PULL, reply=inbox)
+            await self._client.publish(self._subject, self._request, reply=inbox)
         with suppress(TimeoutError):
             async with asyncio.timeout(_PULL_EXPIRES_S):
                 await self._exhausted.wait()

@@ -1,7 +1,7 @@
 """The handle through which a process uses its region's database."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import asyncpg
@@ -37,6 +37,8 @@ class Store:
     """Without one, as in the admin tools, the relay publishes the events within a second."""
     queue_limit: int | None = None
     """In a process that takes callers' requests: how many sandboxes a tenant may have waiting."""
+    groupers: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    """A `Grouper` for each kind of statement that concurrent callers share."""
 
     async def close(self) -> None:
         await self.pool.close()

@@ -7,11 +7,24 @@ from itertools import chain
 from typing import NamedTuple
 
 _PARAMETER = re.compile(r"\$(\d+)")
+# Matches any text of the JSON array `$1`.
+ANY_ROW = "ANY(ARRAY(SELECT jsonb_array_elements_text($1)))"
 
 
 class Statement(NamedTuple):
     text: str
     values: Sequence[object]
+
+
+class Rows(Statement):
+    """A statement whose only value is a list of rows, which it reads as the JSON array `$1`.
+
+    It does for the joined rows of several appends what it would do for each, so they can share it.
+    """
+
+
+def for_rows(text: str, rows: Sequence[object]) -> Rows:
+    return Rows(text, (rows,))
 
 
 def as_one(statements: Sequence[Statement]) -> Statement:

@@ -11,7 +11,7 @@ from sandlot_scheduler.controllers.sandboxes import SandboxController
 from sandlot_scheduler.controllers.snapshots import SnapshotController
 from sandlot_scheduler.controllers.templates import TemplateController
 from sandlot_shared.domain.commands import Observe, ObserveTransfer
-from sandlot_shared.domain.events import Recorded
+from sandlot_shared.domain.events import OperationRequested, Recorded
 from sandlot_shared.domain.id_kinds import Kind, kind_of
 from sandlot_shared.runtime.retries import PeriodicTask
 from sandlot_shared.store import Store
@@ -28,7 +28,9 @@ class Controllers:
     ) -> None:
         self._store = store
         self._deadlines = deadlines
-        placement = PeriodicTask("placement", Placer(store, self.step).place_waiting, TICK_S)
+        self._placement = placement = PeriodicTask(
+            "placement", Placer(store, self.step).place_waiting, TICK_S
+        )
         forks = PeriodicTask("forks", self._advance_forks, SLOW_TICK_S)
         self.sandboxes = SandboxController(store, orders, deadlines, placement, forks)
         self.templates = TemplateController(store, orders, deadlines, placement)
@@ -49,8 +51,11 @@ class Controllers:
         return controller is not None and await controller.step(target_id, *commands, resend=resend)
 
     async def on_event(self, _subject: str, recorded: Recorded) -> None:
-        """An operation was requested or canceled. The event only says which resource to load."""
-        await self.step(recorded.stream_id, resend=True)
+        """An operation was requested or canceled. The event only says where to look."""
+        if isinstance(recorded.event, OperationRequested) and recorded.event.kind == "create":
+            self._placement.nudge()  # Its first step is its placement.
+        else:
+            await self.step(recorded.stream_id, resend=True)
 
     async def on_report(self, command: Observe | ObserveTransfer) -> None:
         report = command.report

@@ -7,13 +7,14 @@ from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol.wire import Defaults
 from sandlot_shared.runtime.ids import Kind, region_of
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log import audit
 from sandlot_shared.store.statements import Statement
 
 
 async def load(store: Store, tenant_id: str) -> Defaults:
-    stored = await store.pool.fetchval("SELECT defaults FROM tenants WHERE id = $1", tenant_id)
-    return msgspec.json.decode(stored, type=Defaults) if stored else Defaults()
+    row = await lookup(store, "SELECT defaults FROM tenants WHERE id = $1", tenant_id)
+    return msgspec.json.decode(row[0], type=Defaults) if row and row[0] else Defaults()
 
 
 async def put(store: Store, tenant_id: str, defaults: Defaults, actor: str | None) -> None:

@@ -14,7 +14,11 @@ from sandlot_shared.store.log import audit
 ALL = """
     SELECT id, coalesce(quota, '{}'), coalesce(slots_used, 0), coalesce(memory_used_mib, 0),
         coalesce(disk_used_mib, 0)
-    FROM tenants LEFT JOIN capacity ON holder = 'tenant ' || id
+    FROM tenants, LATERAL (
+        SELECT sum(slots_used) AS slots_used, sum(memory_used_mib)::bigint AS memory_used_mib,
+            sum(disk_used_mib)::bigint AS disk_used_mib
+        FROM capacity WHERE holder = 'tenant ' || id
+    ) AS used
 """
 
 

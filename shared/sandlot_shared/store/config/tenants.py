@@ -16,6 +16,7 @@ from sandlot_shared.protocol.subscriptions import Filter
 from sandlot_shared.runtime.ids import Kind, is_id, new_id, region_of
 from sandlot_shared.store.config import webhooks
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log import audit
 from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.statements import Statement
@@ -214,7 +215,7 @@ async def authenticate(store: Store, key: str) -> str | None:
 
 
 async def identify(store: Store, key: str) -> Admission | None:
-    row = await store.pool.fetchrow(f"{_ADMISSION} WHERE hash = $1", _hash(key))
+    row = await lookup(store, f"{_ADMISSION} WHERE hash = decode($1, 'hex')", _hash(key).hex())
     return Admission(*row) if row else None
 
 

@@ -24,22 +24,12 @@ from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.retries import with_retries
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log.aggregate import Aggregate
+from sandlot_shared.store.log.commit import commit
 from sandlot_shared.store.log.idempotency import KeyTaken
 from sandlot_shared.store.projections import queue, writes
 from sandlot_shared.store.projections.capacity import Overbooked
 from sandlot_shared.store.state.workers import WorkerReturned
-from sandlot_shared.store.statements import Statement, as_one, guarded
-
-_INSERT = """
-    INSERT INTO events (
-        stream_id, version, subject, tenant_id, type, schema_version, operation_id, at,
-        traceparent, data, actor
-    )
-    SELECT item->>0, (item->1)::integer, item->>2, $1, item->4->>'type', (item->3)::smallint,
-        item->4->>'operation_id', $2, $3, item->4, item->>5
-    FROM jsonb_array_elements($4) WITH ORDINALITY AS batch (item, place)
-    WHERE {guards} ORDER BY place
-"""
+from sandlot_shared.store.statements import Statement
 
 
 class VersionConflict(Exception):
@@ -99,8 +89,6 @@ async def append(
             recorded = batch.recorded(stream_ids)
             with telemetry.span("store.append"), _violations_explained(aggregate, change.state):
                 await batch.commit(recorded, guards, alongside)
-            if store.publisher:
-                await store.publisher.publish(recorded)
         return change
 
     return await with_retries(_ON_CONFLICT, attempt)
@@ -166,7 +154,6 @@ class _Batch:
     async def commit(
         self, recorded: list[Recorded], guards: Sequence[Statement], alongside: Sequence[Statement]
     ) -> None:
-        """A change of one stream is a single statement, which saves a transaction's round trips."""
         store, tenant_id = self._store, recorded[0].tenant_id
         changed = [
             (self._aggregates[k], change) for k, change in self.changes.items() if change.events
@@ -174,31 +161,11 @@ class _Batch:
         places = sum(aggregate.places_wanted(c.before, c.state) for aggregate, c in changed)
         if places and store.queue_limit is not None:
             guards = [*guards, queue.limit_guard(tenant_id, places, store.queue_limit)]
-        items = [
-            (
-                e.stream_id,
-                e.version,
-                e.subject if e.subject != e.stream_id else None,
-                e.event.schema_version,
-                e.event,
-                e.actor,
-            )
-            for e in recorded
-        ]
-        insert = Statement(_INSERT, (tenant_id, self._now, recorded[0].traceparent, items))
         first, *others = (
             writes.rows(aggregate, change.before, change.state, change.operations.values())
             for aggregate, change in changed
         )
-        text, values = as_one([guarded(insert, guards), *alongside, *first])
-        if not others:
-            await store.pool.execute(text, *values)
-            return
-        # Two streams may write the same row, which one statement cannot do.
-        async with store.pool.acquire() as connection, connection.transaction():
-            await connection.execute(text, *values)
-            for text, values in map(as_one, others):
-                await connection.execute(text, *values)
+        await commit(store, recorded, guards, [[*alongside, *first], *others])
 
 
 @contextmanager

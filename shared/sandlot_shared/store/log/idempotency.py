@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.statements import Statement
+from sandlot_shared.store.statements import Statement, for_rows
 
 RETENTION = timedelta(hours=24)
 
@@ -23,8 +23,11 @@ class Claim:
 
 def taking(claim: Claim, operation_id: str) -> Statement:
     """Takes the key. If another transaction has it, this waits, and fails once that commits."""
-    values = claim.tenant_id, claim.key, claim.fingerprint, operation_id
-    return Statement("INSERT INTO idempotency_keys VALUES ($1, $2, $3, $4)", values)
+    insert = """
+        INSERT INTO idempotency_keys
+        SELECT item->>0, item->>1, item->>2, item->>3 FROM jsonb_array_elements($1) AS item
+    """
+    return for_rows(insert, [(claim.tenant_id, claim.key, claim.fingerprint, operation_id)])
 
 
 async def earlier_operation_id(store: Store, claim: Claim) -> str | None:

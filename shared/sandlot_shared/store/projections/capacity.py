@@ -1,21 +1,44 @@
-"""The slots, memory and disk that are reserved on each worker and of each tenant's quota."""
+"""The slots, memory and disk that are reserved on each worker and of each tenant's quota.
+
+A worker has one row. A tenant has a row for each *stripe*, and each connection writes only one of
+them, so that the tenant's placements do not wait for each other. Its use is their sum.
+"""
 
 from collections import defaultdict
 
+from msgspec import Struct
+
 from sandlot_shared.domain.placement import Reservation
-from sandlot_shared.store.statements import Statement
+from sandlot_shared.store.statements import Statement, for_rows
 
 TABLES = ("capacity",)
 
-_ADD = """
-    INSERT INTO capacity (holder, slots_used, memory_used_mib, disk_used_mib)
-    SELECT * FROM unnest($1::text[], $2::integer[], $3::bigint[], $4::bigint[])
-    ON CONFLICT (holder) DO UPDATE SET
+_STRIPES = 64
+_CHANGES = """jsonb_to_recordset($1) AS change (
+    holder text, slots integer, memory_mib bigint, disk_mib bigint, is_checked boolean
+)"""
+# Every statement locks the holders in the same order, so that two cannot deadlock.
+_ADD = f"""
+    INSERT INTO capacity (holder, stripe, slots_used, memory_used_mib, disk_used_mib)
+    SELECT holder,
+        CASE WHEN starts_with(holder, 'worker ') THEN 0 ELSE pg_backend_pid() % {_STRIPES} END,
+        sum(slots), sum(memory_mib), sum(disk_mib)
+    FROM {_CHANGES} GROUP BY holder ORDER BY holder DESC
+    ON CONFLICT (holder, stripe) DO UPDATE SET
         slots_used = capacity.slots_used + excluded.slots_used,
         memory_used_mib = capacity.memory_used_mib + excluded.memory_used_mib,
         disk_used_mib = capacity.disk_used_mib + excluded.disk_used_mib
-    RETURNING CASE WHEN holder = ANY($5) THEN check_capacity(capacity) END
+    RETURNING CASE WHEN holder IN (SELECT change.holder FROM {_CHANGES} WHERE is_checked)
+        THEN check_capacity(capacity, $1) END
 """
+
+
+class _Change(Struct):
+    holder: str
+    slots: int
+    memory_mib: int
+    disk_mib: int
+    is_checked: bool
 
 
 class Overbooked(Exception):
@@ -28,25 +51,27 @@ def rows(
     """Give back one reservation and take another.
 
     The statement violates the constraint `overbooked` if it passes a limit that `after` checks.
-    Its row locks are what keeps two placements from sharing a slot. A rebuild turns `check` off,
+    Its locks are what keeps two placements from sharing a slot. A rebuild turns `check` off,
     because a limit may have been lowered since the VM was placed.
     """
+    if before == after:
+        return []
     totals = defaultdict[str, list[int]](lambda: [0, 0, 0])
     for sign, reservation in (-1, before), (1, after):
         for holder, amounts in _amounts(reservation).items():
             totals[holder] = [x + sign * y for x, y in zip(totals[holder], amounts, strict=True)]
-    # Every append locks the holders in the same order, so that two appends cannot deadlock.
-    holders = sorted((holder for holder, total in totals.items() if any(total)), reverse=True)
-    if not holders:
-        return []
     checked = []
     if check and after and after.worker_id:
         if after.checks_worker:
             checked.append(f"worker {after.worker_id}")
         if after.checks_quota:
             checked.append(f"tenant {after.tenant_id}")
-    columns = zip(*(totals[holder] for holder in holders), strict=True)
-    return [Statement(_ADD, (holders, *map(list, columns), checked))]
+    changes = [
+        _Change(holder, slots, memory_mib, disk_mib, holder in checked)
+        for holder, (slots, memory_mib, disk_mib) in totals.items()
+        if slots or memory_mib or disk_mib
+    ]
+    return [for_rows(_ADD, changes)] if changes else []
 
 
 def _amounts(reservation: Reservation | None) -> dict[str, tuple[int, int, int]]:

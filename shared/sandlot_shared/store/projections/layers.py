@@ -11,7 +11,7 @@ from datetime import timedelta
 from sandlot_shared.domain.decider import Resource
 from sandlot_shared.protocol.transfers import Collect, Collected
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.statements import Statement
+from sandlot_shared.store.statements import Statement, for_rows
 
 # How long an order to collect may go unanswered before it is given again.
 _RESEND_AFTER = timedelta(seconds=30)
@@ -19,38 +19,54 @@ _RESEND_AFTER = timedelta(seconds=30)
 _RECHECK_BACKED_UP_AFTER = timedelta(days=1)
 _FAMILIES_AT_ONCE = 50
 
-_USES = "jsonb_to_recordset($2) AS use (id text, family text, public_layers text[], stored boolean)"
+# Each row is a holder or a tenant, and a `LayerUse`.
+_USES = """
+    jsonb_array_elements($1) AS item,
+    jsonb_to_record(item->1) AS use (id text, family text, public_layers text[], stored boolean)
+"""
 _TAKE = f"""
     INSERT INTO layer_uses (layer_id, holder_id, family, public_layers, stored)
-    SELECT id, $1, family, public_layers, stored FROM {_USES}
+    SELECT id, item->>0, family, public_layers, stored FROM {_USES}
     ON CONFLICT (layer_id, holder_id) DO UPDATE
     SET public_layers = excluded.public_layers, stored = excluded.stored
 """
-_END = "DELETE FROM layer_uses WHERE holder_id = $1 AND layer_id = ANY($2)"
+# Each row is a holder and a layer. The subquery makes each one a probe of the index.
+_END = """
+    DELETE FROM layer_uses WHERE ctid = ANY(ARRAY(
+        SELECT (SELECT ctid FROM layer_uses WHERE holder_id = item->>0 AND layer_id = item->>1)
+        FROM jsonb_array_elements($1) AS item
+    ))
+"""
 # In one order, so that two resources that release the same layers cannot deadlock.
 _RELEASE = f"""
     INSERT INTO released_layers
-    SELECT id, $1, family, public_layers, stored, now(), now() FROM {_USES} ORDER BY id
+    SELECT DISTINCT ON (id) id, item->>0, family, public_layers, stored, now(), now() FROM {_USES}
+    ORDER BY id, stored DESC
     ON CONFLICT (layer_id) DO UPDATE SET released_at = now(), look_at = now(),
         public_layers = excluded.public_layers, stored = excluded.stored
+"""
+_BORROW = """
+    bool_and(require(EXISTS (
+        SELECT FROM layer_uses WHERE holder_id = item->>0 AND layer_id = item->>1 FOR KEY SHARE
+    ), 'layer_is_held'))
+    FROM (SELECT DISTINCT jsonb_array_elements($1)) AS loan (item)
 """
 
 
 def rows(before: Resource | None, after: Resource) -> list[Statement]:
     old, new = before.layer_uses if before else {}, after.layer_uses
-    statements = []
+    statements: list[Statement] = []
     if taken := [use for use in new.values() if old.get(use.id) != use]:
-        statements.append(Statement(_TAKE, (after.id, taken)))
+        statements.append(for_rows(_TAKE, [(after.id, use) for use in taken]))
     if released := [use for use in old.values() if use.id not in new]:
-        statements.append(Statement(_END, (after.id, [use.id for use in released])))
-        statements.append(Statement(_RELEASE, (after.tenant_id, released)))
+        statements.append(for_rows(_END, [(after.id, use.id) for use in released]))
+        statements.append(for_rows(_RELEASE, [(after.tenant_id, use) for use in released]))
     return statements
 
 
 def borrow(lender_id: str, layer_id: str) -> Statement:
     """A guard that keeps the lender from releasing the layer until the new use is committed."""
-    held = "SELECT FROM layer_uses WHERE layer_id = $1 AND holder_id = $2 FOR KEY SHARE"
-    return Statement(f"require(EXISTS ({held}), 'layer_is_held')", (layer_id, lender_id))
+    return for_rows(_BORROW, [(lender_id, layer_id)])
 
 
 async def unused(store: Store, layer_ids: Sequence[str]) -> list[str]:

@@ -17,24 +17,22 @@ from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.messages import Phase, Report
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log.aggregate import Aggregate
 from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
 from sandlot_shared.store.projections import queue, snapshots
 from sandlot_shared.store.state import checkpoints, variables
-from sandlot_shared.store.statements import Statement
+from sandlot_shared.store.statements import Statement, for_rows
 
 decode = msgspec.json.Decoder(Sandbox).decode
 
-_UPSERT = """
-    INSERT INTO sandboxes (
-        id, tenant_id, name, created_at, state, metadata, reserved_on, waiting_since,
-        active_since, document, stage, due_at, at_rest, idle_timeout_s, checkpoint_every, saved_as
-    )
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
-    ON CONFLICT (id) DO UPDATE SET (
-        state, metadata, reserved_on, waiting_since,
-        active_since, document, stage, due_at, at_rest, idle_timeout_s, checkpoint_every, saved_as
-    ) = ($5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)
+_CHANGING = """
+    state metadata reserved_on waiting_since active_since document stage due_at at_rest
+    idle_timeout_s checkpoint_every saved_as
+""".split()  # noqa: SIM905
+_UPSERT = f"""
+    INSERT INTO sandboxes SELECT * FROM jsonb_populate_recordset(NULL::sandboxes, $1)
+    ON CONFLICT (id) DO UPDATE SET {", ".join(f"{each} = excluded.{each}" for each in _CHANGING)}
 """
 _HAS_WORD = """(
     starts_with(id, {0}) OR strpos(lower(concat_ws(
@@ -49,7 +47,7 @@ class SandboxAggregate(Aggregate[Sandbox]):
     tables = ("sandboxes",)
 
     async def load(self, store: Store, resource_id: str) -> Sandbox | None:
-        return next(iter(await _select(store, "id = $1", resource_id)), None)
+        return await _find(store, resource_id)
 
     async def decide(
         self, store: Store, state: Sandbox | None, command: Command, now: datetime
@@ -62,27 +60,27 @@ class SandboxAggregate(Aggregate[Sandbox]):
         return evolve(state, event, at)
 
     def rows(self, before: Sandbox | None, after: Sandbox) -> list[Statement]:
-        columns = (
-            after.id,
-            after.tenant_id,
-            after.spec.name,
-            after.created_at,
-            after.state,
-            after.spec.metadata,
-            after.reserved_on,
-            after.waiting.requested_at if after.waiting else None,
-            after.active.started_at if after.active else None,
-            after,
-            after.active.stage if after.active else None,
-            timers.due_at(after),
-            _mark_at_rest(after),
-            after.spec.timers.idle_timeout_s,
-            timers.default_checkpoint_interval(after),
-            checkpoints.saved_as(after),
-        )
+        columns = {
+            "id": after.id,
+            "tenant_id": after.tenant_id,
+            "name": after.spec.name,
+            "created_at": after.created_at,
+            "state": after.state,
+            "metadata": after.spec.metadata,
+            "reserved_on": after.reserved_on,
+            "waiting_since": after.waiting.requested_at if after.waiting else None,
+            "active_since": after.active.started_at if after.active else None,
+            "document": after,
+            "stage": after.active.stage if after.active else None,
+            "due_at": timers.due_at(after),
+            "at_rest": _mark_at_rest(after),
+            "idle_timeout_s": after.spec.timers.idle_timeout_s,
+            "checkpoint_every": timers.default_checkpoint_interval(after),
+            "saved_as": checkpoints.saved_as(after),
+        }
         children = capacity.planned_children(before), capacity.planned_children(after)
         return [
-            Statement(_UPSERT, columns),
+            for_rows(_UPSERT, [columns]),
             *queue.planned_rows(after.tenant_id, *children),
             *snapshots.reserve_names(after.tenant_id, _wanted_names(before), _wanted_names(after)),
             *variables.erase(_env_holders(before) - _env_holders(after)),
@@ -109,20 +107,17 @@ SANDBOXES = SandboxAggregate()
 
 
 async def load(store: Store, sandbox_id: str) -> Sandbox:
-    found = await _select(store, "id = $1", sandbox_id)
-    if not found:
+    if (found := await _find(store, sandbox_id)) is None:
         raise _not_found(sandbox_id)
-    return found[0]
+    return found
 
 
 async def resolve(store: Store, tenant_id: str, reference: str) -> Sandbox:
     """Find a tenant's sandbox by id, else by name or id prefix among those not deleted."""
-    own = "tenant_id = $1 AND"
-    if is_id(reference, Kind.SANDBOX) and (
-        found := await _select(store, f"{own} id = $2", tenant_id, reference)
-    ):
-        return found[0]
-    live = f"{own} state <> 'deleted' AND"
+    by_id = await _find(store, reference) if is_id(reference, Kind.SANDBOX) else None
+    if by_id and by_id.tenant_id == tenant_id:
+        return by_id
+    live = "tenant_id = $1 AND state <> 'deleted' AND"
     found = await _select(store, f"{live} name = $2", tenant_id, reference) or await _select(
         store, f"{live} id >= $2 AND id < $2 || '~' LIMIT 2", tenant_id, reference
     )
@@ -256,6 +251,11 @@ def _mark_at_rest(sandbox: Sandbox) -> str | None:
 
 def _mark(worker_id: str, rank: tuple[int, int], phase: Phase) -> str:
     return f"{worker_id} {rank[0]} {rank[1]} {phase}"
+
+
+async def _find(store: Store, sandbox_id: str) -> Sandbox | None:
+    row = await lookup(store, "SELECT document FROM sandboxes WHERE id = $1", sandbox_id)
+    return decode(row[0]) if row else None
 
 
 async def _select(store: Store, clause: str, *values: object) -> list[Sandbox]:

@@ -10,11 +10,11 @@ from sandlot_shared.store.log import replay
 from sandlot_shared.store.log.aggregate import Aggregate
 from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.projections import capacity, layers, metering, queue
-from sandlot_shared.store.statements import Statement, as_one
+from sandlot_shared.store.statements import Statement, as_one, for_rows
 
 _OPERATIONS = """
     INSERT INTO operations (id, tenant_id, document)
-    SELECT document->>'id', $1, document FROM jsonb_array_elements($2) AS document
+    SELECT item->1->>'id', item->>0, item->1 FROM jsonb_array_elements($1) AS item
     ON CONFLICT (id) DO UPDATE SET document = excluded.document
 """
 
@@ -31,7 +31,7 @@ def rows(
     demand = aggregate.demand(before) if before else None
     reservation = aggregate.reservation(before) if before else None
     return [
-        Statement(_OPERATIONS, (after.tenant_id, list(operations))),
+        for_rows(_OPERATIONS, [(after.tenant_id, each) for each in operations]),
         *aggregate.rows(before, after),
         *layers.rows(before, after),
         *queue.rows(demand, aggregate.demand(after)),
