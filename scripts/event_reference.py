@@ -33,6 +33,7 @@ _SECTIONS = (
         "A template's stream (`tp…`), which includes its builds, kept for good.",
         events.TemplateEvent,
     ),
+    ("Volumes", "A volume's stream (`vl…`), kept for good.", events.VolumeEvent),
     (
         "Operations",
         "These are in the stream of the operation's target, and `operationid` names the operation.",

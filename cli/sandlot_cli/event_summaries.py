@@ -42,6 +42,9 @@ _DONE = {
     "delete_snapshot": "snapshot deleted",
     "copy": "copied",
     "build": "built",
+    "create_volume": "volume created",
+    "commit": "committed",
+    "delete_volume": "volume deleted",
 }
 
 
@@ -87,11 +90,12 @@ def _join(*parts: str | None, separator: str = ", ") -> str:
 
 def _result(result: Data) -> list[str | None]:
     stored_bytes, children = result.get("stored_bytes"), result.get("sandbox_ids")
-    errors = result.get("errors")
+    errors, version = result.get("errors"), result.get("version")
     return [
         _SOURCES.get(result.get("source", "")),
         None if stored_bytes is None else f"{size(stored_bytes)} stored",
-        result.get("version") or result.get("snapshot_id"),
+        f"version {version}" if isinstance(version, int) else version or result.get("snapshot_id"),
+        *(f"kept {name}" for name in result.get("kept_volumes", ())),
         None if children is None else f"{len(children)} running",
         f"{len(errors)} failed: {errors[0]['message']}" if errors else None,
     ]
@@ -191,8 +195,15 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "sandbox.network_changed": _network,
     "sandbox.captured": _captured,
     "sandbox.stored": lambda data: f"{size(data['layer']['stored_bytes'])} stored",
-    "sandbox.fetching": "a worker is fetching the snapshot",
-    "sandbox.fetched": "its worker has the snapshot",
+    "sandbox.fetching": lambda data: (
+        f"a worker is fetching {'a volume' if data.get('volume_layer_id') else 'the snapshot'}"
+    ),
+    "sandbox.fetched": "its worker has fetched it",
+    "sandbox.volumes_captured": lambda data: f"changed volumes saved: {len(data['layer_ids'])}",
+    "sandbox.volume_stored": lambda data: f"{size(data['layer']['stored_bytes'])} stored",
+    "sandbox.volumes_changed": lambda data: _join(
+        *(f"{each['name']} is at version {each['version']}" for each in data["volumes"])
+    ),
     "sandbox.suspended": "suspended",
     "sandbox.rolled_back": _running("rolled back"),
     "sandbox.paused": "paused",
@@ -212,6 +223,16 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     ),
     "template.changed": _template_changed,
     "template.version_removed": "version {snapshot_id} removed",
+    "volume.created": "volume {volume[name]} created, {volume[size_mib]} MiB",
+    "volume.leased": lambda data: f"{data['writer_name'] or data['writer_id']} writes to it",
+    "volume.committed": lambda data: _join(
+        f"version {data['number']} committed", "by a rollback" * data["reverts"], separator=" "
+    ),
+    "volume.released": lambda data: _join(
+        f"{data['writer_id']} no longer writes to it",
+        "and what it had not committed is lost" * data["is_lost"],
+    ),
+    "volume.deleted": "volume deleted",
     "build.placed": "building on {worker_id}",
     "build.unplaced": "its worker was lost, so it begins again",
     "build.fetching": "its worker is fetching the parent",

@@ -46,6 +46,7 @@ SANDBOX_COMMANDS = {
     "update": ("lifecycle:update", "Change sandboxes' timers and metadata."),
     "network": ("network:network", "Show or replace a sandbox's network policy."),
     "template": ("templates:app", "Build, list, tag or delete templates."),
+    "volume": ("volumes:app", "Make, list, commit or delete disks that outlive sandboxes."),
     "secret": ("secrets:secret", "Store, list or delete secrets for the egress gateway."),
     "rm": ("lifecycle:rm", "Delete sandboxes, in whatever state."),
     "events": ("events:events", "Show the history, oldest first."),

@@ -48,6 +48,8 @@ from sandlot_shared.protocol.wire import (
     KeyInfo,
     LinkInfo,
     Metrics,
+    MountInfo,
+    MountVolume,
     NetworkPolicy,
     NewKey,
     Operation,
@@ -65,6 +67,7 @@ from sandlot_shared.protocol.wire import (
     TransferProgress,
     Usage,
     UsagePart,
+    VolumeInfo,
     WebhookInfo,
 )
 
@@ -111,6 +114,8 @@ __all__ = [
     "KeyInfo",
     "LinkInfo",
     "Metrics",
+    "MountInfo",
+    "MountVolume",
     "NetworkPolicy",
     "NewKey",
     "NotFoundError",
@@ -139,6 +144,7 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "UsagePart",
+    "VolumeInfo",
     "Watch",
     "WebhookInfo",
 ]

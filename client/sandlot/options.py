@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from sandlot_shared.protocol.wire import (
     LossAction,
+    MountVolume,
     NetworkPolicy,
     OperationKind,
     OperationState,
@@ -61,6 +62,7 @@ class CreateOptions(TimerOptions, total=False):
     network: Network | None
     public_ports: Sequence[int] | None
     region: str | None
+    volumes: Sequence[MountVolume | Mapping[str, Any]] | None
     on_worker_lost: LossAction | None
     record: bool | None
     port_host: str | None
@@ -128,7 +130,7 @@ class SandboxFilter(TypedDict, total=False):
 
 
 class OperationFilter(TypedDict, total=False):
-    """`target_id` is the id of a sandbox, a snapshot or a template. `template` is a name."""
+    """`target_id` is the id of a sandbox, snapshot, template or volume. `template` is a name."""
 
     kind: OperationKind | Sequence[OperationKind] | None
     state: OperationState | Sequence[OperationState] | None

@@ -53,7 +53,7 @@ class SimulatedWorker:
 
     def __init__(self, bus, database_id, slots):
         self._bus, self._database_id = bus, database_id
-        self.status = replace(STATUS, slots=slots, memory_mib=2**20)
+        self.status = replace(STATUS, slots=slots, memory_mib=2**20, mounts_volumes=True)
         self._held = {}
         self.orders = []
         self.snapshotter_orders = []
@@ -97,6 +97,7 @@ class SimulatedWorker:
             phase=order.goal,
             instance=order.instance,
             capture=CAPTURE if order.capture else None,
+            volume_layers=tuple(e.capture for e in order.volumes if e.capture) or None,
             source="warm_pool",
             lacks_layer=self.has_cold_cache and order.start is not None,
         )

@@ -63,7 +63,10 @@ async def furnish(api, headers):
 
     ids = []
     await call("PUT", "/secrets/token", value="hush")
-    running, asleep = [await operate("/sandboxes", env={"A": "b"}) for _ in range(2)]
+    await operate("/volumes", name="data", size_mib=64)
+    running = await operate("/sandboxes", env={"A": "b"}, volumes=[{"name": "data", "path": "/d"}])
+    asleep = await operate("/sandboxes", env={"A": "b"})
+    ids.append((await call("GET", "/volumes/data"))["id"])
     await operate(f"/sandboxes/{running}/snapshots", name="kept")
     await operate(f"/sandboxes/{asleep}/suspend")
     await call("POST", "/templates/made/builds?wait=60", sandbox_id=running)

@@ -28,11 +28,12 @@ def owner(stack, request):
         succeeded(api.post(f"/v1/templates/{NAME}/builds", json=build, params=WAIT))
         api.put(f"/v1/secrets/{NAME}", json={"value": "x"}).raise_for_status()
         api.put(f"/v1/webhooks/{NAME}", json={"url": "http://hooks.test"}).raise_for_status()
+        succeeded(api.post("/v1/volumes", json={"name": NAME, "size_mib": 16}, params=WAIT))
         for kind in ("sessions", "contexts"):
             api.post(f"/v1/sandboxes/{box}/{kind}", json={"name": NAME}).raise_for_status()
         ids = {
             **dict.fromkeys(("sandbox", "sandbox_id"), box),
-            **dict.fromkeys(("name", "reference", "secret", "template", "alias"), NAME),
+            **dict.fromkeys(("name", "reference", "secret", "template", "alias", "volume"), NAME),
             "operation_id": created["id"],
             "command_id": api.run(box, "true")["id"],
             "snapshot": api.do("snapshots", box, name=NAME)["result"]["snapshot_id"],

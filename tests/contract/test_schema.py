@@ -24,7 +24,7 @@ CHECKS = [
 # These would end the sandbox that the others use, keep it busy, or never answer.
 NOT_ON_THE_LIVE_ONE = {
     *("delete_sandbox", "delete_snapshot", "pause_sandbox", "suspend_sandbox", "take_snapshot"),
-    *("fork_sandbox", "update_sandbox", "watch_folder"),
+    *("fork_sandbox", "update_sandbox", "watch_folder", "delete_volume"),
 }
 
 

@@ -38,6 +38,7 @@ def request_for(method, path, ids):
     box, snapshot = ids["sandbox"], ids["snapshot"]
     bodies = {
         r"POST /v1/sandboxes": {"snapshot_id": snapshot},
+        r"POST /v1/volumes": {"name": "taken", "from": ids["volume"]},
         r"POST /v1/.*/commands": {"shell": "true"},
         r"POST /v1/.*/cells": {"code": "1"},
         r"POST /v1/.*/rollback": {"snapshot_id": snapshot},
@@ -69,6 +70,7 @@ def things_of(owner):
         "sandboxes",
         "snapshots",
         "templates",
+        "volumes",
         "secrets",
         "operations",
         "events?type=sandbox.*",

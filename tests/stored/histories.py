@@ -19,6 +19,8 @@ from sandlot_shared.domain.snapshot import decisions as snapshot_decisions
 from sandlot_shared.domain.snapshot.commands import Copy, Delete, StartCopy
 from sandlot_shared.domain.template import orders as template_orders
 from sandlot_shared.domain.template.commands import Build, Change, Untag
+from sandlot_shared.domain.volume import commands as volume_commands
+from sandlot_shared.domain.volume.state import mount_of
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.messages import ActivityEvent, Phase, Report
 from sandlot_shared.protocol.transfers import Transferred
@@ -87,7 +89,8 @@ class Stream:
     def answer(self, **changes):
         order = self.orders.order_for(self.state)
         capture = replace(CAPTURE, memory=order.captures_memory) if order.capture else None
-        fields = {"phase": order.goal, "capture": capture} | changes
+        layer_ids = tuple(each.capture for each in order.volumes if each.capture) or None
+        fields = {"phase": order.goal, "capture": capture, "volume_layers": layer_ids} | changes
         rank = {"epoch": order.epoch, "version": order.version}
         return Report(sandbox_id=order.sandbox_id, instance=order.instance, **rank, **fields)
 
@@ -166,6 +169,7 @@ async def fill(store):
     held = await _lose_twice(web)
     await _build(app, web)
     await _copy(copy, web.state.layer)
+    await _write_volume(store, tenant_id)
     await _act(web)
     await _configure(store, tenant_id, web.id)
     await history.number_committed(store)
@@ -285,6 +289,35 @@ async def _copy(copy, layer):
     await copy.apply(Copy(copy.id, copy.tenant_id, copy.next_id(), TRACEPARENT, options))
     await copy.apply(StartCopy("w1"))
     await copy.transferred()
+
+
+async def mounted_volume(store, tenant_id):
+    """Makes the volume `data`, and returns its running writer."""
+    data = Stream(store, tenant_id, derived_id(Kind.VOLUME, REGION, "data"))
+    volume = events.Volume(id=data.id, tenant_id=tenant_id, name="data", size_mib=64)
+    await data.apply(volume_commands.Create(volume, data.next_id()))
+    writer = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, "writer"))
+    await writer.create(replace(PLAIN, name="writer", volumes=(mount_of(volume, "/data"),)))
+    await writer.report(source="warm_pool")
+    return writer
+
+
+async def _write_volume(store, tenant_id):
+    """It leaves a snapshot with a volume, and the volume that a rollback has kept."""
+    writer = await mounted_volume(store, tenant_id)
+    data = Stream(store, tenant_id, writer.state.spec.volumes[0].volume_id)
+    await writer.capture("snapshot", name="with-volume")
+    await writer.transferred()
+    await data.apply(volume_commands.Commit(derived_id(Kind.OPERATION, REGION, "commit")))
+    writer.state = await sandboxes.load(store, writer.id)
+    await writer.report()
+    await writer.transferred()
+    earlier = await snapshots.resolve(store, tenant_id, "with-volume")
+    await writer.request("rollback", origin=earlier.layer, snapshot_id=earlier.id, is_own=True)
+    await writer.report(source="snapshot")
+    await writer.request("delete", commit=False)
+    await writer.report()
+    await data.apply(volume_commands.Delete(data.next_id()))
 
 
 async def _configure(store, tenant_id, sandbox_id):

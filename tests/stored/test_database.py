@@ -2,9 +2,13 @@ import json
 from datetime import datetime
 from itertools import pairwise
 
+import msgspec
 import pytest
 
 from sandlot_shared.domain.events import OpaqueEvent
+from sandlot_shared.domain.placement import Demand
+from sandlot_shared.domain.snapshot.state import SnapshotState
+from sandlot_shared.domain.template.state import Template
 from sandlot_shared.protocol.subscriptions import Place
 from sandlot_shared.store.log import history
 from sandlot_shared.store.projections import operations, sandboxes, writes
@@ -105,6 +109,13 @@ async def test_the_projections_are_those_that_the_events_alone_give(store, store
         # A stored document lacks the fields that were added since, and reads as their defaults.
         for row in found["sandboxes"]:
             row["document"] = plain(await sandboxes.load(store, row["id"]))
+        for table, column, struct in (
+            ("snapshots", "document", SnapshotState | None),
+            ("templates", "document", Template),
+            ("queue", "demand", Demand),
+        ):
+            for row in found[table]:
+                row[column] = msgspec.convert(row[column], struct)
         return found
 
     opened = await all_rows()

@@ -92,7 +92,9 @@ async def test_a_canceled_task_cancels_its_build_also_one_from_a_sandbox(stack):
 
 
 def test_a_target_is_found_by_its_name_unless_two_have_it(cli, client):
-    assert "no sandbox, snapshot or template" in cli.error("operation", "ls", "--target", "twin")
+    assert "no sandbox, snapshot, template or volume" in cli.error(
+        "operation", "ls", "--target", "twin"
+    )
     with Sandbox.create(client=client, name="twin") as box:
         assert cli.text("operation", "ls", "-q", "--target", "twin") == f"{box.creation.id}\n"
         client.templates.build("twin", sandbox_id=box.id)

@@ -53,6 +53,7 @@ def set_quota(
     sandboxes: str | None = None,
     memory_mib: str | None = None,
     disk_mib: str | None = None,
+    volume_mib: str | None = None,
     requests_per_s: str | None = None,
     data_dir: DataDir = None,
     json: Json = False,
@@ -67,6 +68,8 @@ def set_quota(
         Their memory together.
     disk_mib
         The sizes of their disks together, with those that failed sandboxes have left.
+    volume_mib
+        The sizes of its volumes together, mounted or not.
     requests_per_s
         At each api, with bursts of twice as many.
     """
@@ -74,6 +77,7 @@ def set_quota(
         "sandboxes": sandboxes,
         "memory_mib": memory_mib,
         "disk_mib": disk_mib,
+        "volume_mib": volume_mib,
         "requests_per_s": requests_per_s,
     }
     changes = {field: _limit(field, text) for field, text in given.items() if text is not None}

@@ -13,6 +13,7 @@ from sandlot_cli.commands.options import (
     NoMemory,
     Reference,
     Wait,
+    flag,
     parse_metadata,
     repeated,
 )
@@ -96,12 +97,20 @@ def update(
 
 
 def rm(
-    *sandbox: Reference, metadata: MetadataFilter = (), wait: Wait = True, json: Json = False
+    *sandbox: Reference,
+    metadata: MetadataFilter = (),
+    no_commit: Annotated[bool, flag("Drop what they have not committed to volumes.")] = False,
+    wait: Wait = True,
+    json: Json = False,
 ) -> int:
     if not metadata:
-        return _operate(sandbox, lambda box: box.delete(wait=wait), wait, json)
+        return _operate(
+            sandbox, lambda box: box.delete(commit=not no_commit, wait=wait), wait, json
+        )
     if sandbox:
         raise CliError("give sandboxes or --metadata, not both")
+    if no_commit:
+        raise CliError("--no-commit needs the sandboxes' ids or names")
     wanted = parse_metadata(metadata)
     operations = Client.default().delete_sandboxes(metadata=wanted, wait=wait)
     if json:

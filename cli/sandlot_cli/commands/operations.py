@@ -22,10 +22,10 @@ from sandlot_shared.protocol.wire import OperationKind, OperationState
 
 OperationId = Annotated[str, Parameter(help="An operation's id.")]
 Target = Annotated[
-    str | None, Parameter(help="Only those of this sandbox, snapshot or template, by id or name.")
+    str | None, Parameter(help="Only those of this sandbox, snapshot, template or volume.")
 ]
 _COLUMNS = ("ID", "KIND", "STATE", "TARGET", "CREATED")
-_TARGET_ID = re.compile(r"(sb|sn|tp)[a-z2-7]{16}[a-z0-9]+")
+_TARGET_ID = re.compile(r"(sb|sn|tp|vl)[a-z2-7]{16}[a-z0-9]+")
 
 app = App(name="operation", help="List, show, wait for or cancel operations.")
 
@@ -83,7 +83,7 @@ def cancel(*id: OperationId, json: Json = False) -> int:
 
 
 def find_target(reference: str) -> str:
-    """The id of the one sandbox, snapshot or template that has this id or name."""
+    """The id of the one sandbox, snapshot, template or volume that has this id or name."""
     if _TARGET_ID.fullmatch(reference):
         return reference
     client, found = Client.default(), {}
@@ -91,6 +91,8 @@ def find_target(reference: str) -> str:
         found["sandbox"] = Sandbox.get(reference).id
     with suppress(NotFoundError):
         found["snapshot"] = client.snapshot(reference).id
+    with suppress(NotFoundError):
+        found["volume"] = client.volumes.get(reference).id
     try:
         found["template"] = client.templates.get(reference).id
     except InvalidRequestError:
@@ -100,7 +102,7 @@ def find_target(reference: str) -> str:
         for build in client.operations(template=reference, limit=1):
             found["template"] = build.target_id
     if not found:
-        raise CliError(f"there is no sandbox, snapshot or template {reference}")
+        raise CliError(f"there is no sandbox, snapshot, template or volume {reference}")
     if len(found) > 1:
         matches = " and ".join(f"the {kind} {each}" for kind, each in found.items())
         raise CliError(f"{reference} is the name of {matches}; give the id")

@@ -95,6 +95,9 @@ class NewSandbox:
     disk_mib: Annotated[
         int | None, Parameter(help="The root disk, in MiB; by default the template's.")
     ] = None
+    volume: Annotated[
+        tuple[str, ...], repeated("Mount a volume; :ro to read it.", "NAME:PATH[:ro]", short="-v")
+    ] = ()
     env: Env = ()
     metadata: Annotated[
         tuple[str, ...], repeated("Label the sandbox.", "KEY=VALUE", short="-m")
@@ -123,6 +126,7 @@ class NewSandbox:
                 cpus=self.cpus,
                 memory_mib=self.memory_mib,
                 disk_mib=self.disk_mib,
+                volumes=[parse_mount(each) for each in self.volume] or None,
                 env=parse_env(self.env),
                 metadata=parse_metadata(self.metadata),
                 queue_timeout_s=self.queue_timeout,
@@ -160,6 +164,17 @@ def parse_registry_login(login: str | None) -> tuple[str | None, str | None]:
     if not (user and secret):
         raise CliError("--registry-login takes USER:SECRET, where SECRET is a stored secret's name")
     return user, secret
+
+
+def parse_mount(text: str) -> wire.MountVolume:
+    name, _, rest = text.partition(":")
+    path, _, mode = rest.partition(":")
+    if name.startswith(("/", ".", "~")):
+        why = "a sandbox cannot mount a folder of this machine; see `sandlot volume --help`"
+        raise CliError(f"--volume {text}: {why}")
+    if not (name and path) or mode not in ("", "ro", "rw"):
+        raise CliError(f"--volume {text}: write NAME:PATH, or NAME:PATH:ro")
+    return wire.MountVolume(name, path, read_only=mode == "ro")
 
 
 def parse_env(settings: Sequence[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from sandlot_cli.commands.options import (
     Quiet,
     Reference,
     Wait,
+    flag,
     parse_env,
     parse_metadata,
     repeated,
@@ -112,12 +113,21 @@ def rollback(
     /,
     *,
     no_memory: NoMemory = False,
+    keep_volumes: Annotated[bool, flag("Leave its volumes at their last commit.")] = False,
     wait: Wait = True,
     json: Json = False,
 ) -> None:
     box = Sandbox.get(sandbox)
     with progress_bar() as on_progress:
-        operation = box.rollback(snapshot, memory=not no_memory, wait=wait, on_progress=on_progress)
+        operation = box.rollback(
+            snapshot,
+            memory=not no_memory,
+            keep_volumes=keep_volumes,
+            wait=wait,
+            on_progress=on_progress,
+        )
+    for name in (operation.result or {}).get("kept_volumes", ()):
+        warn(f"a volume had newer commits, which are kept as the volume {name}")
     if json:
         print_json(operation)
     else:

@@ -16,7 +16,7 @@ SANDBOXES = "/v1/sandboxes"
 SNAPSHOTS = "/v1/snapshots"
 
 _TIMERS = ("idle_timeout_s", "timeout_s", "checkpoint_every_s")
-_REFERENCE = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]*")
+_REFERENCE = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.@-]*")
 
 
 @dataclass(frozen=True)

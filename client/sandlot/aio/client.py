@@ -17,6 +17,7 @@ from sandlot._http.transport import AsyncioTransport, Transport
 from sandlot.aio.keys import AsyncKeys
 from sandlot.aio.secrets import AsyncSecrets
 from sandlot.aio.templates import AsyncTemplates
+from sandlot.aio.volumes import AsyncVolumes
 from sandlot.aio.webhooks import AsyncWebhooks
 from sandlot.connection import Connection, find_connection
 from sandlot.errors import OperationFailedError, RegionUnreachableWarning, invalid_request
@@ -58,6 +59,7 @@ class AsyncClient:
         self._session = Session(find_connection(url, api_key), self._transport, retry_s)
         self.secrets = AsyncSecrets(self._session)
         self.templates = AsyncTemplates(self)
+        self.volumes = AsyncVolumes(self)
         self.keys = AsyncKeys(self._session)
         self.webhooks = AsyncWebhooks(self._session)
 

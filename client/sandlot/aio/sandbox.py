@@ -198,11 +198,17 @@ class AsyncSandbox:
         snapshot: SnapshotInfo | str,
         *,
         memory: bool = True,
+        keep_volumes: bool = False,
         wait: bool = True,
         on_progress: OnProgress | None = None,
     ) -> Operation:
-        """Discards its present state, and leaves it running as it was in the snapshot."""
+        """Discards its present state, and leaves it running as it was in the snapshot.
+
+        Its volumes go back too, and the result's `kept_volumes` hold the versions that this
+        replaces. With `keep_volumes` they stay at their last commit.
+        """
         fields = {"snapshot_id": reference_of(snapshot), "memory": memory}
+        fields |= {"keep_volumes": keep_volumes or None}
         return await self.client._operate(post(f"{self._path}/rollback", fields), wait, on_progress)
 
     async def fork(
@@ -224,8 +230,10 @@ class AsyncSandbox:
             raise ForkFailedError(running, children.errors)
         return running
 
-    async def delete(self, *, wait: bool = True) -> Operation:
-        return await self.client._operate(Call("DELETE", self._path), wait)
+    async def delete(self, *, commit: bool = True, wait: bool = True) -> Operation:
+        """First commits its volumes, or fails. Without `commit`, drops their newer writes."""
+        call = Call("DELETE", self._path, {"commit": None if commit else "false"})
+        return await self.client._operate(call, wait)
 
     async def run(
         self,

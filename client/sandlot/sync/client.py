@@ -13,6 +13,7 @@ from sandlot.sync.keys import Keys
 from sandlot.sync.run_sync import iterate_sync, run_sync
 from sandlot.sync.secrets import Secrets
 from sandlot.sync.templates import Templates
+from sandlot.sync.volumes import Volumes
 from sandlot.sync.webhooks import Webhooks
 from sandlot_shared.protocol.wire import (
     CloudEvent,
@@ -45,6 +46,7 @@ class Client:
         self._aio = _BlockingClient(url, api_key, retry_s=retry_s)
         self.secrets = Secrets(self._aio.secrets)
         self.templates = Templates(self._aio.templates)
+        self.volumes = Volumes(self._aio.volumes)
         self.keys = Keys(self._aio.keys)
         self.webhooks = Webhooks(self._aio.webhooks)
 

@@ -162,12 +162,23 @@ class Sandbox:
         snapshot: SnapshotInfo | str,
         *,
         memory: bool = True,
+        keep_volumes: bool = False,
         wait: bool = True,
         on_progress: OnProgress | None = None,
     ) -> Operation:
-        """Discards its present state, and leaves it running as it was in the snapshot."""
+        """Discards its present state, and leaves it running as it was in the snapshot.
+
+        Its volumes go back too, and the result's `kept_volumes` hold the versions that this
+        replaces. With `keep_volumes` they stay at their last commit.
+        """
         return run_sync(
-            self._aio.rollback(snapshot, memory=memory, wait=wait, on_progress=on_progress)
+            self._aio.rollback(
+                snapshot,
+                memory=memory,
+                keep_volumes=keep_volumes,
+                wait=wait,
+                on_progress=on_progress,
+            )
         )
 
     def fork(
@@ -188,8 +199,9 @@ class Sandbox:
             raise
         return [type(self)(child.id, self.client) for child in children]
 
-    def delete(self, *, wait: bool = True) -> Operation:
-        return run_sync(self._aio.delete(wait=wait))
+    def delete(self, *, commit: bool = True, wait: bool = True) -> Operation:
+        """First commits its volumes, or fails. Without `commit`, drops their newer writes."""
+        return run_sync(self._aio.delete(commit=commit, wait=wait))
 
     def run(
         self,

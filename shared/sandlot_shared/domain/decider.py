@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.errors import Cause, Code, RequestError
-from sandlot_shared.domain.events import Event, Failure, Layer
+from sandlot_shared.domain.events import Event, Failure, Layer, Mount
 from sandlot_shared.domain.operations import (
     MAX_PENDING_BYTES,
     MAX_PENDING_OPERATIONS,
@@ -41,6 +41,10 @@ class LayerUse(Struct, frozen=True):
     @classmethod
     def of(cls, layer: Layer) -> Self:
         return cls(layer.id, layer.family, layer.public_layers)
+
+    @classmethod
+    def of_mounts(cls, mounts: Iterable[Mount]) -> list[Self]:
+        return [cls(each.layer.id, each.layer.family) for each in mounts if each.layer]
 
 
 class Resource(Struct, frozen=True, kw_only=True):
@@ -95,7 +99,7 @@ class Resource(Struct, frozen=True, kw_only=True):
 
 
 class FollowUp(Struct, frozen=True):
-    """A command for another resource. Its decider must not refuse it."""
+    """A command for another resource. If its decider refuses it, nothing at all is recorded."""
 
     target_id: str
     command: object

@@ -77,6 +77,10 @@ class NoRoomYet(RequestError):
     """A VM cannot be queued or started until others have ended."""
 
 
+class VolumeChanged(RequestError):
+    """A volume has a newer version than the one that a request builds on."""
+
+
 class Cause(StrEnum):
     """Why an operation or a sandbox failed."""
 

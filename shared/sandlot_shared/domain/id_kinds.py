@@ -16,6 +16,7 @@ class Kind(StrEnum):
     SANDBOX = "sb"
     SNAPSHOT = "sn"
     TEMPLATE = "tp"
+    VOLUME = "vl"
     OPERATION = "op"
     BUILD_VM = "bd"
     LAYER = "ly"

@@ -19,8 +19,8 @@ MAX_PENDING_BYTES = 2 * 1024 * 1024
 MAX_FETCHES = 3
 
 Stage = Literal["worker", "capture", "store", "fetch", "children", "sandbox"]
-"""What a started operation waits for: the worker, the capture of a build's VM, the snapshotter's
-store or fetch, a fork's children, or the sandbox that a build captures.
+"""What a started operation waits for: the worker, the capture of a build's VM or of volumes alone,
+the snapshotter's store or fetch, a fork's children, or the sandbox that a build or a commit needs.
 """
 
 
@@ -41,6 +41,11 @@ class Pending(Struct, frozen=True):
     requeues: int = 0
     actor: str | None = None
     """The id of the key that requested it."""
+    unstored_volumes: tuple[str, ...] = ()
+    """The ids of the volumes' layers that it has captured, and has yet to store."""
+    stored_volumes: tuple[events.VolumeLayer, ...] = ()
+    fetching_volume: str | None = None
+    """The id of the layer that its latest fetch is for, if that is a volume's."""
 
     def __post_init__(self) -> None:
         events.convert_options(self, self.kind, self.options)
@@ -57,6 +62,11 @@ class Pending(Struct, frozen=True):
     def wants_memory(self) -> bool:
         """False if its caller asked to save, or to start from, the disk alone."""
         return getattr(self.options, "memory", True)
+
+    @property
+    def wants_commit(self) -> bool:
+        """It is a delete that must first store the sandbox's volumes."""
+        return isinstance(self.options, events.DeleteOptions) and self.options.commit
 
     @property
     def is_rescue(self) -> bool:

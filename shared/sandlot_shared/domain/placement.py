@@ -60,6 +60,8 @@ class Demand(Struct, frozen=True):
     left_disk: LeftDisk | None = None
     disk_is_counted: bool = False
     """Whether the tenant's account already includes the disk."""
+    volume_mib: int | None = None
+    """The part of its size's disk that is for volumes. None if it mounts none."""
     traceparent: str | None = None
 
 
@@ -120,6 +122,7 @@ class Quota(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sandboxes: int | None = None
     memory_mib: int | None = None
     disk_mib: int | None = None
+    volume_mib: int | None = None
     requests_per_s: float | None = None
 
 
@@ -225,7 +228,8 @@ def never_fits(size: Size, template: str | None, workers: Sequence[Worker]) -> s
 def _has_warm_clone(demand: Demand, worker: Worker) -> bool:
     if origin := demand.origin:
         return origin.memory and origin.layer_id in worker.status.pooled_layers
-    is_pooled = demand.template == DEFAULT_TEMPLATE and demand.size == Size()
+    own_size = replace(demand.size, disk_mib=demand.size.disk_mib - (demand.volume_mib or 0))
+    is_pooled = demand.template == DEFAULT_TEMPLATE and own_size == Size()
     return is_pooled and worker.status.pool_ready > 0
 
 
@@ -285,6 +289,8 @@ def _obstacle(demand: Demand, worker: Worker, binding_disk: LeftDisk | None) -> 
         return "being drained"
     if not _suits(demand.size, demand.template, worker):
         return "unfit for this template or size"
+    if demand.volume_mib is not None and not worker.status.mounts_volumes:
+        return "of a release without volumes"
     if (health := worker.status.health) and health.pressure:
         return f"short of {health.pressure} on its host"
     if worker.slots_used >= worker.status.slots:

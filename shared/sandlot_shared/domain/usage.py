@@ -2,7 +2,7 @@
 
 A sandbox and the snapshots that were taken of it are metered together, because their layers share
 chunks. A template is metered for its builds' VMs. A snapshot that no sandbox made, which is a copy
-or a version built from a recipe, stands alone.
+or a version built from a recipe, stands alone. So does a volume.
 """
 
 import heapq
@@ -19,6 +19,8 @@ from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template import state as template_state
 from sandlot_shared.domain.template.orders import reservation_of
 from sandlot_shared.domain.template.state import Template
+from sandlot_shared.domain.volume import state as volume_state
+from sandlot_shared.domain.volume.state import VolumeState
 
 History = Sequence[tuple[Event, datetime]]
 
@@ -41,6 +43,7 @@ class Meter(Struct):
 
     sandbox: Sandbox | None = None
     template: Template | None = None
+    volume: VolumeState | None = None
     made: set[str] = set()
     """The ids of the layers that the sandbox has stored itself."""
     kept: dict[str, Layer] = {}
@@ -51,7 +54,8 @@ class Meter(Struct):
     @property
     def has_ended(self) -> bool:
         is_live = self.sandbox and (self.sandbox.state != "deleted" or self.sandbox.operations)
-        return not (is_live or self.template or self.kept)
+        has_volume = self.volume and not self.volume.is_deleted
+        return not (is_live or has_volume or self.template or self.kept)
 
     def advance(self, own: History, snapshots: Iterable[History]) -> list[Span]:
         """Takes the new events of the sandbox or the template, and those of each snapshot.
@@ -80,6 +84,8 @@ class Meter(Struct):
             self.kept[event.snapshot.id] = event.snapshot.layer
         elif isinstance(event, events.SnapshotDeleted):
             del self.kept[event.snapshot_id]
+        elif self.volume or isinstance(event, events.VolumeCreated):
+            self.volume = volume_state.evolve(self.volume, event, at)
         elif self.template or isinstance(event, events.TemplateCreated):
             self.template = template_state.evolve(self.template, event, at)
         else:
@@ -88,6 +94,8 @@ class Meter(Struct):
             self.made.add(event.layer.id)
 
     def _held(self) -> Held:
+        if self.volume:
+            return Held(stored_bytes=_volume_bytes(self.volume))
         if self.template:
             build = reservation_of(self.template)
             return Held(build.size.cpus, build.size.memory_mib) if build else Held()
@@ -131,6 +139,14 @@ def _stored_bytes(oldest_first: Iterable[Layer]) -> int:
         return 0
     in_a_chain = layers[0].whole_bytes + sum(each.stored_bytes for each in layers[1:])
     return max(in_a_chain, *(each.whole_bytes for each in layers))
+
+
+def _volume_bytes(state: VolumeState) -> int:
+    """Like a fork's disk, a sandbox's own copy counts only once it has stored something."""
+    volume = state.volume
+    if state.is_deleted or volume.layer is None or (volume.deleted_with and not volume.version):
+        return 0
+    return volume.layer.whole_bytes
 
 
 def _time(entry: tuple[Event, datetime]) -> datetime:

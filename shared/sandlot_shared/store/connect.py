@@ -16,8 +16,9 @@ from sandlot_shared.store.projections import writes
 from sandlot_shared.store.projections.sandboxes import SANDBOXES
 from sandlot_shared.store.projections.snapshots import SNAPSHOTS
 from sandlot_shared.store.projections.templates import TEMPLATES
+from sandlot_shared.store.projections.volumes import VOLUMES
 
-AGGREGATES: tuple[Aggregate[Any], ...] = (SANDBOXES, SNAPSHOTS, TEMPLATES)
+AGGREGATES: tuple[Aggregate[Any], ...] = (SANDBOXES, SNAPSHOTS, TEMPLATES, VOLUMES)
 
 _POOL_SIZE = 10
 _QUERY_TIMEOUT_S = 30

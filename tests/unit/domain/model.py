@@ -29,6 +29,9 @@ from sandlot_shared.domain.template import decisions as template_decisions
 from sandlot_shared.domain.template import orders as template_orders
 from sandlot_shared.domain.template import state as template_state
 from sandlot_shared.domain.template.commands import Build
+from sandlot_shared.domain.volume import decisions as volume_decisions
+from sandlot_shared.domain.volume import state as volume_state
+from sandlot_shared.domain.volume.commands import Lease
 from sandlot_shared.protocol.messages import Report
 from sandlot_shared.protocol.transfers import Transferred
 
@@ -52,6 +55,12 @@ EVOLVE = {
     Kind.SANDBOX: sandbox_evolution.evolve,
     Kind.SNAPSHOT: snapshot_state.evolve,
     Kind.TEMPLATE: template_state.evolve,
+    Kind.VOLUME: volume_state.evolve,
+}
+DECIDE = {
+    Kind.SNAPSHOT: snapshot_decisions.decide,
+    Kind.TEMPLATE: template_decisions.decide,
+    Kind.VOLUME: volume_decisions.decide,
 }
 
 
@@ -103,8 +112,7 @@ class Streams:
             refs = [SnapshotRef(e.id, e.kind, e.layer.id) for e in self.snapshots_of(target_id)]
             decision = sandbox_decisions.decide(before, command, self.now, refs)
         else:
-            decisions = snapshot_decisions if kind == Kind.SNAPSHOT else template_decisions
-            decision = decisions.decide(before, command, self.now)
+            decision = DECIDE[kind](before, command, self.now)
         if own := [each for each in decision if not isinstance(each, FollowUp)]:
             states[target_id], touched = fold(EVOLVE[kind], before, [(e, self.now) for e in own])
             operations |= touched
@@ -118,6 +126,8 @@ class Streams:
                     each.target_id, each.command, states, operations, new_events
                 )
             except RequestError as error:
+                if isinstance(each.command, Lease):
+                    raise
                 raise AssertionError(f"{each} was refused") from error
 
 
@@ -156,6 +166,7 @@ class ResourceModel:
             "phase": order.goal,
             "instance": order.instance,
             "capture": CAPTURE if order.capture else None,
+            "volume_layers": tuple(e.capture for e in order.volumes if e.capture) or None,
         } | changes
         return self.apply(Observe(worker, Report(**fields)))
 

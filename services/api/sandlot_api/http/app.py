@@ -27,6 +27,7 @@ from sandlot_api.routes import (
     sockets,
     templates,
     usage,
+    volumes,
     webhooks,
 )
 from sandlot_api.usecases.feeds import Feeds
@@ -37,6 +38,7 @@ _ROUTES = [
     *operations.ROUTES,
     *snapshots.ROUTES,
     *templates.ROUTES,
+    *volumes.ROUTES,
     *network.ROUTES,
     *commands.ROUTES,
     *sessions.ROUTES,

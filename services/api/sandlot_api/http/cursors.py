@@ -16,7 +16,13 @@ from sandlot_shared.protocol.subscriptions import CURSOR_VERSION, START, Place, 
 from sandlot_shared.store.paging import Batch
 
 Listed = TypeVar(
-    "Listed", wire.SandboxInfo, wire.SnapshotInfo, wire.KeyInfo, wire.LinkInfo, Sandbox
+    "Listed",
+    wire.SandboxInfo,
+    wire.SnapshotInfo,
+    wire.VolumeInfo,
+    wire.KeyInfo,
+    wire.LinkInfo,
+    Sandbox,
 )
 Named = TypeVar("Named", wire.TemplateInfo, wire.SecretInfo, wire.WebhookInfo)
 T = TypeVar("T")

@@ -152,9 +152,9 @@ def check_name(field: str, name: str) -> None:
 def check_target_id(target_id: str | None) -> None:
     """A name in its place would match nothing, and a caller who follows it would wait forever."""
     # The `dataref` of a change of configuration names the change itself.
-    kinds = Kind.SANDBOX, Kind.SNAPSHOT, Kind.TEMPLATE, Kind.CHANGE
+    kinds = Kind.SANDBOX, Kind.SNAPSHOT, Kind.TEMPLATE, Kind.VOLUME, Kind.CHANGE
     if target_id is not None and not any(is_id(target_id, kind) for kind in kinds):
-        raise invalid("target_id", "must be the id of a sandbox, a snapshot or a template")
+        raise invalid("target_id", "must be the id of a sandbox, snapshot, template or volume")
 
 
 def check_env(env: dict[str, str], field: str = "env") -> None:

@@ -112,9 +112,12 @@ def _any_result(schemas: Schemas) -> dict[str, Any]:
     results beside the union makes sure that each still has its type.
     """
     names = sorted({struct.__name__ for struct in wire.RESULT_OF_KIND.values()})
-    fields = {
-        field: schema for name in names for field, schema in schemas[name]["properties"].items()
-    }
+    fields: dict[str, Any] = {}
+    for name in names:
+        for field, schema in schemas[name]["properties"].items():
+            # A build's `version` is an id, and a commit's is a number.
+            is_same = fields.setdefault(field, schema).get("type") == schema.get("type")
+            fields[field] = schema if is_same else {"anyOf": [fields[field], schema]}
     return {"type": "object", "properties": fields, "anyOf": [reference(name) for name in names]}
 
 

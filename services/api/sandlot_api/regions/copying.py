@@ -40,6 +40,9 @@ async def offer(
     if body.region not in peers.others:
         known = ", ".join(peers.others) or "none"
         raise inputs.invalid("region", f"must be another than the snapshot's; there is {known}")
+    if snapshot.layer.volumes:
+        why = "has volumes, which a copy does not carry; move a sandbox that starts from it"
+        raise RequestError(Code.WRONG_STATE, f"the snapshot {snapshot.id} {why}")
     options = CopyOptions(
         foreign=ForeignLayer(peers.region, snapshot.layer),
         size=snapshot.size,

@@ -15,7 +15,13 @@ from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
 from sandlot_api.usecases import operations, sandbox_requests, template_requests, withholding
 from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
-from sandlot_shared.domain.events import Options, SnapshotOptions, SuspendOptions, WakeOptions
+from sandlot_shared.domain.events import (
+    DeleteOptions,
+    Options,
+    SnapshotOptions,
+    SuspendOptions,
+    WakeOptions,
+)
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.projections import sandboxes
 from sandlot_shared.store.projections.operations import search
@@ -27,7 +33,10 @@ _DELETE_BATCH = 500
 Kinds = Annotated[list[wire.OperationKind] | None, QueryParameter(name="kind")]
 States = Annotated[list[wire.OperationState] | None, QueryParameter(name="state")]
 TargetId = Annotated[
-    str | None, Parameter(description="The id of a sandbox, a snapshot or a template.")
+    str | None, Parameter(description="The id of a sandbox, a snapshot, a template or a volume.")
+]
+Commit = Annotated[
+    bool, Parameter(description="False drops what it wrote to volumes since their last commit.")
 ]
 TemplateName = Annotated[
     str | None, Parameter(description="In place of `target_id`, a template's name.")
@@ -167,10 +176,16 @@ async def roll_back_sandbox(
 
 @delete("/sandboxes/{sandbox:str}", opt=USE, status_code=202)
 async def delete_sandbox(
-    request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
+    request: HttpRequest,
+    sandbox: str,
+    commit: Commit = True,
+    wait: Wait = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Accepted:
+    """It first commits the volumes that the sandbox writes to, and fails if it cannot."""
     await inputs.read_body(request, wire.Request)
-    return await _request(request, sandbox, "delete", Options(), wait, idempotency_key)
+    options = DeleteOptions(commit=commit)
+    return await _request(request, sandbox, "delete", options, wait, idempotency_key)
 
 
 @delete("/sandboxes", opt=USE, status_code=202)

@@ -13,7 +13,7 @@ from sandlot_api.http.caller import Caller
 from sandlot_api.usecases.event_waiters import EventWaiter
 from sandlot_shared.domain.commands import Cancel
 from sandlot_shared.domain.decider import Resource
-from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.errors import Code, RequestError, VolumeChanged
 from sandlot_shared.domain.events import Snapshot
 from sandlot_shared.domain.id_kinds import kind_of
 from sandlot_shared.domain.operations import with_outcome
@@ -33,6 +33,8 @@ log = structlog.get_logger()
 # The time that the database gets beyond a call's `wait`: to record it, and for a last read.
 _RECORDING_S = 5
 _LAST_READ_S = 2
+# A commit can come between the reading of a volume's version and the append that builds on it.
+_REPLANS = 3
 
 Accepted = Response[wire.Operation]
 
@@ -92,6 +94,9 @@ async def submit_once(
 ) -> wire.Operation:
     """If an earlier request has used the same `Idempotency-Key`, returns that one's operation."""
     try:
+        for _ in range(_REPLANS):
+            with suppress(VolumeChanged):
+                return await submit(caller, await plan(), wait_s, claim)
         return await submit(caller, await plan(), wait_s, claim)
     except (idempotency.KeyTaken, RequestError):
         # The first request may be why its repeat is refused, for example by taking the name.

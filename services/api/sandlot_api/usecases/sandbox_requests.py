@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller
-from sandlot_api.usecases import operations, origins, policies, specs
+from sandlot_api.usecases import operations, origins, policies, specs, volume_requests
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.events import CreateOptions, ForkOptions, Options, RollbackOptions
 from sandlot_shared.domain.sandbox import commands
@@ -33,6 +33,9 @@ async def create(
     if record is None:
         record = (await defaults.load(caller.store, caller.tenant_id)).record
     spec = replace(origin.spec, record=record, entrypoint=body.entrypoint and starts_entrypoint)
+    mounts = await volume_requests.mounts_for(caller, body, layer)
+    spec = replace(spec, volumes=mounts.volumes)
+    await volume_requests.require_fit(caller, spec)
     awaits = origin.snapshot is not None and origin.snapshot.awaits_entrypoint
     options = CreateOptions(origin=layer, memory=origin.memory, awaits_entrypoint=awaits)
     trace = telemetry.traceparent()
@@ -40,7 +43,7 @@ async def create(
         sandbox_id,
         commands.Create(sandbox_id, caller.tenant_id, spec, operation_id, trace, options),
         is_new=True,
-        guards=operations.borrowing(origin.snapshot),
+        guards=[*operations.borrowing(origin.snapshot), *mounts.guards],
         alongside=variables.save(caller.backend.encryption_key, sandbox_id, body.env),
     )
 
@@ -57,7 +60,12 @@ async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
     ports = bounds.narrow_ports(spec.public_ports)
     spec = replace(spec, network=bounds.narrow_network(spec.network), public_ports=ports)
     forking = command(caller, "fork", ForkOptions(children=children, child_spec=spec))
-    return Intent(parent.id, forking, alongside=variables.save(key, forking.operation_id, env))
+    return Intent(
+        parent.id,
+        forking,
+        guards=volume_requests.room_for_copies(caller, parent.spec.volumes, body.count),
+        alongside=variables.save(key, forking.operation_id, env),
+    )
 
 
 async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Intent:
@@ -65,7 +73,13 @@ async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Inte
     snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
     if (snapshot.made_from, snapshot.size) != (sandbox.spec.template, sandbox.spec.size):
         raise inputs.invalid("snapshot_id", "is of a sandbox of another template or size")
+    guards = operations.borrowing(snapshot)
+    if not body.keep_volumes:
+        volume_requests.check_rollback(sandbox, snapshot.layer)
+        # The rollback may keep a version as a new volume, which cannot be refused by then.
+        guards += volume_requests.room_for_copies(caller, snapshot.layer.volumes, count=0)
     options = RollbackOptions(
+        keep_volumes=body.keep_volumes,
         origin=snapshot.layer,
         snapshot_id=snapshot.id,
         memory=body.memory,
@@ -73,7 +87,7 @@ async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Inte
         awaits_entrypoint=snapshot.awaits_entrypoint,
     )
     rollback = command(caller, "rollback", options)
-    return Intent(sandbox.id, rollback, guards=operations.borrowing(snapshot))
+    return Intent(sandbox.id, rollback, guards=guards)
 
 
 async def request(

@@ -89,6 +89,7 @@ def for_children(
         snapshot_id=None,
         template_version=None,
         recipe=None,
+        volumes=(),
         parent_id=parent.id,
     )
 

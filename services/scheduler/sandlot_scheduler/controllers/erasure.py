@@ -8,6 +8,7 @@ from sandlot_scheduler.controllers.router import Controllers
 from sandlot_scheduler.delivery.topology import MAX_AGE_S
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.domain.commands import Cancel
+from sandlot_shared.domain.events import DeleteOptions
 from sandlot_shared.domain.sandbox.commands import Request
 from sandlot_shared.protocol.transfers import Erase, Erased
 from sandlot_shared.runtime.crash_points import crash_point
@@ -59,9 +60,9 @@ class Eraser:
             for sandbox in page:
                 if not sandbox.ending:
                     with error_boundary(sandbox.id):
-                        await step(
-                            sandbox.id, Request("delete", new_id(Kind.OPERATION, store.region))
-                        )
+                        delete_id = new_id(Kind.OPERATION, store.region)
+                        options = DeleteOptions(commit=False)
+                        await step(sandbox.id, Request("delete", delete_id, None, options))
             last = page[-1].created_at, page[-1].id
 
     async def _order_deletion(self, tenant_id: str) -> None:

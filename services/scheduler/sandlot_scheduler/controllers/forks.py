@@ -1,12 +1,14 @@
 """The second half of a fork: independent creates from the parent's stored layer."""
 
+from msgspec.structs import replace
+
 from sandlot_scheduler.controllers.error_boundary import error_boundary
 from sandlot_scheduler.controllers.sandboxes import SandboxController
 from sandlot_shared.domain.errors import RequestError
 from sandlot_shared.domain.events import CreateOptions, ForkOptions
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.operations import Pending
-from sandlot_shared.domain.sandbox import Sandbox, commands
+from sandlot_shared.domain.sandbox import Sandbox, commands, volumes
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.ids import new_id
@@ -67,6 +69,7 @@ class Forker:
     async def _create(self, parent: Sandbox, fork: Pending, children: list[str]) -> None:
         assert isinstance(fork.options, ForkOptions) and parent.layer
         spec, layer, key = fork.options.child_spec, parent.layer, self._encryption_key
+        spec = replace(spec, volumes=volumes.inherited(layer))
         env = await variables.load_env(self._store, key, fork.id)
         if spec.env_names and not env:
             return  # The fork has just been canceled.

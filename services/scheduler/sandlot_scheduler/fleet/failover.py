@@ -1,7 +1,7 @@
 """Gives up on workers that have gone silent."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from sandlot_scheduler.controllers.base import Controller
@@ -44,16 +44,16 @@ class Failover:
         if not self._has_been_hearing():
             return
         for worker_id in await workers.mark_lost(self._store):
-            await self._give_up(worker_id, self._controllers.sandboxes, sandboxes.reserved_on)
-            await self._give_up(worker_id, self._controllers.templates, templates.reserved_on)
+            held = await sandboxes.reserved_on(self._store, worker_id)
+            await self._give_up(worker_id, self._controllers.sandboxes, held)
+            building = await templates.reserved_on(self._store, worker_id)
+            await self._give_up(worker_id, self._controllers.templates, building)
+        for writer in await sandboxes.failed_writers_on_lost_workers(self._store):
+            assert writer.worker_id is not None
+            await self._give_up(writer.worker_id, self._controllers.sandboxes, [writer])
 
-    async def _give_up(
-        self,
-        worker_id: str,
-        controller: Controller[R],
-        reserved_on: Callable[[Store, str], Awaitable[list[R]]],
-    ) -> None:
-        for state in await reserved_on(self._store, worker_id):
+    async def _give_up(self, worker_id: str, controller: Controller[R], held: Iterable[R]) -> None:
+        for state in held:
             if not self._has_been_hearing():
                 return
             lose = Lose(worker_id, new_id(Kind.OPERATION, self._store.region))

@@ -1,9 +1,12 @@
 """Compares a worker's heartbeat with the record, and steps each resource on which they differ."""
 
+from contextlib import suppress
+
 from sandlot_scheduler.controllers.error_boundary import error_boundary
 from sandlot_scheduler.controllers.orders import OrderSender
 from sandlot_scheduler.controllers.router import Controllers
 from sandlot_shared.domain.commands import Observe, Tick
+from sandlot_shared.domain.errors import RequestError
 from sandlot_shared.domain.id_kinds import kind_of
 from sandlot_shared.domain.sandbox import Sandbox, commands
 from sandlot_shared.protocol.messages import Heartbeat, Report, dismissal
@@ -53,8 +56,10 @@ class Reconciler:
         step = self._controllers.sandboxes.step
         if report:
             observed = commands.Recover(worker_id, report), Observe(worker_id, report)
-            if await step(sandbox, *observed):
-                return
+            # A lost sandbox whose volume has gone to another writer is refused, and stays paused.
+            with suppress(RequestError):
+                if await step(sandbox, *observed):
+                    return
         rank = sandbox.epoch, sandbox.goal_version
         if report is None or report.rank < rank or report.phase != sandbox.goal:
             await step(sandbox, resend=True)

@@ -10,3 +10,4 @@ from sandlot_shared.domain.events.sandbox import *
 from sandlot_shared.domain.events.snapshot import *
 from sandlot_shared.domain.events.template import *
 from sandlot_shared.domain.events.values import *
+from sandlot_shared.domain.events.volume import *

@@ -61,6 +61,7 @@ class RollbackOptions(Options, frozen=True, kw_only=True):
     is_own: bool = False
     """The snapshot was taken of this sandbox, so the guest keeps its hostname and machine id."""
     awaits_entrypoint: bool = False
+    keep_volumes: bool = False
 
 
 class SnapshotOptions(Options, frozen=True, kw_only=True):
@@ -71,6 +72,16 @@ class SnapshotOptions(Options, frozen=True, kw_only=True):
     """If the capture is for a build, the template that gets the layer."""
     destination: str | None = None
     """If the capture is a drain's pre-copy, the worker that fetches the layer."""
+
+
+class CommitOptions(Options, frozen=True, kw_only=True):
+    volume_id: str | None = None
+    """In a sandbox's stream, the volume that asked."""
+
+
+class DeleteOptions(Options, frozen=True, kw_only=True):
+    commit: bool = True
+    """False drops what the sandbox has written to its volumes since their last commit."""
 
 
 class ForkOptions(Options, frozen=True, kw_only=True):
@@ -114,10 +125,13 @@ OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {
     "fork": ForkOptions,
     "rollback": RollbackOptions,
     "network": NetworkOptions,
-    "delete": Options,
+    "delete": DeleteOptions,
     "delete_snapshot": Options,
     "copy": CopyOptions,
     "build": BuildOptions,
+    "create_volume": Options,
+    "commit": CommitOptions,
+    "delete_volume": Options,
 }
 
 # The tag of the options is the `kind` beside them, which msgspec cannot use. So they are decoded

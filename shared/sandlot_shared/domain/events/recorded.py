@@ -12,8 +12,9 @@ from sandlot_shared.domain.events.operations import OperationChanged
 from sandlot_shared.domain.events.sandbox import SandboxEvent
 from sandlot_shared.domain.events.snapshot import SnapshotEvent
 from sandlot_shared.domain.events.template import TemplateEvent
+from sandlot_shared.domain.events.volume import VolumeEvent
 
-Event = SandboxEvent | SnapshotEvent | TemplateEvent | OperationChanged
+Event = SandboxEvent | SnapshotEvent | TemplateEvent | VolumeEvent | OperationChanged
 """What a decider emits."""
 AnyEvent = Event | Activity | ConfigEvent
 """What the history holds."""

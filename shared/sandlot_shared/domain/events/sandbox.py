@@ -1,7 +1,15 @@
 """The events of a sandbox's stream."""
 
 from sandlot_shared.domain.events.base import BaseEvent
-from sandlot_shared.domain.events.values import Capture, Failure, Layer, Spec, Timers
+from sandlot_shared.domain.events.values import (
+    Capture,
+    Failure,
+    Layer,
+    Mount,
+    Spec,
+    Timers,
+    VolumeLayer,
+)
 from sandlot_shared.protocol.wire import NetworkPolicy, Source
 
 
@@ -66,9 +74,30 @@ class SandboxStored(BaseEvent, frozen=True, tag="sandbox.stored"):
 class SandboxFetching(BaseEvent, frozen=True, tag="sandbox.fetching"):
     """Its worker, or the one that a drain will move it to, fetches the snapshot."""
 
+    volume_layer_id: str | None = None
+    """Set if it fetches a version of one of its volumes instead."""
+
 
 class SandboxFetched(BaseEvent, frozen=True, tag="sandbox.fetched"):
-    """Its worker has the snapshot."""
+    """Its worker has what it was fetching."""
+
+
+class SandboxVolumesCaptured(BaseEvent, frozen=True, tag="sandbox.volumes_captured"):
+    """Those of its volumes that have changed are saved on its worker."""
+
+    layer_ids: tuple[str, ...]
+
+
+class SandboxVolumeStored(BaseEvent, frozen=True, tag="sandbox.volume_stored"):
+    """One of those is in the object store. They are committed together, after the last."""
+
+    layer: VolumeLayer
+
+
+class SandboxVolumesChanged(BaseEvent, frozen=True, tag="sandbox.volumes_changed"):
+    """A commit, a delete or a rollback has left its volumes at these versions."""
+
+    volumes: tuple[Mount, ...]
 
 
 class SandboxSuspended(BaseEvent, frozen=True, tag="sandbox.suspended"):
@@ -130,6 +159,9 @@ SandboxEvent = (
     | SandboxStored
     | SandboxFetching
     | SandboxFetched
+    | SandboxVolumesCaptured
+    | SandboxVolumeStored
+    | SandboxVolumesChanged
     | SandboxSuspended
     | SandboxRolledBack
     | SandboxPaused

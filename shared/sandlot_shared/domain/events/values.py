@@ -55,6 +55,16 @@ class Mount(Struct, frozen=True, kw_only=True):
     layer: VolumeLayer | None = None
     """The version that the sandbox reads, or last committed. None is an empty volume."""
 
+    @property
+    def shape(self) -> tuple[str, int, bool]:
+        """What a guest's memory knows of it, besides its content."""
+        return self.path, self.size_mib, self.read_only
+
+    @property
+    def family(self) -> str:
+        """That of its next layer."""
+        return self.layer.family if self.layer else self.volume_id
+
 
 class Spec(Struct, frozen=True, kw_only=True):
     """What the creator asked for. Environment variables appear by name alone."""

@@ -1,9 +1,12 @@
 """What a sandbox waits for and what it holds, in the terms of placement."""
 
+from msgspec.structs import replace
+
 from sandlot_shared.domain.events import ForkOptions, Spec
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.placement import Demand, LeftDisk, Origin, Reservation
 from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.domain.sizes import Size
 
 
 def demand_of(sandbox: Sandbox | None) -> Demand | None:
@@ -19,7 +22,8 @@ def demand_of(sandbox: Sandbox | None) -> Demand | None:
         target_id=sandbox.id,
         operation_id=waiting.id,
         tenant_id=sandbox.tenant_id,
-        size=sandbox.spec.size,
+        size=reserved_size(sandbox.spec),
+        volume_mib=_volume_mib(sandbox.spec) if sandbox.spec.volumes else None,
         requested_at=waiting.requested_at,
         deadline=deadline,
         origin=origin,
@@ -39,10 +43,17 @@ def reservation_of(sandbox: Sandbox | None) -> Reservation | None:
     return Reservation(
         sandbox.tenant_id,
         sandbox.reserved_on,
-        sandbox.spec.size,
+        reserved_size(sandbox.spec),
         checks_worker=starting is not None,
         checks_quota=starting is not None and not starting.is_rescue,
     )
+
+
+def reserved_size(spec: Spec) -> Size:
+    """Its disk counts with its writable volumes. Readers share the one copy in the layer cache."""
+    if not spec.volumes:
+        return spec.size
+    return replace(spec.size, disk_mib=spec.size.disk_mib + _volume_mib(spec))
 
 
 def built_in_template(spec: Spec) -> str | None:
@@ -61,6 +72,10 @@ def places_wanted(before: Sandbox | None, after: Sandbox) -> int:
     """The places that a change takes in the tenant's queue. A fork takes its children's at once."""
     joins = after.waiting is not None and not (before and before.waiting)
     return joins + len(planned_children(after) - planned_children(before))
+
+
+def _volume_mib(spec: Spec) -> int:
+    return sum(each.size_mib for each in spec.volumes if not each.read_only)
 
 
 def _left_disk(sandbox: Sandbox, waiting: Pending) -> LeftDisk | None:

@@ -8,10 +8,19 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.commands import Cancel, Expire, Lose, Observe, ObserveTransfer, Tick
 from sandlot_shared.domain.decider import Decision
 from sandlot_shared.domain.placement import GiveUpWaiting, Place
-from sandlot_shared.domain.sandbox import commands, drain, failover, reports, requests, timers
+from sandlot_shared.domain.sandbox import (
+    commands,
+    drain,
+    failover,
+    reports,
+    requests,
+    timers,
+    volumes,
+)
 from sandlot_shared.domain.sandbox.capacity import demand_of
 from sandlot_shared.domain.sandbox.draft import SandboxDraft, SnapshotRef
 from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.domain.volume.commands import CaptureVolume
 
 Command = (
     commands.Create
@@ -24,6 +33,7 @@ Command = (
     | commands.Checkpoint
     | commands.Recover
     | commands.Move
+    | CaptureVolume
     | Cancel
     | Place
     | GiveUpWaiting
@@ -59,6 +69,8 @@ def decide(
         case commands.WithdrawCapture():
             if (capture := sandbox.pending(command.operation_id)) and not capture.started_at:
                 draft.cancel(capture.id)
+        case CaptureVolume():
+            requests.capture_volume(draft, command)
         case Cancel():
             requests.cancel(draft, command)
         case Place():
@@ -91,18 +103,20 @@ def decide(
             assert_never(command)
     drain.cancel_precopy_if_in_the_way(draft)
     requests.start_next(draft)
+    volumes.follow_leases(draft, sandbox)
     return draft.decision
 
 
 def _create(command: commands.Create) -> Decision:
+    sandbox_id, tenant_id = command.sandbox_id, command.tenant_id
     operation_id = command.operation_id
+    spec, leases = volumes.on_create(sandbox_id, tenant_id, command.spec, operation_id)
     return [
-        events.SandboxRequested(
-            command.sandbox_id, command.tenant_id, command.spec, operation_id=operation_id
-        ),
+        events.SandboxRequested(sandbox_id, tenant_id, spec, operation_id=operation_id),
         events.OperationRequested(
             "create", command.traceparent, command.options, operation_id=operation_id
         ),
+        *leases,
     ]
 
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.decider import CANCELED_BY_CALLER, Draft
+from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, SnapshotKind, SnapshotOptions
 from sandlot_shared.domain.id_kinds import Kind, numbered_id, sibling_id
 from sandlot_shared.domain.operations import Pending
@@ -14,6 +16,7 @@ from sandlot_shared.domain.sandbox.evolution import evolve
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.snapshot.commands import Create, Discard
 from sandlot_shared.domain.template.commands import Captured, FinishCapture
+from sandlot_shared.domain.volume.commands import FinishCommit
 from sandlot_shared.protocol import wire
 
 # No caller waits for a restore, so none could ask for it again after a failure.
@@ -48,20 +51,36 @@ class SandboxDraft(Draft[Sandbox]):
             return
         if self.state.state == "creating":
             self.emit(events.SandboxFailed(failure, operation_id=first.id))
+        if first.kind == "delete" and first.stage != "worker" and failure.cause != Cause.NOT_IDLE:
+            why = (
+                f"its volumes are not stored, so it is not deleted: {failure.message}; delete it "
+                "again, or with commit=false (--no-commit) to drop its uncommitted writes"
+            )
+            failure = Failure(failure.cause, why)
         super().fail(failure)
         self._tell_template(first, failure)
+        self._tell_volume(first, failure)
 
     def cancel(self, operation_id: str, why: Failure = CANCELED_BY_CALLER) -> None:
         pending = self.state.pending(operation_id)
         assert pending is not None
         super().cancel(operation_id, why)
         self._tell_template(pending, why)
+        self._tell_volume(pending, why)
 
     def finish_delete(self) -> None:
         if self.state.state != "deleted":
             self.keep_checkpoints(0, self.first.id)
             self.emit(events.SandboxDeleted(operation_id=self.first.id))
         self.succeed()
+
+    def finish_commit(self) -> None:
+        commit = self.first
+        (slot,) = self.state.volumes_to_commit(commit)
+        stored_bytes = sum(each.stored_bytes for each in commit.stored_volumes)
+        version = self.state.spec.volumes[slot].version
+        self.succeed(wire.CommitResult(version=version, stored_bytes=stored_bytes))
+        self._tell_volume(commit, stored_bytes)
 
     def finish_network_change(self) -> None:
         options = self.first.options
@@ -84,7 +103,7 @@ class SandboxDraft(Draft[Sandbox]):
             )
         )
         captured = Captured(
-            layer=sandbox.layer,
+            layer=replace(sandbox.layer, volumes=()),
             size=sandbox.spec.size,
             made_from=sandbox.spec.template,
             costs=wire.CaptureResult(frozen_ms=frozen_ms, stored_bytes=stored_bytes),
@@ -123,6 +142,10 @@ class SandboxDraft(Draft[Sandbox]):
         for checkpoint in newest_first[count:]:
             self.send(checkpoint.id, Discard(operation_id))
             self.snapshots.remove(checkpoint)
+
+    def _tell_volume(self, ended: Pending, outcome: int | Failure) -> None:
+        if isinstance(ended.options, events.CommitOptions) and ended.options.volume_id:
+            self.send(ended.options.volume_id, FinishCommit(ended.id, outcome))
 
     def _tell_template(self, ended: Pending, outcome: Captured | Failure) -> None:
         if isinstance(ended.options, SnapshotOptions) and ended.options.template_id:

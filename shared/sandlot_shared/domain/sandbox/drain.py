@@ -9,6 +9,7 @@ from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, Options
 from sandlot_shared.domain.placement import Demand, Origin, Worker, after_placing, place
 from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.sandbox.capacity import reserved_size
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.requests import request
 from sandlot_shared.domain.sandbox.state import Sandbox
@@ -45,7 +46,7 @@ def after_arrival(destination: Worker, sandbox: Sandbox) -> Worker:
 
 def _room_for(sandbox: Sandbox) -> Demand:
     at = sandbox.created_at
-    return Demand(sandbox.id, "", sandbox.tenant_id, sandbox.spec.size, at, at)
+    return Demand(sandbox.id, "", sandbox.tenant_id, reserved_size(sandbox.spec), at, at)
 
 
 def move(draft: SandboxDraft, command: commands.Move) -> None:

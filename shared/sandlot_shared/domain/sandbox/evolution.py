@@ -78,8 +78,24 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
             return _stored(sandbox, event, at)
         case events.SandboxFetching():
             return sandbox.with_first(
-                started_at=at, stage="fetch", fetches=sandbox.operations[0].fetches + 1
+                started_at=at,
+                stage="fetch",
+                fetches=sandbox.operations[0].fetches + 1,
+                fetching_volume=event.volume_layer_id,
             )
+        case events.SandboxVolumesCaptured():
+            return sandbox.with_first(
+                started_at=at, stage="store", unstored_volumes=event.layer_ids
+            )
+        case events.SandboxVolumeStored():
+            active = sandbox.operations[0]
+            return sandbox.with_first(
+                started_at=at,
+                unstored_volumes=active.unstored_volumes[1:],
+                stored_volumes=(*active.stored_volumes, event.layer),
+            )
+        case events.SandboxVolumesChanged():
+            return _volumes_changed(sandbox, event, at)
         case events.SandboxFetched():
             return replace(
                 sandbox.with_first(started_at=at, stage="worker"), goal_version=sandbox.version
@@ -139,7 +155,22 @@ def _started(sandbox: Sandbox, at: datetime) -> Sandbox:
     if kind == "fork" and sandbox.state == "suspended":
         return sandbox.with_first(started_at=at, stage="children")
     goal = GOAL_OF_OPERATION.get(kind, PHASE_OF_STATE[sandbox.state])
+    if sandbox.volumes_to_commit(sandbox.operations[0]):
+        sandbox = sandbox.with_first(stage="capture")
+        if kind == "delete":
+            # The VM must not write after its last commit, and must go on if that fails.
+            goal = Phase.FROZEN if sandbox.has_vm else Phase.STOPPED
     return replace(sandbox.with_first(started_at=at), goal=goal, goal_version=sandbox.version)
+
+
+def _volumes_changed(
+    sandbox: Sandbox, event: events.SandboxVolumesChanged, at: datetime
+) -> Sandbox:
+    """The new order tells the worker the parents of the volumes' next captures."""
+    sandbox = _order_state(replace(sandbox, spec=replace(sandbox.spec, volumes=event.volumes)))
+    if sandbox.operations[0].kind == "delete":
+        return replace(sandbox.with_first(started_at=at, stage="worker"), goal=Phase.GONE)
+    return sandbox
 
 
 def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
@@ -163,7 +194,8 @@ def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
 
 def _stored(sandbox: Sandbox, event: events.SandboxStored, at: datetime) -> Sandbox:
     """If the VM has ended meanwhile, a restore that is queued goes to this newer state."""
-    sandbox = _order_state(replace(sandbox, layer=event.layer))
+    spec = replace(sandbox.spec, volumes=event.layer.volumes)
+    sandbox = _order_state(replace(sandbox, layer=event.layer, spec=spec))
     if snapshot_id := event.newest_snapshot_id:
         newest = events.RollbackOptions(
             reason="worker_lost", origin=event.layer, snapshot_id=snapshot_id

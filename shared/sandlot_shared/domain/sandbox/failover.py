@@ -20,10 +20,12 @@ _QUICK_RESTORES_WITHIN = timedelta(minutes=10)
 
 def lose(draft: SandboxDraft, command: Lose) -> None:
     sandbox, active = draft.state, draft.state.active
-    loses_disk = command.is_from_backup and sandbox.left_disk_on == command.worker_id
+    # A left disk can wait for its worker, but the volumes that it has leased cannot.
+    cannot_wait = command.is_from_backup or sandbox.writes_volumes
+    loses_disk = cannot_wait and sandbox.left_disk_on == command.worker_id
     if sandbox.reserved_on != command.worker_id and not loses_disk:
         return
-    if active and active.kind == "delete":
+    if active and active.kind == "delete" and active.stage == "worker":
         draft.finish_delete()
     elif sandbox.has_vm or loses_disk:
         _lose_vm(draft, command)
@@ -51,7 +53,7 @@ def end_vm(draft: SandboxDraft, failure: Failure) -> None:
     # The template or the parent that it came from is no substitute for the disk that is left.
     newest_id = _newest_snapshot(draft, restore_id) if _has_own_layer(draft.state) else None
     draft.emit(events.SandboxFailed(failure, newest_id, operation_id=active.id if active else None))
-    if active and active.stage in ("worker", "fetch"):
+    if active and active.stage in ("worker", "fetch", "capture"):
         draft.fail(failure)
     _restore_if_wanted(draft, newest_id, restore_id)
 
@@ -74,7 +76,7 @@ def _lose_vm(draft: SandboxDraft, command: Lose) -> None:
     draft.emit(events.SandboxFailed(failure, newest_id, operation_id=active.id if active else None))
     if active and active.stage != "children":
         draft.fail(failure)
-    if had_vm:
+    if had_vm and not (active and active.kind == "delete"):
         _restore_if_wanted(draft, newest_id, command.operation_id)
 
 

@@ -7,7 +7,7 @@ from sandlot_shared.domain.events import CreateOptions, RollbackOptions
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.sandbox.capacity import built_in_template
 from sandlot_shared.domain.sandbox.state import CAPTURING, Sandbox
-from sandlot_shared.protocol.messages import Order, Start
+from sandlot_shared.protocol.messages import Order, Start, VolumeOrder
 from sandlot_shared.protocol.transfers import Transfer
 from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 
@@ -36,9 +36,11 @@ def order_for(sandbox: Sandbox) -> Order | None:
         and (capturing.options.reason == "checkpoint" or sandbox.precopying is not None),
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
+        volumes=_volumes(sandbox, starting),
         network=sandbox.network,
         record=sandbox.spec.record,
         needs_lease=sandbox.spec.on_worker_lost == "restore"
+        or sandbox.writes_volumes
         or bool(starting and sandbox.origin_of(starting)),
         operation_id=current.id if current else None,
         traceparent=current.traceparent if current else None,
@@ -49,6 +51,8 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
     active = sandbox.active
     if active is None or active.stage not in ("store", "fetch"):
         return None
+    if transfer := _volume_transfer(sandbox, active):
+        return transfer
     origin, parent = None, sandbox.layer
     if active.stage == "fetch":
         origin = sandbox.layer if sandbox.precopying else sandbox.origin_of(active)
@@ -67,6 +71,48 @@ def transfer_for(sandbox: Sandbox) -> Transfer | None:
     )
 
 
+def _volumes(sandbox: Sandbox, starting: Pending | None) -> tuple[VolumeOrder, ...]:
+    """An order that follows a capture must not ask for it again: its bytes could differ."""
+    mounts = sandbox.mounts_for(starting) if starting else sandbox.spec.volumes
+    is_captured = sandbox.active is not None and sandbox.active.stage == "store"
+    captures = {} if is_captured else sandbox.volume_captures
+    return tuple(
+        VolumeOrder(
+            volume_id=mount.volume_id,
+            path=mount.path,
+            size_mib=mount.size_mib,
+            read_only=mount.read_only,
+            layer_id=mount.layer.id if mount.layer else None,
+            capture=captures.get(slot),
+        )
+        for slot, mount in enumerate(mounts)
+    )
+
+
+def _volume_transfer(sandbox: Sandbox, active: Pending) -> Transfer | None:
+    if active.stage == "fetch" and (layer_id := active.fetching_volume):
+        mounts = sandbox.mounts_for(active)
+        mount, parent = next(e for e in mounts if e.layer and e.layer.id == layer_id), None
+    elif active.unstored_volumes:
+        layer_id = active.unstored_volumes[0]
+        slot = next(n for n, each in sandbox.volume_captures.items() if each == layer_id)
+        mount = sandbox.spec.volumes[slot]
+        parent = mount.layer
+    else:
+        return None
+    return Transfer(
+        direction="fetch" if active.stage == "fetch" else "store",
+        sandbox_id=sandbox.id,
+        operation_id=active.id,
+        tenant_id=sandbox.tenant_id,
+        family=mount.family,
+        layer_id=layer_id,
+        parent_id=parent.id if parent else None,
+        memory=False,
+        traceparent=active.traceparent,
+    )
+
+
 def _start(sandbox: Sandbox, pending: Pending) -> Start:
     origin, options = sandbox.origin_of(pending), pending.options
     # A rollback may go to the state of another sandbox or a template, which has another hostname.
@@ -79,6 +125,7 @@ def _start(sandbox: Sandbox, pending: Pending) -> Start:
         layer_id=origin.id if origin else None,
         disk_of=None if origin else sandbox.instance,
         memory=memory,
+        mounted_volumes=len(origin.volumes) if origin and memory else 0,
         recipe=recipe,
         template=built_in_template(sandbox.spec) or DEFAULT_TEMPLATE,
         is_create=pending.kind == "create",

@@ -1,13 +1,16 @@
 """What the reports of workers and snapshotters lead to. One that is out of date is ignored."""
 
+from msgspec.structs import replace
+
 from sandlot_shared.domain import events
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.operations import MAX_FETCHES, Pending
-from sandlot_shared.domain.sandbox import drain, failover, timers
+from sandlot_shared.domain.sandbox import drain, failover, timers, volumes
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.orders import transfer_for
+from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.messages import Phase, Report
 from sandlot_shared.protocol.transfers import Transferred
@@ -27,6 +30,8 @@ def observe(draft: SandboxDraft, report: Report) -> None:
     elif report.version == sandbox.goal_version:
         if active and active.stage == "worker":
             _answered(draft, active, report)
+        elif active and active.stage == "capture":
+            volumes.observe_capture(draft, report)
         if report.held and report.phase == Phase.PAUSED:
             _held(draft, report, report.held)
 
@@ -41,6 +46,8 @@ def observe_transfer(draft: SandboxDraft, report: Transferred) -> None:
         drain.finish_precopy(draft)
     elif report.direction == "fetch":
         draft.emit(events.SandboxFetched(operation_id=report.operation_id))
+    elif draft.first.unstored_volumes:
+        volumes.record_stored(draft, asked, report)
     else:
         _stored(draft, report)
 
@@ -57,7 +64,7 @@ def _vm_ended(draft: SandboxDraft, report: Report) -> None:
 def _held(draft: SandboxDraft, report: Report, why: Failure) -> None:
     """A paused sandbox writes nothing but still takes memory, so only memory can hold it."""
     sandbox, active = draft.state, draft.state.active
-    if report.instance != sandbox.instance or (active and active.stage == "worker"):
+    if report.instance != sandbox.instance or (active and active.stage in ("worker", "capture")):
         return
     is_for_memory = why.cause == Cause.HOST_OUT_OF_MEMORY
     is_known = sandbox.held is not None and sandbox.held.cause == why.cause
@@ -76,8 +83,8 @@ def _answered(draft: SandboxDraft, active: Pending, report: Report) -> None:
             draft.finish_delete()
         elif report.failure and report.failure.cause == Cause.NOT_IDLE:
             draft.fail(report.failure)
-    elif report.lacks_layer and sandbox.origin_of(active) and active.fetches < MAX_FETCHES:
-        draft.emit(events.SandboxFetching(operation_id=active.id))
+    elif report.lacks_layer and _may_fetch(sandbox, active, report.lacks_volume_layer):
+        draft.emit(events.SandboxFetching(report.lacks_volume_layer, operation_id=active.id))
     elif report.failure or not is_reached:
         wrong = report.held or Failure(Cause.WORKER_ERROR, f"the VM is {report.phase}")
         draft.fail(report.failure or (_VM_LOST if report.phase == Phase.STOPPED else wrong))
@@ -85,6 +92,13 @@ def _answered(draft: SandboxDraft, active: Pending, report: Report) -> None:
         _complete(draft, active, report)
     elif report.capture:
         draft.emit(events.SandboxCaptured(report.capture, operation_id=active.id))
+        volumes.record_capture(draft, report)
+
+
+def _may_fetch(sandbox: Sandbox, active: Pending, volume_layer_id: str | None) -> bool:
+    needed = [each.layer.id for each in sandbox.mounts_for(active) if each.layer]
+    is_needed = volume_layer_id in needed if volume_layer_id else sandbox.origin_of(active)
+    return bool(is_needed) and active.fetches < MAX_FETCHES * (1 + len(needed))
 
 
 def _complete(draft: SandboxDraft, active: Pending, report: Report) -> None:
@@ -101,6 +115,7 @@ def _complete(draft: SandboxDraft, active: Pending, report: Report) -> None:
         draft.succeed()
     else:
         started: events.Event = events.SandboxWoken(source, operation_id=active.id)
+        result = wire.StartResult(source=source)
         if active.kind == "create":
             started = events.SandboxCreated(source, operation_id=active.id)
         elif active.is_restore:
@@ -111,8 +126,9 @@ def _complete(draft: SandboxDraft, active: Pending, report: Report) -> None:
             started = events.SandboxRestored(snapshot_id, age_s, operation_id=active.id)
         elif active.kind == "rollback":
             started = events.SandboxRolledBack(source, operation_id=active.id)
+            result = wire.RollbackResult(source=source, kept_volumes=volumes.revert(draft))
         draft.emit(started)
-        draft.succeed(wire.StartResult(source=source))
+        draft.succeed(result)
 
 
 def _stored(draft: SandboxDraft, report: Transferred) -> None:
@@ -120,6 +136,8 @@ def _stored(draft: SandboxDraft, report: Transferred) -> None:
     assert active.capture and sandbox.worker_id
     instance, frozen_ms = sandbox.instance or active.id, active.capture.frozen_ms
     layer = report.layer(sandbox.family, instance, sandbox.worker_id, active.capture, draft.now)
+    layer = replace(layer, volumes=volumes.commit(draft))
+    stored_bytes = layer.stored_bytes + sum(each.stored_bytes for each in active.stored_volumes)
     # A capture can reach the store after its VM has ended. It is then the newest state.
     newest_id = sibling_id(Kind.SNAPSHOT, active.id) if sandbox.state == "failed" else None
     draft.emit(events.SandboxStored(layer, newest_id, operation_id=active.id))
@@ -128,10 +146,10 @@ def _stored(draft: SandboxDraft, report: Transferred) -> None:
         if sandbox.spec.timers.checkpoint_is_default:
             # No caller asked for these checkpoints, and the suspend has stored something newer.
             draft.keep_checkpoints(0, active.id)
-        draft.succeed(wire.CaptureResult(frozen_ms=frozen_ms, stored_bytes=layer.stored_bytes))
+        draft.succeed(wire.CaptureResult(frozen_ms=frozen_ms, stored_bytes=stored_bytes))
     elif active.destination:
         drain.fetch_precopy(draft)
     elif active.kind == "snapshot":
-        draft.finish_snapshot(frozen_ms, layer.stored_bytes)
+        draft.finish_snapshot(frozen_ms, stored_bytes)
     if draft.state.state == "failed":
         failover.restore_from_late_capture(draft, active.id)

@@ -1,8 +1,8 @@
 """What callers may ask, and when each operation starts.
 
 Operations on a sandbox run one at a time, in order. After every decision the first of them has
-started, or waits for capacity. A delete cancels all before it, and always succeeds if a caller
-asked for it.
+started, or waits for capacity. A delete cancels all before it. If a caller asked for it, it fails
+only when it cannot store the sandbox's volumes.
 """
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template.commands import FinishCapture
+from sandlot_shared.domain.volume.commands import CaptureVolume, FinishCommit
 from sandlot_shared.protocol.wire import OperationKind, SandboxState
 
 MAX_SNAPSHOTS = 100
@@ -86,15 +87,29 @@ def request(draft: SandboxDraft, command: commands.Request) -> None:
 
 def capture_for_build(draft: SandboxDraft, command: commands.CaptureForBuild) -> None:
     """The build's caller may have been answered long ago, so a refusal fails the build instead."""
-    capture = commands.Request(
-        "snapshot", command.operation_id, command.traceparent, command.options
+    # A template has no volumes, and so cannot have a memory in which some are mounted.
+    options = (
+        replace(command.options, memory=False) if draft.state.spec.volumes else command.options
     )
+    capture = commands.Request("snapshot", command.operation_id, command.traceparent, options)
     try:
         request(draft, capture)
     except RequestError as error:
         assert command.options.template_id is not None
         failure = Failure(Cause.WRONG_STATE, error.message)
         draft.send(command.options.template_id, FinishCapture(command.operation_id, failure))
+
+
+def capture_volume(draft: SandboxDraft, command: CaptureVolume) -> None:
+    """As for a build, a refusal fails the volume's commit."""
+    options = events.CommitOptions(volume_id=command.volume_id)
+    try:
+        request(
+            draft, commands.Request("commit", command.operation_id, command.traceparent, options)
+        )
+    except RequestError as error:
+        failure = Failure(Cause.WRONG_STATE, error.message)
+        draft.send(command.volume_id, FinishCommit(command.operation_id, failure))
 
 
 def cancel(draft: SandboxDraft, command: Cancel) -> None:
@@ -160,6 +175,8 @@ def start_next(draft: SandboxDraft) -> None:
             draft.succeed()
         elif pending.kind == "snapshot" and sandbox.state == "suspended":
             draft.finish_snapshot(frozen_ms=0, stored_bytes=0)
+        elif pending.kind == "commit" and sandbox.state == "suspended":
+            draft.finish_commit()
         elif pending.kind == "network" and not sandbox.has_vm:
             draft.finish_network_change()
         elif sandbox.starts_vm(pending) and not sandbox.has_vm:
@@ -200,7 +217,8 @@ def _check(draft: SandboxDraft, command: commands.Request) -> None:
 def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> RequestError | None:
     from_disk = isinstance(options, events.WakeOptions) and not options.memory
     revives = kind == "rollback" or (from_disk and sandbox.instance)
-    if sandbox.state == "failed" and not (revives or kind == "network"):
+    needs_no_vm = kind == "network" or (kind == "commit" and sandbox.left_disk_on)
+    if sandbox.state == "failed" and not (revives or needs_no_vm):
         return wrong_state(sandbox)
     if sandbox.state == "suspended" and kind == "pause":
         return wrong_state(sandbox)

@@ -2,9 +2,20 @@
 
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from sandlot_shared.domain.decider import LayerUse, Resource
 from sandlot_shared.domain.errors import Cause
-from sandlot_shared.domain.events import Failure, Layer, NetworkOptions, Spec
+from sandlot_shared.domain.events import (
+    CommitOptions,
+    Failure,
+    Layer,
+    Mount,
+    NetworkOptions,
+    RollbackOptions,
+    Spec,
+)
+from sandlot_shared.domain.id_kinds import Kind, numbered_id
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.wire import NetworkPolicy, OperationKind, SandboxState
@@ -141,10 +152,49 @@ class Sandbox(Resource, frozen=True, kw_only=True):
         return active if is_checkpoint and self.spec.timers.checkpoint_is_default else None
 
     @property
+    def writes_volumes(self) -> bool:
+        return any(not each.read_only for each in self.spec.volumes)
+
+    @property
+    def volume_captures(self) -> dict[int, str]:
+        """By drive, the ids for the volumes' layers that the active operation may make."""
+        active, slots = self.active, []
+        if self.capturing:
+            slots = [n for n, each in enumerate(self.spec.volumes) if not each.read_only]
+        elif active and active.stage in ("capture", "store"):
+            slots = self.volumes_to_commit(active)
+        return {slot: numbered_id(Kind.LAYER, self.operations[0].id, slot) for slot in slots}
+
+    def volumes_to_commit(self, pending: Pending) -> list[int]:
+        """The drives that a commit or a delete captures."""
+        mounts, options = enumerate(self.spec.volumes), pending.options
+        if isinstance(options, CommitOptions):
+            return [n for n, e in mounts if e.volume_id == options.volume_id and not e.read_only]
+        if pending.wants_commit and (self.has_vm or self.left_disk_on):
+            return [n for n, e in mounts if not (e.read_only or e.is_copy)]
+        return []
+
+    def mounts_for(self, pending: Pending) -> tuple[Mount, ...]:
+        """The volumes with which an operation starts its VM. Only a caller's rollback goes back."""
+        options, mounts = pending.options, self.spec.volumes
+        if not isinstance(options, RollbackOptions) or options.keep_volumes or pending.is_restore:
+            return mounts
+        earlier = options.origin.volumes
+        reverted = (
+            then if now.read_only else replace(now, layer=then.layer)
+            for now, then in zip(mounts, earlier, strict=False)
+        )
+        return (*reverted, *mounts[len(earlier) :])
+
+    @property
     def layer_uses(self) -> dict[str, LayerUse]:
         layers = [self.layer, *(each.origin for each in self.operations)]
         layers += [each.precopy.layer for each in self.operations if each.precopy]
         uses = [LayerUse.of(each) for each in layers if each]
+        mounts = [mount for each in layers if each for mount in each.volumes]
+        uses += LayerUse.of_mounts([*mounts, *self.spec.volumes * (self.state != "deleted")])
+        for slot, layer_id in self.volume_captures.items():
+            uses.insert(0, LayerUse(layer_id, self.spec.volumes[slot].family, stored=False))
         if capturing := self.capturing:
             uses.insert(0, LayerUse(capturing.layer_id, self.family, stored=False))
         return {use.id: use for use in uses}
@@ -157,7 +207,12 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     def restores_memory(self, pending: Pending) -> bool:
         """False if the operation's VM boots from a disk alone."""
         origin = self.origin_of(pending)
-        return pending.wants_memory and (origin is None or origin.capture.memory)
+        if origin is None or not pending.wants_memory:
+            return pending.wants_memory
+        # A guest whose disk differs from what its memory knows of it would corrupt that disk.
+        mounts = self.mounts_for(pending)[: len(origin.volumes)]
+        fits = [(e.shape, e.layer) for e in mounts] == [(e.shape, e.layer) for e in origin.volumes]
+        return origin.capture.memory and fits
 
     def origin_of(self, pending: Pending) -> Layer | None:
         """The layer from which an operation starts its VM."""

@@ -18,7 +18,7 @@ from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
 
 # Long enough for a worker to restart. After it, a delete succeeds without the worker's report.
 DELETE_TIMEOUT_S = 15.0
-# How long after a failed suspend a timeout, or a shortage of memory, asks for the next.
+# How long after a failed suspend or delete a timeout, or a shortage of memory, asks for the next.
 _RETRY = timedelta(seconds=30)
 # How long a default checkpoint may keep a caller's operation waiting.
 _GIVE_WAY_AFTER = timedelta(seconds=5)
@@ -78,10 +78,11 @@ def expire(draft: SandboxDraft, command: Expire) -> None:
     active = draft.state.active
     if active is None or active.stage == "children":
         return
-    if active.kind == "delete":
+    only_destroys = active.kind == "delete" and active.stage == "worker"
+    if only_destroys:
         command = replace(command, timeout_s=min(command.timeout_s, DELETE_TIMEOUT_S))
     if failure := command.overdue(active, draft.now, _extra_time_s(draft.state, active)):
-        if active.kind == "delete" and active.options.reason != "idle":
+        if only_destroys and active.options.reason != "idle":
             draft.finish_delete()
         else:
             draft.fail(failure)
@@ -108,10 +109,9 @@ def _timeout_options(sandbox: Sandbox) -> Options:
 def _timeout_due(sandbox: Sandbox) -> datetime | None:
     if sandbox.timeout_at is None or sandbox.ending:
         return None
-    if sandbox.spec.timers.on_timeout == "delete":
-        return sandbox.timeout_at
     queued = any(each.options.reason == "timeout" for each in sandbox.operations)
-    if queued or len(sandbox.operations) >= MAX_PENDING_OPERATIONS:
+    is_full = len(sandbox.operations) >= MAX_PENDING_OPERATIONS
+    if sandbox.spec.timers.on_timeout != "delete" and (queued or is_full):
         return None
     return sandbox.timeout_fired_at + _RETRY if sandbox.timeout_fired_at else sandbox.timeout_at
 
@@ -132,7 +132,8 @@ def _giving_way_due(sandbox: Sandbox) -> datetime | None:
     """A checkpoint does not give way to another capture, which would store the same bytes."""
     if not sandbox.default_checkpoint:
         return None
-    behind = (each.requested_at for each in sandbox.operations if each.kind not in CAPTURING)
+    captures = (*CAPTURING, "commit")
+    behind = (each.requested_at for each in sandbox.operations if each.kind not in captures)
     since = min(behind, default=None)
     return since and since + _GIVE_WAY_AFTER
 

@@ -4,6 +4,7 @@ import msgspec
 
 from sandlot_shared.domain.errors import FAULT
 from sandlot_shared.domain.sandbox.state import Sandbox
+from sandlot_shared.domain.volume.state import describe_mounts
 from sandlot_shared.protocol import wire
 
 
@@ -25,6 +26,7 @@ def describe(sandbox: Sandbox, region: str) -> wire.SandboxInfo:
         env_names=list(spec.env_names),
         metadata=spec.metadata,
         network=msgspec.to_builtins(spec.network),
+        volumes=describe_mounts(spec.volumes),
         public_ports=list(spec.public_ports),
         port_host=spec.port_host,
         on_worker_lost=spec.on_worker_lost,

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from sandlot_shared.domain import events
 from sandlot_shared.domain.decider import LayerUse, Resource
 from sandlot_shared.domain.events import CopyOptions, Snapshot
+from sandlot_shared.domain.volume.state import describe_mounts
 from sandlot_shared.protocol import wire
 
 
@@ -41,7 +42,8 @@ class SnapshotState(Resource, frozen=True, kw_only=True):
     @property
     def layer_uses(self) -> dict[str, LayerUse]:
         if self.usable:
-            return {self.usable.layer.id: LayerUse.of(self.usable.layer)}
+            layer = self.usable.layer
+            return {use.id: use for use in (LayerUse.of(layer), *LayerUse.of_mounts(layer.volumes))}
         if self.active and self.copy:
             layer_id, beneath = self.active.layer_id, self.copy.foreign.layer.public_layers
             return {layer_id: LayerUse(layer_id, self.id, beneath, stored=False)}
@@ -82,5 +84,6 @@ def describe_snapshot(snapshot: Snapshot) -> wire.SnapshotInfo:
         memory=snapshot.layer.capture.memory,
         created_at=snapshot.created_at,
         expires_at=snapshot.expires_at,
+        volumes=describe_mounts(snapshot.layer.volumes),
         **msgspec.structs.asdict(snapshot.size),
     )

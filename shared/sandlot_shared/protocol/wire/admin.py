@@ -29,6 +29,7 @@ class QuotaInfo(Struct, kw_only=True):
     sandboxes: int | None
     memory_mib: int | None
     disk_mib: int | None
+    volume_mib: int | None
     requests_per_s: float | None
 
 
@@ -38,6 +39,7 @@ class ChangeQuota(Request, kw_only=True):
     sandboxes: _Amount | UnsetType | None = UNSET
     memory_mib: _Amount | UnsetType | None = UNSET
     disk_mib: _Amount | UnsetType | None = UNSET
+    volume_mib: _Amount | UnsetType | None = UNSET
     requests_per_s: _Rate | UnsetType | None = UNSET
 
 

@@ -39,6 +39,9 @@ OperationKind = Literal[
     "delete_snapshot",
     "copy",
     "build",
+    "create_volume",
+    "commit",
+    "delete_volume",
 ]
 OperationState = Literal["queued", "running", "succeeded", "failed", "canceled"]
 Outcome = Literal["exited", "signaled", "timed_out", "out_of_memory", "sandbox_lost"]

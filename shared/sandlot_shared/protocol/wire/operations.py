@@ -24,7 +24,7 @@ class Operation(Struct, kw_only=True):
     id: str
     kind: str
     state: OperationState
-    target_id: Annotated[str, Meta(description="A sandbox, a snapshot or a template.")]
+    target_id: Annotated[str, Meta(description="A sandbox, snapshot, template or volume.")]
     sandbox_id: Annotated[str | None, Meta(description="The target, if it is a sandbox.")] = None
     result: dict[str, Any] | None = None
     """Once it has succeeded, the fields of its kind's struct in `RESULT_OF_KIND`."""
@@ -43,6 +43,12 @@ class StartResult(Result, frozen=True, kw_only=True):
         str | None,
         Meta(description="`warm_pool`, `base_snapshot`, `snapshot` or `boot`, if a VM started."),
     ] = None
+
+
+class RollbackResult(StartResult, frozen=True, kw_only=True):
+    kept_volumes: Annotated[
+        list[str], Meta(description="New volumes, with the versions that the rollback replaced.")
+    ] = []
 
 
 class CaptureResult(Result, frozen=True, kw_only=True):
@@ -65,6 +71,15 @@ class DeleteSnapshotResult(Result, frozen=True, kw_only=True):
     snapshot_id: str
 
 
+class VolumeResult(Result, frozen=True, kw_only=True):
+    volume_id: str
+
+
+class CommitResult(Result, frozen=True, kw_only=True):
+    version: Annotated[int, Meta(description="The same as before, if nothing had changed.")]
+    stored_bytes: Annotated[int, Meta(description="Added to the object store.")]
+
+
 class ChildError(Struct, frozen=True):
     sandbox_id: str
     code: str
@@ -84,10 +99,13 @@ RESULT_OF_KIND: dict[OperationKind, type[Result]] = {
     "wake": StartResult,
     "snapshot": SnapshotResult,
     "fork": ForkResult,
-    "rollback": StartResult,
+    "rollback": RollbackResult,
     "network": Result,
     "delete": Result,
     "delete_snapshot": DeleteSnapshotResult,
     "copy": SnapshotResult,
     "build": BuildResult,
+    "create_volume": VolumeResult,
+    "commit": CommitResult,
+    "delete_volume": VolumeResult,
 }

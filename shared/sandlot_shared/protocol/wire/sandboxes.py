@@ -25,6 +25,7 @@ from sandlot_shared.protocol.wire.base import (
     TimerAction,
 )
 from sandlot_shared.protocol.wire.network import NO_NETWORK, NetworkPolicy
+from sandlot_shared.protocol.wire.volumes import MAX_MOUNTS, MountInfo, MountVolume
 
 
 class UpdateSandbox(Request, kw_only=True):
@@ -60,6 +61,7 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
     cpus: Annotated[int, Meta(ge=1, le=32)] | None = None
     memory_mib: Annotated[int, Meta(ge=MIN_MEMORY_MIB, le=1024**2)] | None = None
     disk_mib: Annotated[int, Meta(ge=MIN_DISK_MIB, le=1024**2)] | None = None
+    volumes: Annotated[list[MountVolume], Meta(max_length=MAX_MOUNTS)] = []
     env: Env = {}
     queue_timeout_s: QueueTimeout = 60
     network: NetworkPolicy = NO_NETWORK
@@ -91,6 +93,9 @@ class WakeSandbox(Request):
 class RollBack(Request):
     snapshot_id: Name
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
+    keep_volumes: Annotated[
+        bool, Meta(description="Leaves volumes at their last commit, and boots if that is newer.")
+    ] = False
 
 
 class TakeSnapshot(Request, kw_only=True):
@@ -120,6 +125,7 @@ class SandboxInfo(Struct, kw_only=True):
     network: dict[str, Any]
     region: str
     created_at: datetime
+    volumes: list[MountInfo] = []
     public_ports: list[int] = []
     port_host: str | None = None
     on_worker_lost: str = "fail"
@@ -151,3 +157,4 @@ class SnapshotInfo(Struct, kw_only=True):
     created_at: datetime
     expires_at: datetime | None
     memory: Annotated[bool, Meta(description="If false, what starts from it boots.")] = True
+    volumes: list[MountInfo] = []

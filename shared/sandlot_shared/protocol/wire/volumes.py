@@ -32,7 +32,7 @@ class CreateVolume(Request, kw_only=True):
     ] = field(default=None, name="from")
 
 
-class MountVolume(Request, frozen=True):
+class MountVolume(Request):
     name: VolumeReference
     path: Annotated[str, Meta(min_length=1, max_length=1024, description="An absolute path.")]
     read_only: bool = False

@@ -1,4 +1,4 @@
-"""Removes the history of deleted sandboxes and snapshots, once it is older than the retention.
+"""Removes the history of deleted sandboxes, snapshots and volumes, once it passes the retention.
 
 A sandbox goes together with its snapshots, when the last of them has been deleted. Streams go whole
 and with their projections, so a rebuild gives the same rows. Their usage is metered first, and
@@ -32,6 +32,7 @@ _CHANGED = f"""
 _ROWS = {
     "sandboxes": "id",
     "snapshots": "id",
+    "volumes": "id",
     "operations": "document->>'target_id'",
     **dict.fromkeys(("commands", "links", "token_holders"), "sandbox_id"),
     **dict.fromkeys(("command_records", "dropped_commands"), "sandbox_id"),
@@ -70,7 +71,7 @@ async def _remove_batch(connection: Connection, age_s: float) -> int:
     subject_of = {row[1]: row[0] for row in await connection.fetch(_STREAMS, ended)}
     # A deleted resource still takes a repeated delete. With its row locked, that append has either
     # committed, and shows as a change, or will be refused.
-    for table in ("sandboxes", "snapshots"):
+    for table in ("sandboxes", "snapshots", "volumes"):
         lock = f"SELECT FROM {table} WHERE id = ANY($1) ORDER BY id FOR UPDATE"
         await connection.execute(lock, list(subject_of))
     changed = {row[0] for row in await connection.fetch(_CHANGED, list(subject_of))}

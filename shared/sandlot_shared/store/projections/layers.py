@@ -48,7 +48,7 @@ _RELEASE = f"""
 _BORROW = """
     bool_and(require(EXISTS (
         SELECT FROM layer_uses WHERE holder_id = item->>0 AND layer_id = item->>1 FOR KEY SHARE
-    ), 'layer_is_held'))
+    ), '{}'))
     FROM (SELECT DISTINCT jsonb_array_elements($1)) AS loan (item)
 """
 
@@ -64,9 +64,9 @@ def rows(before: Resource | None, after: Resource) -> list[Statement]:
     return statements
 
 
-def borrow(lender_id: str, layer_id: str) -> Statement:
+def borrow(lender_id: str, layer_id: str, constraint: str = "layer_is_held") -> Statement:
     """A guard that keeps the lender from releasing the layer until the new use is committed."""
-    return for_rows(_BORROW, [(lender_id, layer_id)])
+    return for_rows(_BORROW.format(constraint), [(lender_id, layer_id)])
 
 
 async def unused(store: Store, layer_ids: Sequence[str]) -> list[str]:

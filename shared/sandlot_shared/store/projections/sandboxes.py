@@ -6,7 +6,7 @@ from datetime import datetime
 import msgspec
 
 from sandlot_shared.domain.decider import Decision
-from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.errors import Cause, Code, RequestError
 from sandlot_shared.domain.events import Event, SnapshotOptions
 from sandlot_shared.domain.id_kinds import sibling_id
 from sandlot_shared.domain.operations import Stage
@@ -20,7 +20,7 @@ from sandlot_shared.store.database import Store
 from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log.aggregate import Aggregate
 from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
-from sandlot_shared.store.projections import queue, snapshots
+from sandlot_shared.store.projections import queue, snapshots, volumes
 from sandlot_shared.store.state import checkpoints, variables
 from sandlot_shared.store.statements import Statement, for_rows
 
@@ -91,7 +91,7 @@ class SandboxAggregate(Aggregate[Sandbox]):
             return RequestError(
                 Code.NAME_TAKEN, f"name: another sandbox is called {state.spec.name}"
             )
-        return snapshots.name_taken(constraint)
+        return snapshots.name_taken(constraint) or volumes.explain_guard(constraint)
 
     def demand(self, state: Sandbox) -> Demand | None:
         return capacity.demand_of(state)
@@ -186,6 +186,20 @@ async def live(store: Store) -> list[Sandbox]:
 
 async def reserved_on(store: Store, worker_id: str) -> list[Sandbox]:
     return await _select(store, "reserved_on = $1", worker_id)
+
+
+async def failed_writers_on_lost_workers(store: Store) -> list[Sandbox]:
+    """Those that have no VM, but lease a volume for the sake of a disk on a lost worker."""
+    return await _select(
+        store,
+        f"""
+        id IN (SELECT writer_id FROM volumes WHERE writer_id IS NOT NULL) AND state = 'failed'
+            AND document->>'instance' IS NOT NULL
+            AND document->'failure'->>'cause' <> '{Cause.WORKER_LOST}'
+            AND document->>'worker_id' IN (SELECT id FROM workers WHERE lost)
+            AND EXISTS (SELECT FROM workers WHERE lost)
+        """,
+    )
 
 
 async def out_of_sync(store: Store, worker_id: str, holdings: Sequence[Report]) -> list[Sandbox]:

@@ -36,9 +36,14 @@ ROWS = {
     "fork_children": f"sandbox_id IN ({_SANDBOXES})",
     "sandbox_env": f"sandbox_id IN ({_SANDBOXES})",
     "transfer_progress": f"operation_id IN (SELECT id FROM operations WHERE {_OWN})",
-    "layer_uses": f"holder_id IN ({_SANDBOXES} UNION ALL SELECT id FROM snapshots WHERE {_OWN})",
+    "layer_uses": f"""holder_id IN (
+        {_SANDBOXES} UNION ALL SELECT id FROM snapshots WHERE {_OWN}
+        UNION ALL SELECT id FROM volumes WHERE {_OWN}
+    )""",
     "capacity": "holder = 'tenant ' || $1",
-    **dict.fromkeys(("sandboxes", "snapshots", "templates", "operations", "queue"), _OWN),
+    **dict.fromkeys(
+        ("sandboxes", "snapshots", "templates", "volumes", "operations", "queue"), _OWN
+    ),
     **dict.fromkeys(("planned_children", "released_layers", "idempotency_keys"), _OWN),
     **dict.fromkeys(("activity", "events", "secrets", "staged", "webhooks", "api_keys"), _OWN),
     **dict.fromkeys(("data_keys", "clear_layers", *metering.TABLES), _OWN),
