@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from sandlot import AsyncClient, AsyncSandbox, ConflictError, NotFoundError
+from sandlot_shared.domain.commands import Lose
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure
 from sandlot_shared.domain.placement import Quota
@@ -162,5 +163,7 @@ async def test_a_crashed_writer_is_found_once_its_worker_is_lost(store):
     assert await sandboxes.failed_writers_on_lost_workers(store) == []
     await store.pool.execute("UPDATE workers SET lost = true")
     assert await sandboxes.failed_writers_on_lost_workers(store) == [writer.state]
-    await writer.lose()
+    await store.pool.execute("DELETE FROM workers")
+    assert await sandboxes.failed_writers_on_lost_workers(store) == [writer.state]
+    await writer.apply(Lose("w1", writer.next_id()), guards=[workers.is_lost("w1")])
     assert (await volumes.resolve(store, tenant_id, "data")).writer is None

@@ -13,6 +13,7 @@ ENDINGS = {
     "edit_repository": "(failures=1)\nmeanwhile: suspended\nafter: OK\nAdd them up\nAdd prices\n",
     "evaluate_forks": "adds: 4 of 4\nsquares: 2 of 4\ncrashes: 0 of 4\n",
     "serve_web_app": "<h1>Hello from a sandbox</h1>\n",
+    "share_dataset": "base: 3\naccountant: 16\n",
 }
 
 

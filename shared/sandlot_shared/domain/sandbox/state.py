@@ -153,7 +153,8 @@ class Sandbox(Resource, frozen=True, kw_only=True):
 
     @property
     def writes_volumes(self) -> bool:
-        return any(not each.read_only for each in self.spec.volumes)
+        """Whether it writes to one that another sandbox could come to write to."""
+        return any(not (each.read_only or each.is_copy) for each in self.spec.volumes)
 
     @property
     def volume_captures(self) -> dict[int, str]:

@@ -189,15 +189,17 @@ async def reserved_on(store: Store, worker_id: str) -> list[Sandbox]:
 
 
 async def failed_writers_on_lost_workers(store: Store) -> list[Sandbox]:
-    """Those that have no VM, but lease a volume for the sake of a disk on a lost worker."""
+    """Those that lease a volume for the sake of a disk on a worker that is lost or removed."""
     return await _select(
         store,
         f"""
-        id IN (SELECT writer_id FROM volumes WHERE writer_id IS NOT NULL) AND state = 'failed'
-            AND document->>'instance' IS NOT NULL
+        state = 'failed' AND document->>'instance' IS NOT NULL
             AND document->'failure'->>'cause' <> '{Cause.WORKER_LOST}'
-            AND document->>'worker_id' IN (SELECT id FROM workers WHERE lost)
-            AND EXISTS (SELECT FROM workers WHERE lost)
+            AND document->>'worker_id' NOT IN (SELECT id FROM workers WHERE NOT lost)
+            AND id = ANY(ARRAY(
+                SELECT writer_id FROM volumes
+                WHERE writer_id IS NOT NULL AND document->'volume'->>'deleted_with' IS NULL
+            ))
         """,
     )
 

@@ -124,8 +124,9 @@ def is_lost(worker_id: str) -> Statement:
 
     A heartbeat waits for its row lock, so it renews no lease on a VM that is being given up.
     """
-    lost = "SELECT FROM workers WHERE id = $1 AND grace_until < now() FOR SHARE"
-    return Statement(f"require(EXISTS ({lost}), 'worker_is_lost')", (worker_id,))
+    lost = "SELECT grace_until < now() FROM workers WHERE id = $1 FOR SHARE"
+    # A worker that was removed is revoked too, and cannot return.
+    return Statement(f"require(coalesce(({lost}), true), 'worker_is_lost')", (worker_id,))
 
 
 async def is_empty(store: Store, worker_id: str) -> bool:
