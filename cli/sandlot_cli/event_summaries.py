@@ -28,6 +28,7 @@ _REASONS = {
     "worker_lost": "after its worker was lost",
     "pressure": "since its host is short of memory",
     "ceiling": "by the operator's ceiling",
+    "duplicate": "since another region has served the same create",
 }
 _DONE = {
     "create": "created",

@@ -12,6 +12,7 @@ from typing import Self
 from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
+from sandlot._http.addresses import Address
 from sandlot._http.session import Session
 from sandlot._http.transport import proxy_for
 from sandlot_shared.protocol.wire import MAX_WEBSOCKET_MESSAGE_BYTES
@@ -54,19 +55,8 @@ class Forwarding(socketserver.ThreadingTCPServer):
         assert isinstance(request, socket.socket)
         self._clients.add(request)
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        url = "ws" + self._session.home_of(self._path).removeprefix("http") + self._path
-        has_own_ca = self._session.ca_file and url.startswith("wss:")
         try:
-            with connect(
-                url,
-                ssl=self._session.tls if has_own_ca else None,
-                additional_headers={"Authorization": self._session.authorization},
-                proxy=proxy_for(self._session.base),
-                compression=None,
-                max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
-                # No pings: either side may stop reading for long, and a ping would then time out.
-                ping_interval=None,
-            ) as tunnel:
+            with self._connect() as tunnel:
                 self._pump(request, tunnel)
         except (OSError, WebSocketException) as error:
             if self._on_error and not isinstance(error, ConnectionResetError | BrokenPipeError):
@@ -75,6 +65,28 @@ class Forwarding(socketserver.ThreadingTCPServer):
         finally:
             self._clients.discard(request)
             _shut_down(request)
+
+    def _connect(self) -> ClientConnection:
+        *others, last = self._session.addresses.in_order(self._path)
+        for address in others:
+            try:
+                return self._connect_to(address)
+            except (OSError, WebSocketException):
+                address.avoid()
+        return self._connect_to(last)
+
+    def _connect_to(self, address: Address) -> ClientConnection:
+        has_own_ca = self._session.ca_file and address.base.scheme == "https"
+        return connect(
+            "ws" + address.url.removeprefix("http") + self._path,
+            ssl=self._session.tls if has_own_ca else None,
+            additional_headers={"Authorization": self._session.authorization},
+            proxy=proxy_for(address.base),
+            compression=None,
+            max_size=MAX_WEBSOCKET_MESSAGE_BYTES,
+            # No pings: either side may stop reading for long, and a ping would then time out.
+            ping_interval=None,
+        )
 
     def _pump(self, client: socket.socket, tunnel: ClientConnection) -> None:
         for message in tunnel:

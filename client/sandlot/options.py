@@ -63,6 +63,7 @@ class CreateOptions(TimerOptions, total=False):
     public_ports: Sequence[int] | None
     region: str | None
     volumes: Sequence[MountVolume | Mapping[str, Any]] | None
+    regions: Sequence[str] | None
     on_worker_lost: LossAction | None
     record: bool | None
     port_host: str | None

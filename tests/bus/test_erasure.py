@@ -24,10 +24,10 @@ from tests.bus.conftest import until
 from tests.bus.test_admin import bearer, operator_of, sandlot_admin
 
 # A new table must go into `erasures.ROWS`, or into one of these.
-BY_CASCADE = {"deliveries", "links", "staged_parts", "token_holders"}
+BY_CASCADE = {"create_keys", "deliveries", "links", "staged_parts", "token_holders"}
 OF_THE_REGION = {
     *("cell", "epochs", "host_lists", "migrations", "operator_keys", "public_layers", "workers"),
-    *("backups", "backup_layers", "erasures", "removed_streams", "revocations"),
+    *("backups", "backup_layers", "erasures", "removed_streams", "revocations", "create_routings"),
 }
 
 

@@ -10,6 +10,7 @@ class Link:
         self.carried = bytearray()
         """What has passed in either direction, once `is_tapped` is set."""
         self.is_tapped = False
+        self.loses_answers = False
         self._target_port = target_port
         self._writers = set()
         self._is_refusing = False
@@ -52,17 +53,20 @@ class Link:
                 if not self._is_refusing:
                     self._writers.update(writers)
                     await asyncio.gather(
-                        self._pump(reader, far_writer), self._pump(far_reader, writer)
+                        self._pump(reader, far_writer),
+                        self._pump(far_reader, writer, is_answer=True),
                     )
         finally:
             self._writers.difference_update(writers)
             for each in writers:
                 each.transport.abort()
 
-    async def _pump(self, reader, writer):
+    async def _pump(self, reader, writer, is_answer=False):
         with suppress(OSError):
             while data := await reader.read(2**18):
                 await self._is_flowing.wait()
+                if is_answer and self.loses_answers:
+                    continue
                 if self.is_tapped:
                     self.carried += data
                 writer.write(data)

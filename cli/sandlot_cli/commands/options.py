@@ -103,7 +103,10 @@ class NewSandbox:
         tuple[str, ...], repeated("Label the sandbox.", "KEY=VALUE", short="-m")
     ] = ()
     queue_timeout: QueueTimeout = None
-    region: Annotated[str | None, Parameter(help="By default, that of the API.")] = None
+    region: Annotated[
+        str | None,
+        Parameter(help="By default the API's. Of eu,us, the first that is up and has room."),
+    ] = None
     on_worker_lost: Annotated[
         wire.LossAction | None, Parameter(help="With restore, it goes back to its last snapshot.")
     ] = None
@@ -113,6 +116,7 @@ class NewSandbox:
         if self.no_memory and self.snapshot is None:
             raise CliError("--no-memory goes with --snapshot")
         user, secret = parse_registry_login(self.registry_login)
+        regions = [] if self.region is None else [each.strip() for each in self.region.split(",")]
         with progress_bar() as on_progress:
             return Sandbox.create(
                 self.template,
@@ -130,7 +134,8 @@ class NewSandbox:
                 env=parse_env(self.env),
                 metadata=parse_metadata(self.metadata),
                 queue_timeout_s=self.queue_timeout,
-                region=self.region,
+                region=regions[0] if len(regions) == 1 else None,
+                regions=regions if len(regions) > 1 else None,
                 on_worker_lost=self.on_worker_lost,
                 record=self.record,
                 network=network,

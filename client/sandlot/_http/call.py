@@ -33,6 +33,8 @@ class Call:
     body: bytes | Reader | None = None
     wait_s: float = 0
     may_wake: bool = False
+    sent_to: list[str] = field(default_factory=list, compare=False)
+    """The address of each attempt that may have arrived. The call's copies share the list."""
 
 
 def post(path: str, fields: Mapping[str, Any] | None = None) -> Call:

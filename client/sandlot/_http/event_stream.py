@@ -9,7 +9,7 @@ import httpx
 from httpx_sse import ServerSentEvent
 
 from sandlot._http.call import Call
-from sandlot._http.session import Session, decode
+from sandlot._http.session import Session, address_of, decode
 from sandlot.errors import ConnectionFailedError, ProtocolError, SandlotError, api_error
 from sandlot_shared.protocol.wire import Problem
 
@@ -50,9 +50,10 @@ class EventStream:
                 await self._session.transport.release(response)
 
     async def _next_once(self) -> ServerSentEvent:
-        events = self._open[1] if self._open else await self._connect()
+        response, events = self._open or await self._connect()
+        address = address_of(response)
         try:
-            with self._session.connection_errors():
+            with self._session.connection_errors(address):
                 async for event in events:
                     if event.event == "error":
                         problem = decode(event.data, Problem)
@@ -61,14 +62,14 @@ class EventStream:
                     if event.data:
                         return event
                     self._last_id = event.id or self._last_id
-            raise ConnectionFailedError(f"the stream from {self._session.url} ended early")
+            raise ConnectionFailedError(f"the stream from {address.url} ended early")
         except SandlotError:
             if time.monotonic() - self._opened_at > _HEALTHY_AFTER_S:
                 self._retry_window.end()
             await self.close()
             raise
 
-    async def _connect(self) -> AsyncGenerator[ServerSentEvent, None]:
+    async def _connect(self) -> tuple[httpx.Response, AsyncGenerator[ServerSentEvent, None]]:
         headers = {**self.call.headers, "Accept": "text/event-stream"}
         if self._last_id:
             headers["Last-Event-ID"] = self._last_id
@@ -77,5 +78,5 @@ class EventStream:
         self._open, self._opened_at = (response, events), time.monotonic()
         if "text/event-stream" not in response.headers.get("content-type", ""):
             await self.close()
-            raise ProtocolError(f"{self._session.url} did not answer with a stream of events")
-        return events
+            raise ProtocolError(f"{address_of(response).url} did not answer with an event stream")
+        return response, events

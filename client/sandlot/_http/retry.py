@@ -70,8 +70,12 @@ class RetryWindow:
         return pause_s * random.uniform(0.5, 1)
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_outage(error: BaseException) -> bool:
     if isinstance(error, ApiError):
         # A 502 or 504 without one of our codes comes from a load balancer while the API restarts.
-        return error.status == 503 or error.code in ("rate_limited", "http_502", "http_504")
+        return error.status == 503 or error.code in ("http_502", "http_504")
     return isinstance(error, ConnectionFailedError)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return is_outage(error) or (isinstance(error, ApiError) and error.code == "rate_limited")

@@ -1,6 +1,6 @@
-"""Sends calls to one API, and turns what goes wrong into the SDK's errors."""
+"""Sends calls to the first address that answers, and turns failures into the SDK's errors."""
 
-import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import lru_cache
@@ -10,8 +10,9 @@ from urllib.parse import urlencode
 import httpx
 import msgspec
 
+from sandlot._http.addresses import Address, Addresses
 from sandlot._http.call import Call, without_none
-from sandlot._http.retry import RetryWindow
+from sandlot._http.retry import RetryWindow, is_outage
 from sandlot._http.transport import Transport, is_loopback, tls_context
 from sandlot.connection import Connection
 from sandlot.errors import (
@@ -19,18 +20,19 @@ from sandlot.errors import (
     ConfigurationError,
     ConnectionFailedError,
     ProtocolError,
+    SandlotError,
     api_error,
     invalid_request,
 )
-from sandlot_shared.protocol.wire import HOME_HEADER, Problem
+from sandlot_shared.protocol.wire import HOME_HEADER, REGION_HEADER, Problem
 
 T = TypeVar("T")
 
 # The retry limit for when a person is waiting: the address has never answered, or after Ctrl-C.
 BRIEF_RETRY_S = 5.0
-_REDIRECTED = 307
-_REGION_OF_PATH = re.compile(r"/v1/\w+/[a-z]{2}[a-z2-7]{16}([a-z0-9]+)")
 _CONNECT_TIMEOUT_S = 10.0
+_FAILOVER_TIMEOUT_S = 4.0
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
 # As long as four of a stream's keep-alive intervals.
 _SILENCE_TIMEOUT_S = 60.0
 # More than a server gives a wake by default: a minute for capacity and 15 for the transfer.
@@ -41,20 +43,23 @@ class Session:
     def __init__(self, connection: Connection, transport: type[Transport], retry_s: float) -> None:
         self.url, self.ca_file = connection.url, connection.ca_file
         try:
-            self.base = httpx.URL(connection.url)
-            self.tls = tls_context(self.base.scheme, connection.ca_file)
-            self.transport = transport(self.base, self.tls)
+            self.addresses = Addresses(connection.urls)
+            bases = {each.url: each.base for each in self.addresses.all}
+            self.tls = tls_context(max(each.scheme for each in bases.values()), self.ca_file)
+            self._transports = {url: transport(base, self.tls) for url, base in bases.items()}
         except (httpx.InvalidURL, ValueError, ImportError, OSError) as error:
-            raise ConfigurationError(f"cannot connect to {self.url}: {error}") from error
+            shown = ", ".join(connection.urls)
+            raise ConfigurationError(f"cannot connect to {shown}: {error}") from error
+        self.transport = self._transports[self.url]
+        """For all but sending, which each address's own transport does."""
+        self.has_fallbacks = bool(connection.fallbacks)
         self.authorization = f"Bearer {connection.api_key}"
         self._retry_s = retry_s
         self._has_answered = False
-        self._homes: dict[str, str] = {}
 
-    def home_of(self, path: str) -> str:
-        """The URL of the region that owns the id in this path, if an answer has named it."""
-        found = _REGION_OF_PATH.match(path)
-        return self._homes.get(found[1] if found else "", self.url).rstrip("/")
+    async def close(self) -> None:
+        for each in self._transports.values():
+            await each.close()
 
     def retry_window(self, *, brief: bool = False) -> RetryWindow:
         def limit_s() -> float:
@@ -76,29 +81,26 @@ class Session:
         return await self._read(await self.open(call))
 
     async def open(self, call: Call) -> httpx.Response:
-        """One attempt. The caller must release the response, which is a successful one."""
-        # A streamed body can be sent only once, so send it straight to its region if that is known.
-        request, response = await self._send_to(
-            self.home_of(call.path) if callable(call.body) else None, call
-        )
-        if (home := self._learn_home(response)) and response.status_code == _REDIRECTED:
-            await self._read(response)
-            if callable(call.body):
-                raise ConnectionFailedError(f"it must be sent again, to its region at {home}")
-            request, response = await self._send_to(home, call)
-        # The headers are in, so any wake is over and the normal timeout applies. httpcore reads
-        # this value again when it starts on the body.
-        request.extensions["timeout"]["read"] = _SILENCE_TIMEOUT_S + call.wait_s
-        self._has_answered = True
-        if not response.is_success:
-            raise self._api_error(response, await self._read(response))
-        return response
+        """Tries each address once, until one serves it. The caller must release the response."""
+        is_streamed, failures = callable(call.body), list[SandlotError]()
+        for address in self.addresses.in_order(call.path, call.sent_to if is_streamed else ()):
+            try:
+                return await self._open_at(address, call)
+            except SandlotError as error:
+                # Only the caller can start a streamed body again.
+                is_spent = is_streamed and not isinstance(error.__cause__, _NEVER_SENT)
+                if is_spent or not (self.has_fallbacks and is_outage(error)):
+                    raise
+                failures.append(error)
+        if answers := [each for each in failures if isinstance(each, ApiError)]:
+            raise answers[0]
+        raise ConnectionFailedError("; ".join(map(str, failures))) from failures[0]
 
     async def drain(
         self, response: httpx.Response, consume: Callable[[bytes], Awaitable[None]]
     ) -> None:
         try:
-            with self.connection_errors():
+            with self.connection_errors(address_of(response)):
                 async with aclosing(self.transport.chunks(response)) as chunks:
                     async for chunk in chunks:
                         await consume(chunk)
@@ -106,18 +108,42 @@ class Session:
             await self.transport.release(response)
 
     @contextmanager
-    def connection_errors(self) -> Iterator[None]:
+    def connection_errors(self, address: Address) -> Iterator[None]:
+        began_at = time.monotonic()
         try:
             yield
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            hint = "; is it running? See `sandlot status`" if is_loopback(self.base.host) else ""
-            raise ConnectionFailedError(
-                f"cannot reach Sandlot at {self.url} ({_describe(error)}){hint}"
-            ) from error
         except httpx.RequestError as error:
-            raise ConnectionFailedError(
-                f"the connection to {self.url} broke ({_describe(error)})"
-            ) from error
+            has_timed_out = isinstance(error, httpx.TimeoutException)
+            address.avoid(time.monotonic() - began_at if has_timed_out else 0)
+            why = f"the connection to {address.url} broke ({_describe(error)})"
+            if isinstance(error, _NEVER_SENT):
+                why = f"cannot reach Sandlot at {address.url} ({_describe(error)})"
+                if is_loopback(address.base.host) and not self.has_fallbacks:
+                    why += "; is it running? See `sandlot status`"
+            raise ConnectionFailedError(why) from error
+
+    async def _open_at(self, address: Address, call: Call) -> httpx.Response:
+        request = self._request(address, call)
+        call.sent_to.append(address.url)
+        with self.connection_errors(address):
+            try:
+                response = await self._transports[address.url].send(request)
+            except _NEVER_SENT:
+                call.sent_to.pop()
+                raise
+        response.extensions["address"] = address
+        address.region = response.headers.get(REGION_HEADER, address.region)
+        # The headers are in, so any wake is over and the normal timeout applies. httpcore reads
+        # this value again when it starts on the body.
+        request.extensions["timeout"]["read"] = _SILENCE_TIMEOUT_S + call.wait_s
+        self._has_answered = True
+        if response.is_success:
+            return response
+        error = _api_error(address, response, await self._read(response))
+        # With that header, it is another region that has the trouble.
+        if is_outage(error) and HOME_HEADER not in response.headers:
+            address.avoid()
+        raise error
 
     async def _read(self, response: httpx.Response) -> bytes:
         parts: list[bytes] = []
@@ -128,47 +154,41 @@ class Session:
         await self.drain(response, keep)
         return b"".join(parts)
 
-    async def _send_to(self, home: str | None, call: Call) -> tuple[httpx.Request, httpx.Response]:
-        request = self._request(home or self.url, call)
-        with self.connection_errors():
-            return request, await self.transport.send(request)
-
-    def _learn_home(self, response: httpx.Response) -> str | None:
-        region, _, url = str(response.headers.get(HOME_HEADER, "")).partition(" ")
-        # The API key is sent there too, so never follow a redirect from HTTPS to HTTP.
-        if not url.startswith(f"{self.base.scheme}://"):
-            return None
-        self._homes[region] = url
-        return url
-
-    def _request(self, base: str, call: Call) -> httpx.Request:
+    def _request(self, address: Address, call: Call) -> httpx.Request:
         query = without_none({**call.query, "wait": call.wait_s or None})
         try:
-            url = _url(base, call.path + (f"?{urlencode(query, True)}" if query else ""))
+            url = _url(address.url, call.path + (f"?{urlencode(query, True)}" if query else ""))
         except (UnicodeEncodeError, httpx.InvalidURL) as error:
             raise invalid_request(f"a path or a filter cannot be sent: {error}") from None
         silence_s = _WAKE_TIMEOUT_S if call.may_wake else _SILENCE_TIMEOUT_S
         timeout = {
-            "connect": _CONNECT_TIMEOUT_S,
+            "connect": _FAILOVER_TIMEOUT_S if self.has_fallbacks else _CONNECT_TIMEOUT_S,
             "read": silence_s + call.wait_s,
             "write": silence_s,
         }
+        routing = self.addresses.headers_for(call, address)
         return httpx.Request(
             call.method,
             url,
-            headers={"Authorization": self.authorization, **call.headers},
+            headers={"Authorization": self.authorization, **call.headers, **routing},
             content=self.transport.request_body(call.body) if callable(call.body) else call.body,
             extensions={"timeout": timeout},
         )
 
-    def _api_error(self, response: httpx.Response, body: bytes) -> ApiError:
-        status = response.status_code
-        try:
-            problem = msgspec.json.decode(body, type=Problem)
-        except (ValueError, msgspec.DecodeError):
-            message = f"{self.url} answered {status} {response.reason_phrase}"
-            return api_error(message, f"http_{status}", status)
-        return api_error(problem.detail, problem.code, status)
+
+def address_of(response: httpx.Response) -> Address:
+    address: Address = response.extensions["address"]
+    return address
+
+
+def _api_error(address: Address, response: httpx.Response, body: bytes) -> ApiError:
+    status = response.status_code
+    try:
+        problem = msgspec.json.decode(body, type=Problem)
+    except (ValueError, msgspec.DecodeError):
+        message = f"{address.url} answered {status} {response.reason_phrase}"
+        return api_error(message, f"http_{status}", status)
+    return api_error(problem.detail, problem.code, status)
 
 
 def decode(body: bytes | str, answer: type[T]) -> T:

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import os
+import socket
 import ssl
 import time
 import urllib.request
@@ -20,6 +21,8 @@ Reader = Callable[[], bytes]
 # Connections are not capped: each waiting command holds one, so a cap could block the call that
 # kills it. Idle ones expire before the server's 330 s, so no request meets a closing connection.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=300)
+# A call may rightly be silent for many minutes. These probes find a vanished host within 25 s.
+_PROBES = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 class Transport(Protocol):
@@ -154,7 +157,11 @@ class AsyncioTransport:
 
 
 def _pool_settings(url: httpx.URL, tls: ssl.SSLContext) -> dict[str, Any]:
-    return {"verify": tls, "proxy": proxy_for(url), "limits": _LIMITS}
+    options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
+    # Each system has only some of the names.
+    for name in _PROBES.keys() & vars(socket).keys():
+        options.append((socket.IPPROTO_TCP, getattr(socket, name), _PROBES[name]))
+    return {"verify": tls, "proxy": proxy_for(url), "limits": _LIMITS, "socket_options": options}
 
 
 def tls_context(scheme: str, ca_file: str | None) -> ssl.SSLContext:

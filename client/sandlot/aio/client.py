@@ -3,7 +3,7 @@
 import inspect
 import time
 import warnings
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import lru_cache
@@ -44,14 +44,15 @@ _PROGRESS_EVERY_S = 0.5
 class AsyncClient:
     """Finds its address and key by itself unless given them.
 
-    A call that meets a broken connection or a 503 is repeated for up to `retry_s`.
+    A call that meets a broken connection or a 503 is repeated for up to `retry_s`. With several
+    addresses in `url` it goes on to the next, and lists of sandboxes and events span all regions.
     """
 
     _transport: ClassVar[type[Transport]] = AsyncioTransport
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         api_key: str | None = None,
         *,
         retry_s: float = DEFAULT_RETRY_S,
@@ -82,7 +83,7 @@ class AsyncClient:
             "metadata": _pairs(filters.get("metadata") or {}),
             "include_deleted": "true" if filters.get("include_deleted") else None,
         }
-        call = Call("GET", SANDBOXES, query)
+        call = Call("GET", SANDBOXES, self._spanning(query, unless=("name",)))
         return await paging.first(self._session, limit, call, Page[SandboxInfo])
 
     async def delete_sandboxes(
@@ -91,9 +92,15 @@ class AsyncClient:
         """Deletes every sandbox that has all of this metadata, queued ones too."""
         if not metadata:
             raise invalid_request("metadata must hold at least one key")
-        query = {"metadata": _pairs(metadata)}
-        call = Call("DELETE", SANDBOXES, query, wait_s=LONG_POLL_S if wait else 0)
-        operations = await paging.first(self._session, None, call, Page[Operation])
+        if self._session.has_fallbacks:
+            operations = [
+                await self._operate(Call("DELETE", path_of(SANDBOXES, each.id)), wait=False)
+                for each in await self.sandboxes(metadata=dict(metadata))
+            ]
+        else:
+            query = {"metadata": _pairs(metadata)}
+            call = Call("DELETE", SANDBOXES, query, wait_s=LONG_POLL_S if wait else 0)
+            operations = await paging.first(self._session, None, call, Page[Operation])
         return [await self.wait(operation) for operation in operations] if wait else operations
 
     async def snapshots(
@@ -168,21 +175,22 @@ class AsyncClient:
     async def event_page(
         self, *, limit: int | None = None, **filters: Unpack[EventFilter]
     ) -> Page[CloudEvent]:
-        call = Call("GET", "/v1/events", {**_event_query(filters), "limit": limit})
+        call = Call("GET", "/v1/events", {**self._event_query(filters), "limit": limit})
         return await self._session.fetch(call, Page[CloudEvent])
 
     def events(
         self, *, follow: bool = False, **filters: Unpack[EventFilter]
     ) -> AsyncGenerator[CloudEvent, None]:
         """The history, oldest first. With `follow` it goes on with live events and never ends."""
-        call = Call("GET", "/v1/events", _event_query(filters))
+        call = Call("GET", "/v1/events", self._event_query(filters))
         if follow:
             return self._follow(call)
         return paging.items(self._session, call, Page[CloudEvent])
 
     async def event_cursor(self) -> str:
         """The end of the history so far, from which to follow only what is new."""
-        return (await self._session.fetch(Call("GET", "/v1/events/cursor"), Cursor)).cursor
+        call = Call("GET", "/v1/events/cursor", self._spanning({}))
+        return (await self._session.fetch(call, Cursor)).cursor
 
     async def usage(
         self,
@@ -207,13 +215,24 @@ class AsyncClient:
         return total
 
     async def close(self) -> None:
-        await self._session.transport.close()
+        await self._session.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _spanning(self, query: dict[str, object], unless: Sequence[str] = ()) -> dict[str, object]:
+        """A client that fails over makes sandboxes in any region, so it looks in all."""
+        if self._session.has_fallbacks and not any(query.get(e) for e in ("regions", *unless)):
+            return query | {"regions": "all"}
+        return query
+
+    def _event_query(self, filters: EventFilter) -> dict[str, object]:
+        check_options(filters, EventFilter.__optional_keys__)
+        query = {**filters, "metadata": _pairs(filters.get("metadata") or {})}
+        return self._spanning(query, unless=("sandbox_id", "target_id", "operation_id"))
 
     async def _operate(
         self, call: Call, wait: bool, on_progress: OnProgress | None = None
@@ -248,7 +267,7 @@ class AsyncClient:
 
 @lru_cache(maxsize=8)
 def _shared_client(connection: Connection) -> AsyncClient:
-    return AsyncClient(connection.url, connection.api_key)
+    return AsyncClient(connection.urls, connection.api_key)
 
 
 def reference_of(resource: SnapshotInfo | Operation | str) -> str:
@@ -257,11 +276,6 @@ def reference_of(resource: SnapshotInfo | Operation | str) -> str:
 
 def _has_ended(operation: Operation) -> bool:
     return operation.state not in ("queued", "running")
-
-
-def _event_query(filters: EventFilter) -> dict[str, object]:
-    check_options(filters, EventFilter.__optional_keys__)
-    return {**filters, "metadata": _pairs(filters.get("metadata") or {})}
 
 
 def _pairs(metadata: Mapping[str, str]) -> list[str]:

@@ -85,6 +85,8 @@ class AsyncSandbox:
         """
         check_options(options, CreateOptions.__optional_keys__)
         call = post(SANDBOXES, with_null_timers({"template": template, **options}))
+        # The first create from another region's template is silent while its bytes are copied.
+        call = replace(call, may_wake=template != DEFAULT_TEMPLATE)
         return AwaitableContext(
             cls._create(client or AsyncClient.default(), call, wait, on_progress, on_log)
         )

@@ -1,6 +1,6 @@
 """A connection to one Sandlot, and the calls that concern no single sandbox."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from datetime import date
 from functools import lru_cache
 from typing import Self, Unpack
@@ -33,12 +33,13 @@ class _BlockingClient(AsyncClient):
 class Client:
     """Finds its address and key by itself unless given them. Threads may share it.
 
-    A call that meets a broken connection or a 503 is repeated for up to `retry_s`.
+    A call that meets a broken connection or a 503 is repeated for up to `retry_s`. With several
+    addresses in `url` it goes on to the next, and lists of sandboxes and events span all regions.
     """
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         api_key: str | None = None,
         *,
         retry_s: float = DEFAULT_RETRY_S,
@@ -157,4 +158,4 @@ class Client:
 
 @lru_cache(maxsize=8)
 def _shared_client(connection: Connection) -> Client:
-    return Client(connection.url, connection.api_key)
+    return Client(connection.urls, connection.api_key)

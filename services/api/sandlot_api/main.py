@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from sandlot_api.e2b.addressing import Addresser
 from sandlot_api.e2b.dispatch import E2bDispatcher
 from sandlot_api.http import server, tls
 from sandlot_api.http.app import create_app
@@ -14,6 +15,7 @@ from sandlot_api.http.caller import Backend
 from sandlot_api.http.key_watcher import KeyWatcher
 from sandlot_api.ports.proxy import PortProxy
 from sandlot_api.regions import copying, remote
+from sandlot_api.regions.duplicates import DuplicateResolver
 from sandlot_api.regions.forwarding import Forwarder
 from sandlot_api.regions.key_sync import KeySync
 from sandlot_api.regions.peers import Peers
@@ -69,12 +71,16 @@ async def serve(settings: ApiSettings) -> None:
             transfers,
         )
         app, key_sync = create_app(backend), KeySync(store, backend.peers)
-        remote.serve(backend.peers, server.tracked(app))
+        dispatcher = Forwarder(
+            E2bDispatcher(PortProxy(app, backend), backend), backend, Addresser(backend)
+        )
+        duplicates = DuplicateResolver(backend)
+        remote.serve(backend.peers, server.tracked(dispatcher))
         copying.serve(backend)
         await backend.peers.listen()
-        dispatcher = E2bDispatcher(PortProxy(Forwarder(app, backend), backend), backend)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(key_sync.run())
+            tasks.create_task(duplicates.run())
             tasks.create_task(transfers.run())
             tasks.create_task(backend.key_watcher.run())
             listener = listen_on(settings.listen, "SANDLOT_LISTEN")
@@ -89,7 +95,7 @@ async def serve(settings: ApiSettings) -> None:
         store.pool.terminate()
 
 
-def _as_https(app: E2bDispatcher) -> Any:
+def _as_https(app: Forwarder) -> Any:
     async def secured(scope: Any, receive: Any, send: Any) -> None:
         await app(scope | {"scheme": "https" if scope["type"] == "http" else "wss"}, receive, send)
 

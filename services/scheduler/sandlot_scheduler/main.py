@@ -50,7 +50,14 @@ from sandlot_shared.store import Store, open_store
 from sandlot_shared.store.config import links, rekeying, secrets, webhooks
 from sandlot_shared.store.log import activity, idempotency, outbox
 from sandlot_shared.store.projections import layers
-from sandlot_shared.store.state import clear_layers, erasures, progress, staging, token_holders
+from sandlot_shared.store.state import (
+    clear_layers,
+    create_keys,
+    erasures,
+    progress,
+    staging,
+    token_holders,
+)
 from sandlot_shared.store.state.commands import end_lost
 
 log = structlog.get_logger()
@@ -146,6 +153,7 @@ class Scheduler:
 
     async def _tidy(self) -> None:
         await idempotency.forget_old(self._store)
+        await create_keys.prune_routings(self._store)
         await progress.prune(self._store)
         await staging.prune(self._store)
         await secrets.prune_transient(self._store)

@@ -6,6 +6,7 @@ The worker is that of `tests.bus`. Each NATS server is a leaf of one hub, throug
 import asyncio
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -191,6 +192,12 @@ async def running_cells(servers, names=("eu", "us"), **settings):
 
 def _start_nats(folder, port, seed, leaf, cleanup):
     program = nats_server.prepare(folder, port, seed, leaf)
+    if leaf.hub_credentials is None:
+        # A leaf would otherwise learn the hub's own port, and go round a link that is cut.
+        (refusing := cleanup.enter_context(socket.socket())).bind(("127.0.0.1", 0))
+        elsewhere = f'leafnodes {{advertise: "127.0.0.1:{refusing.getsockname()[1]}", '
+        conf = folder / "server.conf"
+        conf.write_text(conf.read_text().replace("leafnodes {", elsewhere))
     with open(folder.with_suffix(".log"), "wb") as log:
         server = replace(program, environ=program.environ | FRUGAL_GO).start(log)
     cleanup.callback(server.wait, 60)

@@ -23,8 +23,6 @@ def test_one_api_serves_a_sandbox_of_another_region(stack, client, api):
             api.output(box.id, "head -c 1000000 /dev/zero | tr '\\0' a | tee /dev/stderr")[:2]
             == "aa"
         )
-        moved = api.get(f"/v1/sandboxes/{box.id}/files", params={"path": "a"})
-        assert moved.status_code == 307 and moved.headers["location"].startswith(stack.us.url)
         box.files.write("server/index.html", "from afar")
         assert box.files.read("server/index.html") == b"from afar"
         box.suspend()

@@ -97,3 +97,15 @@ def test_both_flavors_have_the_same_methods_and_parameters(name):
         }
 
     assert surface(getattr(sandlot, name)) == surface(getattr(sandlot, f"Async{name}"))
+
+
+def test_several_addresses_keep_their_order_and_get_only_their_own_key(monkeypatch):
+    monkeypatch.setenv("SANDLOT_URL", f"{OTHER}/, {LOCAL},{OTHER},")
+    monkeypatch.setenv("SANDLOT_API_KEY", "env-key")
+    assert find_connection().urls == (OTHER, LOCAL)
+    assert find_connection([LOCAL]).api_key == "env-key"
+    with pytest.raises(ConfigurationError, match="no API key"):
+        find_connection([OTHER, "https://third.example"])
+    for bad in [], ",", f"{OTHER},us":
+        with pytest.raises(ConfigurationError, match="not an address"):
+            find_connection(bad, "key")

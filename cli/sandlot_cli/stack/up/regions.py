@@ -41,7 +41,9 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
     for name in regions:
         folders[name].mkdir(0o711, parents=True, exist_ok=True)
         DataFolder(folders[name]).claim()
-    peer_key = write_file(hub.secrets / "peer.key", keys.new_key().hex())
+    # It is kept, because E2B's tokens derive from it.
+    if not (peer_key := hub.secrets / "peer.key").exists():
+        write_file(peer_key, keys.new_key().hex())
     shared = {
         "SANDLOT_REGIONS": ",".join(
             f"{name}={url_of(host, port_of[name], first.external.tls)}" for name in regions
@@ -60,7 +62,7 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
         if name == regions[0]:
             configuration = replace(configuration, leaf=Leaf(name, leaf_port))
         else:
-            # This region may have outlived the first one, and would keep the old key and addresses.
+            # This region may have outlived the first one, and would keep the old addresses.
             if Runtime(folders[name]).path.exists():
                 shutdown.stop_processes(Runtime(folders[name]))
             seed, allowed = hub.account_seed.read_text(), subjects.leaf_permissions()

@@ -17,6 +17,7 @@ from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey
 from sandlot_api.http.open_requests import ClientGone, OpenRequest
 from sandlot_api.http.scopes import USE
+from sandlot_api.regions import creates
 from sandlot_api.usecases import operations, sandbox_requests
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.built_ins import built_in_name
@@ -75,7 +76,7 @@ async def create(request: HttpRequest, idempotency_key: IdempotencyKey = None) -
         return intents[-1]
 
     try:
-        operation = await operations.submit_once(caller, plan, wait_s, claim)
+        operation = await creates.submit(request, body, plan, wait_s, claim)
     except ClientGone:
         # With an idempotency key, keep the sandbox, because the client's retry will get it.
         if intents and not claim:

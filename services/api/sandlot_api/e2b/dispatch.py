@@ -40,10 +40,10 @@ class E2bDispatcher:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         headers = dict(scope["headers"])
-        name = self._proxy.name_of(scope) or _named_by(headers)
-        if name and (name.port != _AGENT_PORT or name.token or KEY_HEADER in headers):
+        host = self._proxy.name_of(scope)
+        if name := port_of(headers, host):
             await self._serve_port(scope, receive, send, name, headers)
-        elif scope["type"] == "http" and (name or scope["path"].split("/")[1] in app.ROOTS):
+        elif scope["type"] == "http" and (host or scope["path"].split("/")[1] in app.ROOTS):
             await self._app(scope | {"path": _TEAM.sub(r"\1", scope["path"])}, receive, send)
         else:
             await self._proxy(scope, receive, send)
@@ -87,6 +87,14 @@ class E2bDispatcher:
         await self._proxy.serve(
             scope, receive, send, name, admission=admission, render_error=_as_e2b_error
         )
+
+
+def port_of(headers: dict[bytes, bytes], host: PortName | None) -> PortName | None:
+    """The sandbox's own server that a request is for. E2B's agent is not one: the api plays it."""
+    name = host or _named_by(headers)
+    return (
+        name if name and (name.port != _AGENT_PORT or name.token or KEY_HEADER in headers) else None
+    )
 
 
 def _restricted(send: Any) -> Any:

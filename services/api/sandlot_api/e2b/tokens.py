@@ -9,6 +9,8 @@ import base64
 import hashlib
 import hmac
 import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 from sandlot_api.e2b.errors import E2bError, NotRunning
@@ -36,16 +38,21 @@ class Grant(NamedTuple):
 
 
 def issue(backend: Backend, purpose: Purpose, grant: Grant) -> str:
-    claim = ".".join(grant)
-    signature = keys.derive(backend.encryption_key, f"e2b-{purpose}:{claim}")
-    return f"{claim}.{signature[:20].hex()}"
+    return next(_genuine(backend, purpose, grant))
 
 
 def verify(backend: Backend, purpose: Purpose, token: str) -> Grant | None:
     """Checks only the signature. `admission_of` checks the key."""
     subject, _, key_id = token.rpartition(".")[0].rpartition(".")
-    genuine = issue(backend, purpose, grant := Grant(subject, key_id))
-    return grant if hmac.compare_digest(token.encode(), genuine.encode()) else None
+    genuine = _genuine(backend, purpose, grant := Grant(subject, key_id))
+    return grant if any(hmac.compare_digest(token.encode(), e.encode()) for e in genuine) else None
+
+
+def _genuine(backend: Backend, purpose: Purpose, grant: Grant) -> Iterator[str]:
+    """The token that all regions accept, and the one from before this region joined any."""
+    claim = ".".join(grant)
+    for key in filter(None, (backend.peers.token_key, backend.encryption_key)):
+        yield f"{claim}.{keys.derive(key, f'e2b-{purpose}:{claim}')[:20].hex()}"
 
 
 async def admission_of(backend: Backend, grant: Grant) -> tenants.Admission:
@@ -87,32 +94,44 @@ async def _load(backend: Backend, sandbox_id: str) -> Sandbox:
 
 
 async def _signer(request: HttpRequest) -> Grant:
-    """Finds the token that signed the URL.
+    backend = backend_of(request)
+    holders = partial(token_holders.possible_signers, backend.store)
+    if grant := await find_signer(backend, request.method, request.query_params, holders):
+        return grant
+    raise E2bError(401, "the signature is not that of any sandbox that runs")
+
+
+async def find_signer(
+    backend: Backend,
+    method: str,
+    query: Mapping[str, str],
+    holders: Callable[[], Awaitable[list[tuple[str, str]]]],
+) -> Grant | None:
+    """Finds the token that signed a URL.
 
     The URL does not name it, so each token that was given out is tried.
     """
-    backend, query = backend_of(request), request.query_params
     expiry = query.get("signature_expiration", "")
     if expiry and not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20):
         raise E2bError(400, "signature_expiration must be in seconds since 1970")
     if expiry and int(expiry) < time.time():
         raise E2bError(401, "signature is already expired")
-    operation = "read" if request.method == "GET" else "write"
+    operation = "read" if method == "GET" else "write"
     head = hashlib.sha256(
         f"{query.get('path', '')}:{operation}:{query.get('username', '')}:".encode()
     )
     tail, signature = f":{expiry}" if expiry else "", query["signature"].encode()
 
+    def signature_by(token: str) -> bytes:
+        (digest := head.copy()).update(f"{token}{tail}".encode())
+        return b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
+
     def has_signed(grant: Grant) -> bool:
-        (digest := head.copy()).update(f"{issue(backend, 'access', grant)}{tail}".encode())
-        genuine = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
-        return hmac.compare_digest(genuine, signature)
+        genuine = map(signature_by, _genuine(backend, "access", grant))
+        return any(hmac.compare_digest(each, signature) for each in genuine)
 
     if _queue.locked():
         raise E2bError(429, "too many signed URLs are being checked", retry_after_s=1)
     async with _queue, _searching:
-        candidates = map(Grant._make, await token_holders.possible_signers(backend.store))
-        found = await asyncio.to_thread(next, filter(has_signed, candidates), None)
-    if found is None:
-        raise E2bError(401, "the signature is not that of any sandbox that runs")
-    return found
+        candidates = map(Grant._make, await holders())
+        return await asyncio.to_thread(next, filter(has_signed, candidates), None)

@@ -34,6 +34,9 @@ from sandlot_shared.store.projections import sandboxes
 HttpRequest = Request[Any, Any, Any]
 AnyRequest = ASGIConnection[Any, Any, Any, Any]
 
+# The key in an ASGI scope for the ports' domain of the region that the client called.
+PORTS_DOMAIN = "sandlot.ports_domain"
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -58,6 +61,7 @@ class Backend:
     usage_turns: defaultdict[str, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
+    room_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     usage_reports: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
 
@@ -154,4 +158,4 @@ def caller_of(request: AnyRequest) -> Caller:
 def ports_domain_for(request: AnyRequest) -> str:
     """The domain of sandboxes' ports, with the port on which the caller reached the API."""
     _, colon, port = request.headers.get("host", "").rpartition("]")[2].partition(":")
-    return f"{backend_of(request).ports_domain}{colon}{port}"
+    return f"{request.scope.get(PORTS_DOMAIN, backend_of(request).ports_domain)}{colon}{port}"

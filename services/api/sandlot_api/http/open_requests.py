@@ -61,6 +61,10 @@ class OpenRequest:
     def is_open(self) -> bool:
         return self._task is not None
 
+    @property
+    def is_gone(self) -> bool:
+        return self._is_gone
+
     def admit(self, load: TenantLoad) -> None:
         """Counts the request against the tenant's limits until it ends.
 

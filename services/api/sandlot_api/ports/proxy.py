@@ -7,7 +7,7 @@ from typing import Any
 
 from sandlot_api.http import problems, scopes
 from sandlot_api.http.asgi import ErrorResponse, refuse
-from sandlot_api.http.caller import Backend, Caller
+from sandlot_api.http.caller import PORTS_DOMAIN, Backend, Caller
 from sandlot_api.http.open_requests import open_request_of
 from sandlot_api.ports import hostnames, http, websocket
 from sandlot_api.ports.headers import KEY_HEADER, HeaderRewriter
@@ -33,7 +33,8 @@ class PortProxy:
 
     def name_of(self, scope: Any) -> PortName | None:
         host = dict(scope["headers"]).get(b"host", b"")
-        return hostnames.parse(host.decode("latin-1"), self._backend.ports_domain)
+        domain = scope.get(PORTS_DOMAIN, self._backend.ports_domain)
+        return hostnames.parse(host.decode("latin-1"), domain)
 
     async def serve(
         self,

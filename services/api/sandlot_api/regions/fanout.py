@@ -4,19 +4,20 @@ import asyncio
 import heapq
 from collections.abc import AsyncGenerator, Callable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 from msgspec.structs import replace
 
-from sandlot_api.http import cursors, inputs, sse
-from sandlot_api.http.caller import HttpRequest, backend_of
+from sandlot_api.http import cursors, sse
+from sandlot_api.http.caller import HttpRequest, backend_of, caller_of
 from sandlot_api.regions import remote
 from sandlot_api.regions.peers import Unreachable
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.subscriptions import encode_cursor
+from sandlot_shared.store.config import confinement
 
 T = TypeVar("T")
 
@@ -42,15 +43,30 @@ def _merged(
 
 
 class RegionFanout:
-    def __init__(self, request: HttpRequest, regions: str, cursor: str | None) -> None:
-        """`regions` is `all`, or names with commas between."""
+    def __init__(self, request: HttpRequest, regions: list[str], cursor: str | None) -> None:
         self._request, self._peers = request, backend_of(request).peers
-        known = [self._peers.region, *self._peers.others]
-        self._regions = known if regions == "all" else list(dict.fromkeys(regions.split(",")))
-        if unknown := set(self._regions) - set(known):
-            why = f"there is none called {min(unknown)}; there is {', '.join(known)}"
-            raise inputs.invalid("regions", why)
+        self._regions = regions
         self._places = cursors.places(cursor)
+
+    @classmethod
+    async def over(cls, request: HttpRequest, regions: str, cursor: str | None = None) -> Self:
+        """`regions` is names with commas between, or `all` that the tenant may use."""
+        caller, peers = caller_of(request), backend_of(request).peers
+        store, tenant_id, here = caller.store, caller.tenant_id, peers.region
+        if regions == "all":
+            names = await confinement.allowed(store, tenant_id, [here, *peers.others])
+            return cls(request, names if here in names else [here], cursor)
+        peers.require_known("regions", names := list(dict.fromkeys(regions.split(","))))
+        if names != [here]:
+            await confinement.require(store, tenant_id, here, *names)
+        return cls(request, names, cursor)
+
+    async def end_of_history(self) -> wire.Cursor:
+        """A silent region gets no place in it, so its events begin with its first."""
+        asked = (self._get(each, wire.Cursor, []) for each in self._regions)
+        for end in filter(None, await asyncio.gather(*asked)):
+            self._places |= cursors.places(end.cursor)
+        return wire.Cursor(encode_cursor(self._places))
 
     async def sandboxes(self, limit: int) -> wire.Page[wire.SandboxInfo]:
         pages, silent = await self._pages(wire.SandboxInfo, limit)
@@ -127,12 +143,14 @@ class RegionFanout:
         self, region: str, kind: type[T], cursor: str | None, limit: int, wait_s: int = 0
     ) -> wire.Page[T] | None:
         """Fetches one region's page, or returns None if the region does not answer."""
-        request = self._request
-        query = [
-            each for each in request.query_params.multi_items() if each[0] not in _OWN_PARAMETERS
-        ]
+        given = self._request.query_params.multi_items()
+        query = [each for each in given if each[0] not in _OWN_PARAMETERS]
         own = {"cursor": cursor, "limit": limit, "wait": wait_s}
         query += [(name, str(value)) for name, value in own.items() if value]
+        return await self._get(region, wire.Page[kind], query)  # type: ignore[valid-type]
+
+    async def _get(self, region: str, kind: type[T], query: list[tuple[str, str]]) -> T | None:
+        request = self._request
         target = f"{request.scope['path']}?{urlencode(query)}".encode()
         headers = [(b"authorization", request.headers["authorization"].encode("latin-1"))]
         try:
@@ -140,7 +158,7 @@ class RegionFanout:
         except Unreachable:
             return None
         if answer.status == 200:
-            return msgspec.json.decode(answer.body, type=wire.Page[kind])  # type: ignore[valid-type]
+            return msgspec.json.decode(answer.body, type=kind)
         # A 401 from another region may only mean that it has not synced a new key yet.
         if answer.status >= 500 or (answer.status == 401 and region != self._peers.region):
             return None

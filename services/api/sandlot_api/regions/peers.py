@@ -1,10 +1,11 @@
 """Requests to other regions' apis over the NATS leaf link, encrypted with the shared peer key."""
 
 import asyncio
+import hmac
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -31,13 +32,16 @@ PART_BYTES = 900 * 1024
 _FORMAT = 1
 _KEEPALIVE_S = 1.0
 _SILENCE_S = 5.0
-# Older questions are ignored, which limits the replay of one that was captured on the link.
-_MAX_QUESTION_AGE_S = 300
+# A question that seems older may be a replay, or may have been held up until its asker gave up. Or
+# a clock is wrong. So it is answered only once its asker confirms that it still waits.
+_FRESH_S = 5.0
+_FAILED = -1
 
 
 class Unreachable(RequestError):
     def __init__(self, region: str) -> None:
         super().__init__(Code.UNAVAILABLE, f"the region {region} is not answering")
+        self.region = region
 
 
 class _Question(msgspec.Struct):
@@ -48,11 +52,12 @@ class _Question(msgspec.Struct):
 
 
 class _Part(msgspec.Struct):
-    """A part of an answer. One without data is a keepalive."""
+    """A part of an answer. One without data is a keepalive, and one out of turn ends the wait."""
 
     number: int
     data: bytes = b""
     is_last: bool = False
+    wants_confirmation: bool = False
 
 
 class Peers:
@@ -65,13 +70,33 @@ class Peers:
         self.handlers: dict[str, Handler] = {}
         self._bus = bus
         self._name = secrets.token_hex(8)
-        self._awaited: dict[str, asyncio.Queue[bytes]] = {}
+        self.silent: set[str] = set()
+        """The regions that did not answer the last question, and have answered none since."""
+        self._heard_at: dict[str, float] = {}
+        self._awaited: dict[str, asyncio.Queue[Msg]] = {}
         self._work: dict[str, asyncio.Future[bytes]] = {}
         self._answering = Background()
         if self.others and not settings.peer_key_file:
             raise SettingsError("SANDLOT_REGIONS needs SANDLOT_PEER_KEY_FILE, the same in each")
         key = keys.read_key(settings.peer_key_file) if settings.peer_key_file else keys.new_key()
         self._box = Aead(keys.derive(key, "peers"))
+        self.tunnel_box = Aead(keys.derive(key, "tunnels"))
+        self.token_key = keys.derive(key, "tokens") if self.others else None
+        """Signs what must still be valid after a sandbox has moved."""
+        self._digest_key = keys.derive(key, "digests")
+
+    def require_known(self, field: str, regions: Iterable[str]) -> None:
+        known = [self.region, *self.others]
+        for each in regions:
+            if each not in known:
+                why = f"there is none called {each[:64]}; there is {', '.join(known)}"
+                raise RequestError(Code.INVALID_REQUEST, f"{field}: {why}")
+
+    def digest(self, value: object) -> str:
+        """An HMAC that is the same in every region."""
+        return hmac.digest(
+            self._digest_key, msgspec.json.encode(value, order="sorted"), "sha256"
+        ).hex()
 
     async def listen(self) -> None:
         client, subjects = self._bus.client, self._bus.subjects
@@ -86,8 +111,20 @@ class Peers:
         """
         if region == self.region:
             return await self.handlers[topic](body)
+        asked_at = time.monotonic()
+        try:
+            answer = await self._ask(region, topic, body)
+        except Unreachable:
+            if self._heard_at.get(region, 0) < asked_at:
+                self.silent.add(region)
+            raise
+        self._heard_at[region] = time.monotonic()
+        self.silent.discard(region)
+        return answer
+
+    async def _ask(self, region: str, topic: str, body: bytes) -> bytes:
         reply = self._new_subject()
-        parts = self._awaited[reply] = asyncio.Queue[bytes]()
+        parts = self._awaited[reply] = asyncio.Queue[Msg]()
         subject, answer = Subjects(region).peer_questions, list[bytes]()
         try:
             question = self._sealed(_Question(topic, time.time(), body), subject + reply)
@@ -98,10 +135,12 @@ class Peers:
             await self._bus.client.publish(subject, sizes.checked(question), reply)
             while True:
                 # If nobody is subscribed, NATS itself replies, and that reply fails to decrypt.
-                sealed = await asyncio.wait_for(parts.get(), _SILENCE_S)
-                part = msgspec.msgpack.decode(self._box.decrypt(sealed, reply.encode()), type=_Part)
+                message = await asyncio.wait_for(parts.get(), _SILENCE_S)
+                part = self._opened(message)
                 if part.number != len(answer):
                     raise Unreachable(region)
+                if part.wants_confirmation:
+                    await self._publish(message.reply, _Part(0))
                 answer.append(part.data)
                 if part.is_last:
                     return b"".join(answer)
@@ -115,16 +154,15 @@ class Peers:
 
     async def _on_part(self, message: Msg) -> None:
         if parts := self._awaited.get(message.subject):
-            parts.put_nowait(message.data)
-        elif work := self._work.get(message.subject):
-            with suppress(CryptoError):
-                self._box.decrypt(message.data, message.subject.encode())
+            parts.put_nowait(message)
+            return
+        with suppress(CryptoError, nats.errors.Error):
+            part = self._opened(message)
+            if work := self._work.get(message.subject):
                 work.cancel()
-        elif message.reply:
-            # The asker has gone, so tell the other region to cancel its work.
-            with suppress(CryptoError, nats.errors.Error):
-                self._box.decrypt(message.data, message.subject.encode())
-                await self._bus.client.publish(message.reply, self._sealed(_Part(0), message.reply))
+            elif message.reply and not part.wants_confirmation:
+                # The asker has gone, so tell the other region to cancel its work.
+                await self._publish(message.reply, _Part(0))
 
     async def _on_question(self, message: Msg) -> None:
         try:
@@ -133,23 +171,22 @@ class Peers:
             log.warning("a region asks with another SANDLOT_PEER_KEY_FILE than ours")
             return
         question = msgspec.msgpack.decode(clear, type=_Question)
-        if (
-            question.format <= _FORMAT
-            and abs(time.time() - question.asked_at) < _MAX_QUESTION_AGE_S
-        ):
+        if question.format <= _FORMAT:
             self._answering.start(self._answer(question, message.reply))
 
     async def _answer(self, question: _Question, reply: str) -> None:
-        """Runs the handler and sends its answer. If the handler fails, the asker times out."""
+        """Runs the handler and sends its answer. If that fails, the asker gets `Unreachable`."""
         numbers, to_cancel = itertools.count(), self._new_subject()
 
         async def send(data: bytes = b"", is_last: bool = False) -> None:
-            part = _Part(next(numbers), data, is_last)
-            await self._bus.client.publish(reply, self._sealed(part, reply), to_cancel)
+            await self._publish(reply, _Part(next(numbers), data, is_last), to_cancel)
 
-        work = asyncio.ensure_future(self.handlers[question.topic](question.body))
-        self._work[to_cancel] = work
+        is_fresh = abs(time.time() - question.asked_at) < _FRESH_S
+        if not (is_fresh or await self._is_confirmed(reply, next(numbers))):
+            return
         try:
+            work = asyncio.ensure_future(self.handlers[question.topic](question.body))
+            self._work[to_cancel] = work
             while not (await asyncio.wait([work], timeout=_KEEPALIVE_S))[0]:
                 with suppress(nats.errors.Error):
                     await send()
@@ -160,8 +197,30 @@ class Peers:
                 await send(answer[at : at + PART_BYTES], at + PART_BYTES >= len(answer))
         except Exception as error:
             log.warning("could not answer another region", topic=question.topic, error=repr(error))
+            with suppress(nats.errors.Error):
+                await self._publish(reply, _Part(_FAILED))
         finally:
-            del self._work[to_cancel]
+            self._work.pop(to_cancel, None)
+
+    async def _is_confirmed(self, reply: str, number: int) -> bool:
+        """The confirmation is sealed to a new subject, so no earlier one can be replayed."""
+        subject = self._new_subject()
+        confirmations = self._awaited[subject] = asyncio.Queue[Msg]()
+        try:
+            await self._publish(reply, _Part(number, wants_confirmation=True), subject)
+            self._opened(await asyncio.wait_for(confirmations.get(), _SILENCE_S))
+        except (TimeoutError, CryptoError, nats.errors.Error):
+            return False
+        finally:
+            del self._awaited[subject]
+        return True
+
+    async def _publish(self, subject: str, part: _Part, reply: str = "") -> None:
+        await self._bus.client.publish(subject, self._sealed(part, subject), reply)
+
+    def _opened(self, message: Msg) -> _Part:
+        clear = self._box.decrypt(message.data, message.subject.encode())
+        return msgspec.msgpack.decode(clear, type=_Part)
 
     def _new_subject(self) -> str:
         return self._bus.subjects.peer_answers(f"{self._name}.{secrets.token_hex(12)}")

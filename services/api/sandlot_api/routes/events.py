@@ -59,7 +59,7 @@ async def list_events(
             raise inputs.invalid(
                 "regions", "does not go with sandbox_id, target_id, operation_id or wait"
             )
-        span = RegionFanout(request, regions, cursor)
+        span = await RegionFanout.over(request, regions, cursor)
         if sse.wanted(request):
             return sse.respond(span.follow())
         return Response(await span.events(limit))
@@ -129,8 +129,10 @@ async def _page_back(
 
 
 @get("/events/cursor", opt=READ)
-async def get_cursor(request: HttpRequest) -> wire.Cursor:
+async def get_cursor(request: HttpRequest, regions: Regions = None) -> wire.Cursor:
     """The end of the history so far, from which to follow only what is new."""
+    if regions:
+        return await (await RegionFanout.over(request, regions)).end_of_history()
     store = caller_of(request).store
     return wire.Cursor(cursor_at(store.region, await history.newest(store)))
 

@@ -5,11 +5,11 @@ import random
 from contextlib import suppress
 from typing import Literal
 
-import nats.errors
 from litestar import get
 
-from sandlot_api.http.caller import Backend, HttpRequest, backend_of
+from sandlot_api.http.caller import HttpRequest, backend_of
 from sandlot_api.http.scopes import READ
+from sandlot_api.usecases import readiness
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.placement import Worker
 from sandlot_shared.protocol import link_tls, wire
@@ -39,7 +39,7 @@ async def readyz(
     if not backend.bus.client.is_connected:
         raise RequestError(Code.UNAVAILABLE, "the bus is not answering")
     if of != "api":
-        await _require_scheduler(backend)
+        await readiness.require_scheduler(backend)
         candidates = [each for each in fleet if each.live and not each.draining]
         await _require_worker(_healthy(candidates) if of == "all" else candidates)
     return {"status": "ready"}
@@ -58,15 +58,6 @@ def _problems(worker: Worker) -> list[str]:
     health, store_error = worker.status.health, worker.status.store_error
     shortage = health and health.pressure and f"its host is short of {health.pressure}"
     return [each for each in (shortage, store_error) if each]
-
-
-async def _require_scheduler(backend: Backend) -> None:
-    try:
-        answer = await backend.bus.client.request(backend.bus.subjects.ping, timeout=_TIMEOUT_S)
-    except nats.errors.Error:
-        raise RequestError(Code.UNAVAILABLE, "no scheduler is answering on the bus") from None
-    if answer.data:
-        raise RequestError(Code.UNAVAILABLE, f"the scheduler cannot work: {answer.data.decode()}")
 
 
 async def _require_worker(candidates: list[Worker]) -> None:

@@ -12,9 +12,10 @@ from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Limit, MetadataFilter, Regions, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
+from sandlot_api.regions import creates
 from sandlot_api.regions.fanout import RegionFanout
 from sandlot_api.usecases import feeds, policies, sandbox_requests, specs, withholding
-from sandlot_api.usecases.operations import Accepted, submit_and_respond
+from sandlot_api.usecases.operations import Accepted, accepted
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.domain.sandbox.views import describe
@@ -45,9 +46,8 @@ async def create_sandbox(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.CreateSandbox)
     claim = caller.claim(idempotency_key, "create", body)
-    return await submit_and_respond(
-        caller, partial(sandbox_requests.create, caller, body), wait, claim
-    )
+    plan = partial(sandbox_requests.create, caller, body)
+    return accepted(await creates.submit(request, body, plan, wait, claim), wait)
 
 
 @get("/sandboxes", opt=READ)
@@ -64,7 +64,7 @@ async def list_sandboxes(
 ) -> wire.Page[wire.SandboxInfo]:
     """Newest first."""
     if regions:
-        return await RegionFanout(request, regions, cursor).sandboxes(limit)
+        return await (await RegionFanout.over(request, regions, cursor)).sandboxes(limit)
     caller = caller_of(request)
     region = caller.store.region
     found = await sandboxes.search(

@@ -22,9 +22,10 @@ async def create(
     """Without `starts_entrypoint`, one that a template has saved running still runs."""
     region = caller.store.region
     inputs.check_env(body.env)
-    if body.region not in (None, region):
-        known = ", ".join([region, *caller.backend.peers.others])
-        raise inputs.invalid("region", f"there is none called {body.region}; there is {known}")
+    if body.region and body.regions:
+        raise inputs.invalid("regions", "does not go with region")
+    caller.backend.peers.require_known("region", [body.region or region])
+    caller.backend.peers.require_known("regions", body.regions or ())
     await policies.check_ports(caller, body.public_ports)
     sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
     origin = await origins.choose(caller, body, await policies.checked(caller, body.network))

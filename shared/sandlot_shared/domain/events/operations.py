@@ -22,6 +22,7 @@ Reason = Literal[
     "worker_lost",
     "pressure",
     "ceiling",
+    "duplicate",
 ]
 
 

@@ -14,6 +14,11 @@ DEFAULT_CHECKPOINTS_KEPT = 3
 EVERY_PORT = 0
 # On an answer that another region gave: that region's name, a space, and its address.
 HOME_HEADER = "Sandlot-Home"
+# On an answer, the region that was called. On a request, the name or the address of the region that
+# is to serve it, unless it has a whole id.
+REGION_HEADER = "Sandlot-Region"
+# On a create: 1 if its Idempotency-Key has never been sent, and one more for each retry.
+ATTEMPT_HEADER = "Sandlot-Attempt"
 MAX_FORKS = 100
 MAX_TAGS = 64
 MAX_ENTRIES = 256

@@ -71,6 +71,13 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
         bool | None, Meta(description="Keep its commands and their output. Null is the tenant's.")
     ] = None
     region: Name | None = None
+    regions: (
+        Annotated[
+            list[Name],
+            Meta(min_length=1, max_length=16, description="The first that is up and has room."),
+        ]
+        | None
+    ) = None
 
 
 class ForkSandbox(UpdateSandbox, kw_only=True):
