@@ -34,6 +34,7 @@ _SECTIONS = (
         events.TemplateEvent,
     ),
     ("Volumes", "A volume's stream (`vl…`), kept for good.", events.VolumeEvent),
+    ("Batches", "A batch's stream (`ba…`), kept for good.", events.BatchEvent),
     (
         "Operations",
         "These are in the stream of the operation's target, and `operationid` names the operation.",
@@ -61,13 +62,13 @@ _PLAIN = {
 
 
 def render() -> str:
-    listed = {event for *_, union in _SECTIONS for event in get_args(union)}
+    listed = {event for *_, union in _SECTIONS for event in get_args(union) or [union]}
     assert listed == set(TYPES.values()), "every type of event needs a section"
     objects: dict[str, kinds.StructType] = {}
     lines = [_OPENING]
     for title, opening, union in _SECTIONS:
         lines += [f"## {title}", "", opening, "", *_header("Type", "Version", "Means", "`data`")]
-        for event in get_args(union):
+        for event in get_args(union) or [union]:
             name = event.__struct_config__.tag
             meaning = " ".join(inspect.cleandoc(event.__doc__).split())
             fields = _fields(kinds.type_info(event), objects, IN_THE_ENVELOPE)

@@ -24,6 +24,7 @@ _REASONS = {
     "timeout": "by its deadline",
     "checkpoint": "as a checkpoint",
     "build": "for a build",
+    "batch": "by a batch",
     "drain": "by a drain",
     "worker_lost": "after its worker was lost",
     "pressure": "since its host is short of memory",
@@ -32,6 +33,7 @@ _REASONS = {
 }
 _DONE = {
     "create": "created",
+    "batch": "batch ended",
     "pause": "paused",
     "suspend": "suspended",
     "wake": "woken",
@@ -188,6 +190,7 @@ def _key_created(data: Data) -> str:
 
 
 SUMMARIES: dict[str, str | Callable[[Data], str]] = {
+    "batch.requested": "batch {batch_id} requested",
     "sandbox.requested": _requested,
     "sandbox.placed": "placed on {worker_id}",
     "sandbox.unplaced": "waiting for another worker",

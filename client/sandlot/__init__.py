@@ -9,6 +9,7 @@ from sandlot.aio.sessions import AsyncSession
 from sandlot.errors import (
     ApiError,
     AuthenticationError,
+    BatchFailedError,
     CommandFailedError,
     CommandsDroppedWarning,
     ConfigurationError,
@@ -83,6 +84,7 @@ __all__ = [
     "AsyncSession",
     "AsyncWatch",
     "AuthenticationError",
+    "BatchFailedError",
     "BuiltInTemplateInfo",
     "CellError",
     "CellResult",

@@ -95,18 +95,18 @@ class OperationFailedError(SandlotError):
         self.fault = error.fault if error else "unknown"
 
 
-class ForkFailedError(SandlotError):
-    """Some children of a fork failed. `sandboxes` are those that run: use them or delete them.
+class _PartialFailure(SandlotError):
+    """`sandboxes` are those that run: use them or delete them.
 
-    They have the same class as the parent. A pickled error keeps only their `sandbox_ids`.
+    They have the class of the one that was called. A pickled error keeps only their `sandbox_ids`.
     """
 
-    code = "fork_failed"
+    _called = "children"
 
     def __init__(self, sandboxes: Sequence[Any], errors: Sequence[ChildFailure]) -> None:
         first, count = errors[0], len(sandboxes) + len(errors)
         super().__init__(
-            f"{len(errors)} of {count} children failed; "
+            f"{len(errors)} of {count} {self._called} failed; "
             f"{first.sandbox_id}: {first.message} ({first.code})"
         )
         self.sandboxes = list(sandboxes)
@@ -116,6 +116,19 @@ class ForkFailedError(SandlotError):
     def __reduce__(self) -> tuple[Any, ...]:
         # A sandbox holds connections, which cannot go to another process.
         return _unpickle, (type(self), self.message), {**self.__dict__, "sandboxes": []}
+
+
+class ForkFailedError(_PartialFailure):
+    """Some children of a fork failed. `sandboxes` are those that run, and `errors` the rest."""
+
+    code = "fork_failed"
+
+
+class BatchFailedError(_PartialFailure):
+    """Some sandboxes of a batch failed. `sandboxes` are those that run, and `errors` the rest."""
+
+    code = "batch_failed"
+    _called = "sandboxes"
 
 
 class CommandFailedError(SandlotError):

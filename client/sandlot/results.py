@@ -67,7 +67,7 @@ class CodeResult(CommandResult):
 
 @dataclass(frozen=True)
 class ChildFailure:
-    """A child of a fork that did not start. It stays, as a failed sandbox, until it is deleted."""
+    """A sandbox of a fork or a batch that did not start. It stays, failed, until it is deleted."""
 
     sandbox_id: str
     code: str

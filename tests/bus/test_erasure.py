@@ -69,6 +69,7 @@ async def furnish(api, headers):
     ids.append((await call("GET", "/volumes/data"))["id"])
     await operate(f"/sandboxes/{running}/snapshots", name="kept")
     await operate(f"/sandboxes/{asleep}/suspend")
+    await operate("/sandboxes/batch", count=2, env={"A": "b"})
     await call("POST", "/templates/made/builds?wait=60", sandbox_id=running)
     await call("POST", f"/sandboxes/{running}/ports/80/links")
     await call("PUT", "/webhooks/hook", url="https://hooks.invalid/", types=["egress.*"])

@@ -60,6 +60,8 @@ def test_any_request_gets_an_answer_of_the_documented_shape(stack, owner, schema
             case.path_parameters.update({k: real[k] for k in case.path_parameters if k in real})
         if "wait" in case.query:
             case.query["wait"] = 0
+        if isinstance(case.body, dict) and case.body.get("count") in range(3, 1001):
+            case.body["count"] = 2  # More would fill the tenant's queue.
         key = {"Authorization": owner.api.headers["Authorization"]}
         answer = case.call(stack.url, headers=key, timeout=60, proxies={"http": ""})
         assert answer.status_code != 500, case.as_curl_command()

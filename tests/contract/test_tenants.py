@@ -39,6 +39,7 @@ def request_for(method, path, ids):
     bodies = {
         r"POST /v1/sandboxes": {"snapshot_id": snapshot},
         r"POST /v1/volumes": {"name": "taken", "from": ids["volume"]},
+        r"POST /v1/sandboxes/batch": {"snapshot_id": snapshot, "count": 1},
         r"POST /v1/.*/commands": {"shell": "true"},
         r"POST /v1/.*/cells": {"code": "1"},
         r"POST /v1/.*/rollback": {"snapshot_id": snapshot},

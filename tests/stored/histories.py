@@ -5,7 +5,7 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from sandlot_shared.domain import events
+from sandlot_shared.domain import batch, events
 from sandlot_shared.domain.commands import Lose, Observe, ObserveTransfer
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, ForeignLayer, Spec, Timers
@@ -170,6 +170,7 @@ async def fill(store):
     await _build(app, web)
     await _copy(copy, web.state.layer)
     await _write_volume(store, tenant_id)
+    await _batch(store, tenant_id)
     await _act(web)
     await _configure(store, tenant_id, web.id)
     await history.number_committed(store)
@@ -318,6 +319,18 @@ async def _write_volume(store, tenant_id):
     await writer.request("delete", commit=False)
     await writer.report()
     await data.apply(volume_commands.Delete(data.next_id()))
+
+
+async def _batch(store, tenant_id):
+    stream = Stream(store, tenant_id, derived_id(Kind.BATCH, REGION, "batch"))
+    child = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, "of a batch"))
+    create, operation_id = events.CreateOptions(reason="batch"), stream.next_id()
+    options = events.BatchOptions(children=(child.id,), child_spec=PLAIN, create=create)
+    await stream.apply(batch.Start(stream.id, tenant_id, operation_id, TRACEPARENT, options))
+    await child.create(PLAIN, reason="batch")
+    await child.report(source="warm_pool")
+    result = wire.ForkResult(sandbox_ids=[child.id], errors=[])
+    await stream.apply(commands.FinishFork(operation_id, result))
 
 
 async def _configure(store, tenant_id, sandbox_id):

@@ -6,6 +6,7 @@ from typing import TypeVar
 from sandlot import (
     ApiError,
     AuthenticationError,
+    ChildFailure,
     Operation,
     OperationFailedError,
     Sandbox,
@@ -57,3 +58,14 @@ def print_operations(successes: Iterable[tuple[str, Operation]], wait: bool, jso
         for reference, operation in done:
             print(reference if wait else operation.id)
     return len(done)
+
+
+def print_children(running: Sequence[Sandbox], failures: Sequence[ChildFailure], json: bool) -> int:
+    """The outcome of a fork or a batch. Returns the exit code."""
+    for failure in failures:
+        warn(f"{failure.sandbox_id} failed: {failure.message} ({failure.code})")
+    if json:
+        print_json([each.info() for each in running])
+    else:
+        print_table([each.id] for each in running)
+    return int(bool(failures))

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
-from sandlot import Client, Operation, Sandbox, SandboxInfo
-from sandlot_cli.commands.batch import for_each, print_operations
+from cyclopts import Parameter, validators
+
+from sandlot import BatchFailedError, Client, Operation, Sandbox, SandboxInfo
+from sandlot.options import CreateOptions
+from sandlot_cli.commands.batch import for_each, print_children, print_operations
 from sandlot_cli.commands.options import (
     DiskOnly,
     Json,
@@ -23,25 +26,50 @@ from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
 from sandlot_cli.output import print_json, print_table
 from sandlot_cli.progress_bar import progress_bar
+from sandlot_shared.protocol.wire import MAX_BATCH
 
 _DEFAULTS = NewSandbox()
 
 
 def create(
     *,
+    count: Annotated[
+        int | None,
+        Parameter(
+            help="Create so many as one batch, and print the id of each.",
+            validator=validators.Number(gte=1, lte=MAX_BATCH),
+        ),
+    ] = None,
     new: NewSandbox = _DEFAULTS,
     policy: Policy = NO_POLICY,
     timers: Timers = NO_TIMERS,
     wait: Wait = True,
     json: Json = False,
-) -> None:
+) -> int:
     on_interrupt(interrupt)
+    if count is not None:
+        return _create_batch(count, new.template, new.options(timers, policy.body()), wait, json)
     box = new.create(timers, policy.body(), wait=wait)
     assert box.creation is not None
     if json:
         print_json(box.info() if wait else box.creation)
     else:
         print(box.id if wait else box.creation.id)
+    return 0
+
+
+def _create_batch(count: int, template: str, options: CreateOptions, wait: bool, json: bool) -> int:
+    if not wait:
+        operation = Sandbox.request_batch(count, template, **options)
+        if json:
+            print_json(operation)
+        else:
+            print(operation.id)
+        return 0
+    try:
+        return print_children(Sandbox.create_batch(count, template, **options), (), json)
+    except BatchFailedError as error:
+        return print_children(error.sandboxes, error.errors, json)
 
 
 def pause(*sandbox: Reference, wait: Wait = True, json: Json = False) -> int:

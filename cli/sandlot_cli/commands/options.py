@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from cyclopts import Parameter, validators
 
 from sandlot import NotFoundError, Sandbox
-from sandlot.options import Network
+from sandlot.options import CreateOptions, Network
 from sandlot_cli.commands.timers import Timers
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import warn
@@ -113,37 +113,43 @@ class NewSandbox:
     record: Record = None
 
     def create(self, timers: Timers, network: Network | None, *, wait: bool = True) -> Sandbox:
+        options = self.options(timers, network)
+        with progress_bar() as on_progress:
+            return Sandbox.create(
+                self.template,
+                wait=wait,
+                on_progress=on_progress,
+                on_log=None if self.template == wire.DEFAULT_TEMPLATE else _show_log,
+                **options,
+            )
+
+    def options(self, timers: Timers, network: Network | None) -> CreateOptions:
         if self.no_memory and self.snapshot is None:
             raise CliError("--no-memory goes with --snapshot")
         user, secret = parse_registry_login(self.registry_login)
         regions = [] if self.region is None else [each.strip() for each in self.region.split(",")]
-        with progress_bar() as on_progress:
-            return Sandbox.create(
-                self.template,
-                image=self.image,
-                registry_user=user,
-                registry_secret=secret,
-                entrypoint=False if self.no_entrypoint else None,
-                snapshot_id=self.snapshot,
-                memory=not self.no_memory,
-                name=self.name,
-                cpus=self.cpus,
-                memory_mib=self.memory_mib,
-                disk_mib=self.disk_mib,
-                volumes=[parse_mount(each) for each in self.volume] or None,
-                env=parse_env(self.env),
-                metadata=parse_metadata(self.metadata),
-                queue_timeout_s=self.queue_timeout,
-                region=regions[0] if len(regions) == 1 else None,
-                regions=regions if len(regions) > 1 else None,
-                on_worker_lost=self.on_worker_lost,
-                record=self.record,
-                network=network,
-                wait=wait,
-                on_progress=on_progress,
-                on_log=None if self.template == wire.DEFAULT_TEMPLATE else _show_log,
-                **timers.options(),
-            )
+        options: CreateOptions = {
+            "image": self.image,
+            "registry_user": user,
+            "registry_secret": secret,
+            "entrypoint": False if self.no_entrypoint else None,
+            "snapshot_id": self.snapshot,
+            "memory": not self.no_memory,
+            "name": self.name,
+            "cpus": self.cpus,
+            "memory_mib": self.memory_mib,
+            "disk_mib": self.disk_mib,
+            "volumes": [parse_mount(each) for each in self.volume] or None,
+            "env": parse_env(self.env),
+            "metadata": parse_metadata(self.metadata),
+            "queue_timeout_s": self.queue_timeout,
+            "region": regions[0] if len(regions) == 1 else None,
+            "regions": regions if len(regions) > 1 else None,
+            "on_worker_lost": self.on_worker_lost,
+            "record": self.record,
+            "network": network,
+        }
+        return cast(CreateOptions, options | timers.options())
 
 
 def find_live_or_deleted(reference: str) -> Sandbox:

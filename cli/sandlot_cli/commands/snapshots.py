@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from sandlot import Client, ForkFailedError, Sandbox, SnapshotInfo
-from sandlot_cli.commands.batch import for_each_reference, print_operations
+from sandlot_cli.commands.batch import for_each_reference, print_children, print_operations
 from sandlot_cli.commands.options import (
     DiskOnly,
     Env,
@@ -167,14 +167,8 @@ def fork(
                 **timers.options(),
             )
     except ForkFailedError as error:
-        children = error.sandboxes
-        for failure in error.errors:
-            warn(f"{failure.sandbox_id} failed: {failure.message} ({failure.code})")
-    if json:
-        print_json([child.info() for child in children])
-    else:
-        print_table([child.id] for child in children)
-    return int(len(children) < count)
+        return print_children(error.sandboxes, error.errors, json)
+    return print_children(children, (), json)
 
 
 def _row(info: SnapshotInfo) -> tuple[str, ...]:

@@ -166,7 +166,7 @@ class AsyncClient:
         return operation
 
     async def cancel(self, operation: Operation | str) -> Operation:
-        """Cancels a queued operation or a running build, and returns it. It is safe to repeat.
+        """Cancels a queued operation or a running build or batch. It is safe to repeat.
 
         Any other operation raises `ConflictError`. Canceling a create deletes its sandbox.
         """

@@ -1,4 +1,4 @@
-"""Forks a sandbox so that the caller learns of every child, or no child stays."""
+"""Runs a fork or a batch so that the caller learns of every child, or no child stays."""
 
 from contextlib import suppress
 
@@ -7,7 +7,7 @@ import msgspec
 from sandlot._http.call import SANDBOXES, Call, path_of
 from sandlot.aio.cleanup import CLEANUP_WAIT_S, needs_cleanup
 from sandlot.aio.client import AsyncClient
-from sandlot.errors import OperationFailedError, ProtocolError, SandlotError
+from sandlot.errors import ConflictError, OperationFailedError, ProtocolError, SandlotError
 from sandlot.options import OnProgress
 from sandlot.results import ChildFailure
 from sandlot_shared.protocol.wire import Operation
@@ -43,6 +43,10 @@ async def _delete_children(
         with suppress(SandlotError):
             # If the answer was lost, repeat the call with its idempotency key to get it.
             operation = operation or await session.fetch(call, Operation, brief=True)
+            if operation.kind == "batch":
+                # The server deletes the sandboxes of a batch that has not ended yet.
+                with suppress(ConflictError):
+                    await client._cancel(operation, brief=True)
             operation = await client.operation(operation.id, wait_s=_END_WAIT_S)
             children = _children(operation)
             ids = [*children.sandbox_ids, *(each.sandbox_id for each in children.errors)]
@@ -54,8 +58,12 @@ async def _delete_children(
             cleaned_up = operation.finished_at is not None
     finally:
         if not cleaned_up:
-            where = f"operation {operation.id} names them" if operation else "see their parent_id"
-            error.add_note(f"the fork may have left children; {where}")
+            where = (
+                f"operation {operation.id} names them"
+                if operation
+                else "`sandlot operation ls` shows it"
+            )
+            error.add_note(f"it may have left children; {where}")
 
 
 def _children(operation: Operation) -> Children:

@@ -27,7 +27,7 @@ from sandlot.aio.fork import run_fork
 from sandlot.aio.interpreter import AsyncCellStream, AsyncContexts
 from sandlot.aio.record import RecordReader
 from sandlot.aio.sessions import AsyncSession
-from sandlot.errors import ForkFailedError, ProtocolError
+from sandlot.errors import BatchFailedError, ForkFailedError, ProtocolError
 from sandlot.options import (
     CodeOptions,
     CommandOptions,
@@ -112,6 +112,38 @@ class AsyncSandbox:
             if needs_cleanup(error, operation):
                 await session.transport.shield(clean_up_create(session, call, operation))
             raise
+
+    @classmethod
+    async def create_batch(
+        cls,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: AsyncClient | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> builtins.list[Self]:
+        """Up to 1000 running sandboxes that are alike, with one operation.
+
+        If some fail, `BatchFailedError` has the rest. An interrupted batch leaves no sandbox.
+        """
+        client = client or AsyncClient.default()
+        made = await run_fork(client, _batch_call(count, template, options), None)
+        running = [cls(sandbox_id, client) for sandbox_id in made.sandbox_ids]
+        if made.errors:
+            raise BatchFailedError(running, made.errors)
+        return running
+
+    @staticmethod
+    async def request_batch(
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: AsyncClient | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> Operation:
+        """Like `create_batch`, but returns the operation at once."""
+        call = _batch_call(count, template, options)
+        return await (client or AsyncClient.default())._operate(call, False)
 
     @classmethod
     async def get(cls, reference: str, *, client: AsyncClient | None = None) -> Self:
@@ -386,3 +418,9 @@ class AsyncSandbox:
 
     def __repr__(self) -> str:
         return f"<AsyncSandbox {self.id}>"
+
+
+def _batch_call(count: int, template: str, options: CreateOptions) -> Call:
+    check_options(options, CreateOptions.__optional_keys__)
+    fields = {"count": count, "template": template, **options}
+    return post(f"{SANDBOXES}/batch", with_null_timers(fields))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from sandlot.aio.commands import OnText
 from sandlot.aio.sandbox import AsyncSandbox
-from sandlot.errors import ForkFailedError
+from sandlot.errors import BatchFailedError, ForkFailedError
 from sandlot.options import (
     CodeOptions,
     CommandOptions,
@@ -85,6 +85,41 @@ class Sandbox:
             )
         )
         return cls(made.id, client, made.creation)
+
+    @classmethod
+    def create_batch(
+        cls,
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: Client | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> builtins.list[Self]:
+        """Up to 1000 running sandboxes that are alike, with one operation.
+
+        If some fail, `BatchFailedError` has the rest. An interrupted batch leaves no sandbox.
+        """
+        client = client or Client.default()
+        try:
+            made = run_sync(
+                AsyncSandbox.create_batch(count, template, client=client._aio, **options)
+            )
+        except BatchFailedError as error:
+            error.sandboxes = [cls(each, client) for each in error.sandbox_ids]
+            raise
+        return [cls(each.id, client) for each in made]
+
+    @staticmethod
+    def request_batch(
+        count: int,
+        template: str = DEFAULT_TEMPLATE,
+        *,
+        client: Client | None = None,
+        **options: Unpack[CreateOptions],
+    ) -> Operation:
+        """Like `create_batch`, but returns the operation at once."""
+        aio = (client or Client.default())._aio
+        return run_sync(AsyncSandbox.request_batch(count, template, client=aio, **options))
 
     @classmethod
     def get(cls, reference: str, *, client: Client | None = None) -> Self:

@@ -175,5 +175,5 @@ def check_operation_bytes(state: Resource, called: str) -> None:
 
 
 def already_running(pending: Pending) -> RequestError:
-    message = f"the {pending.kind} {pending.id} is running, and only a build can be canceled then"
+    message = f"the {pending.kind} {pending.id} is running, so it can no longer be canceled"
     return RequestError(Code.WRONG_STATE, message)

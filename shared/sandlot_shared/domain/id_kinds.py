@@ -17,6 +17,7 @@ class Kind(StrEnum):
     SNAPSHOT = "sn"
     TEMPLATE = "tp"
     VOLUME = "vl"
+    BATCH = "ba"
     OPERATION = "op"
     BUILD_VM = "bd"
     LAYER = "ly"

@@ -20,7 +20,7 @@ MAX_FETCHES = 3
 
 Stage = Literal["worker", "capture", "store", "fetch", "children", "sandbox"]
 """What a started operation waits for: the worker, the capture of a build's VM or of volumes alone,
-the snapshotter's store or fetch, a fork's children, or the sandbox that a build or a commit needs.
+the snapshotter's store or fetch, its children, or the sandbox that a build or a commit needs.
 """
 
 

@@ -12,6 +12,7 @@ from sandlot_api.admin import app as admin
 from sandlot_api.http import inputs, openapi, problems
 from sandlot_api.http.caller import Backend, HttpRequest, authenticate
 from sandlot_api.routes import (
+    batches,
     cells,
     commands,
     events,
@@ -35,6 +36,7 @@ from sandlot_shared.runtime import telemetry
 
 _ROUTES = [
     *sandboxes.ROUTES,
+    *batches.ROUTES,
     *operations.ROUTES,
     *snapshots.ROUTES,
     *templates.ROUTES,

@@ -1,5 +1,6 @@
 """Operations: listing, reading and canceling them, and those on a sandbox that exists."""
 
+import asyncio
 import time
 from functools import partial
 from operator import itemgetter
@@ -22,6 +23,7 @@ from sandlot_shared.domain.events import (
     SuspendOptions,
     WakeOptions,
 )
+from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.projections import sandboxes
 from sandlot_shared.store.projections.operations import search
@@ -85,7 +87,7 @@ async def get_operation(
 
 @post("/operations/{operation_id:str}/cancel", opt=USE, status_code=200)
 async def cancel_operation(request: HttpRequest, operation_id: str) -> wire.Operation:
-    """Cancels one that is queued, or a running build. A canceled create deletes its sandbox."""
+    """Cancels one that is queued, or a running build or batch. A create's sandbox is deleted."""
     await inputs.read_body(request, wire.Request)
     return await operations.cancel(caller_of(request), operation_id)
 
@@ -207,10 +209,9 @@ async def delete_sandboxes(
             caller.store, caller.tenant_id, limit=room, before=before, metadata=wanted
         )
         has_more = batch.has_more
-        for found in batch:
-            intent = Intent(found.id, sandbox_requests.command(caller, "delete", Options()))
-            deletes.append(await operations.submit(caller, intent, None))
-            before = found.created_at, found.id
+        # At once, so that they commit in groups.
+        deletes += await asyncio.gather(*(_delete(caller, found) for found in batch))
+        before = (batch[-1].created_at, batch[-1].id) if batch else before
     if wait is not None:
         deadline = time.monotonic() + wait
         deletes = [
@@ -219,6 +220,11 @@ async def delete_sandboxes(
     ended = wait is not None and all(operation.finished_at for operation in deletes)
     more = cursors.encode(caller.store.region, before) if has_more else None
     return Response(wire.Page(deletes, more), status_code=200 if ended else 202)
+
+
+async def _delete(caller: Caller, sandbox: Sandbox) -> wire.Operation:
+    command = sandbox_requests.command(caller, "delete", Options())
+    return await operations.submit(caller, Intent(sandbox.id, command, loaded=sandbox), None)
 
 
 def _shown(caller: Caller, operation: wire.Operation) -> wire.Operation:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from sandlot_scheduler.controllers.base import Controller
+from sandlot_scheduler.controllers.batches import BatchController
 from sandlot_scheduler.controllers.deadlines import Deadlines
 from sandlot_scheduler.controllers.forks import Forker
 from sandlot_scheduler.controllers.orders import OrderSender
@@ -31,13 +32,14 @@ class Controllers:
         self._placement = placement = PeriodicTask(
             "placement", Placer(store, self.step).place_waiting, TICK_S
         )
-        forks = PeriodicTask("forks", self._advance_forks, SLOW_TICK_S)
+        forks = PeriodicTask("forks", Forker(store, self.step, encryption_key).advance, SLOW_TICK_S)
         self.sandboxes = SandboxController(store, orders, deadlines, placement, forks)
         self.templates = TemplateController(store, orders, deadlines, placement)
         snapshots = SnapshotController(store, orders, deadlines, placement)
-        self._forker = Forker(store, self.sandboxes, encryption_key)
+        batches = BatchController(store, orders, deadlines, placement, forks)
         self._by_kind: dict[str, Controller[Any]] = {
-            each.aggregate.kind: each for each in (self.sandboxes, self.templates, snapshots)
+            each.aggregate.kind: each
+            for each in (self.sandboxes, self.templates, batches, snapshots)
         }
         self.tasks = [
             placement,
@@ -76,6 +78,3 @@ class Controllers:
     async def _resend_transfers(self) -> None:
         for controller in self._by_kind.values():
             await controller.resend_transfers()
-
-    async def _advance_forks(self) -> None:
-        await self._forker.advance()

@@ -45,7 +45,9 @@ class SandboxController(Controller[Sandbox]):
         if after.transfers_on and transfer and (resend or transfer != transfer_for(before)):
             await self._orders.send_transfer(after.transfers_on, transfer)
         waits_for_children = after.active is not None and after.active.stage == "children"
-        is_finished_child = after.spec.parent_id and before.state == "creating" != after.state
+        is_finished_child = before.state == "creating" != after.state and (
+            after.spec.parent_id or any(e.options.reason == "batch" for e in before.operations)
+        )
         if waits_for_children or is_finished_child:
             self._forks.nudge()
 

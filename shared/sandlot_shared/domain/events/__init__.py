@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from sandlot_shared.domain.events.activity import *
 from sandlot_shared.domain.events.base import *
+from sandlot_shared.domain.events.batch import *
 from sandlot_shared.domain.events.config import *
 from sandlot_shared.domain.events.operations import *
 from sandlot_shared.domain.events.recorded import *

@@ -18,6 +18,7 @@ Reason = Literal[
     "timeout",
     "checkpoint",
     "build",
+    "batch",
     "drain",
     "worker_lost",
     "pressure",
@@ -90,6 +91,11 @@ class ForkOptions(Options, frozen=True, kw_only=True):
     child_spec: Spec
 
 
+class BatchOptions(ForkOptions, frozen=True, kw_only=True):
+    create: CreateOptions = CreateOptions()
+    """The options of each child's create."""
+
+
 class NetworkOptions(Options, frozen=True, kw_only=True):
     network: NetworkPolicy
 
@@ -119,6 +125,7 @@ class CopyOptions(Options, frozen=True, kw_only=True):
 
 OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {
     "create": CreateOptions,
+    "batch": BatchOptions,
     "pause": Options,
     "suspend": SuspendOptions,
     "wake": WakeOptions,

@@ -7,6 +7,7 @@ from msgspec.structs import force_setattr
 
 from sandlot_shared.domain.events.activity import Activity
 from sandlot_shared.domain.events.base import BaseEvent
+from sandlot_shared.domain.events.batch import BatchEvent
 from sandlot_shared.domain.events.config import ConfigEvent
 from sandlot_shared.domain.events.operations import OperationChanged
 from sandlot_shared.domain.events.sandbox import SandboxEvent
@@ -14,7 +15,7 @@ from sandlot_shared.domain.events.snapshot import SnapshotEvent
 from sandlot_shared.domain.events.template import TemplateEvent
 from sandlot_shared.domain.events.volume import VolumeEvent
 
-Event = SandboxEvent | SnapshotEvent | TemplateEvent | VolumeEvent | OperationChanged
+Event = SandboxEvent | SnapshotEvent | TemplateEvent | VolumeEvent | BatchEvent | OperationChanged
 """What a decider emits."""
 AnyEvent = Event | Activity | ConfigEvent
 """What the history holds."""

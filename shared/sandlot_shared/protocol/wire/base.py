@@ -20,6 +20,7 @@ REGION_HEADER = "Sandlot-Region"
 # On a create: 1 if its Idempotency-Key has never been sent, and one more for each retry.
 ATTEMPT_HEADER = "Sandlot-Attempt"
 MAX_FORKS = 100
+MAX_BATCH = 1000
 MAX_TAGS = 64
 MAX_ENTRIES = 256
 MIN_MEMORY_MIB = 128
@@ -33,6 +34,7 @@ MAX_SECONDS = 365 * 24 * 3600
 SandboxState = Literal["creating", "running", "paused", "suspended", "failed", "deleted"]
 OperationKind = Literal[
     "create",
+    "batch",
     "pause",
     "suspend",
     "wake",

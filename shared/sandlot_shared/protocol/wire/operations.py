@@ -24,7 +24,7 @@ class Operation(Struct, kw_only=True):
     id: str
     kind: str
     state: OperationState
-    target_id: Annotated[str, Meta(description="A sandbox, snapshot, template or volume.")]
+    target_id: Annotated[str, Meta(description="A sandbox, snapshot, template, volume or batch.")]
     sandbox_id: Annotated[str | None, Meta(description="The target, if it is a sandbox.")] = None
     result: dict[str, Any] | None = None
     """Once it has succeeded, the fields of its kind's struct in `RESULT_OF_KIND`."""
@@ -94,6 +94,7 @@ class ForkResult(Result, frozen=True, kw_only=True):
 
 RESULT_OF_KIND: dict[OperationKind, type[Result]] = {
     "create": StartResult,
+    "batch": ForkResult,
     "pause": Result,
     "suspend": CaptureResult,
     "wake": StartResult,

@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from sandlot_shared.protocol.wire.base import (
     DEFAULT_CHECKPOINTS_KEPT,
     DEFAULT_TEMPLATE,
+    MAX_BATCH,
     MAX_FORKS,
     MAX_SECONDS,
     MIN_DISK_MIB,
@@ -78,6 +79,12 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
         ]
         | None
     ) = None
+
+
+class CreateBatch(CreateSandbox, kw_only=True):
+    """So many sandboxes, all alike. They can have no `name`."""
+
+    count: Annotated[int, Meta(ge=1, le=MAX_BATCH)]
 
 
 class ForkSandbox(UpdateSandbox, kw_only=True):

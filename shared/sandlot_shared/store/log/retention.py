@@ -17,6 +17,11 @@ _ENDED = f"""
     WHERE ended_at < now() - make_interval(secs => $1)
         AND position <= (SELECT published_position FROM cell)
         AND NOT EXISTS (SELECT FROM fork_children WHERE sandbox_id = subject)
+        AND NOT EXISTS (
+            SELECT FROM batches WHERE id = subject AND (is_running OR EXISTS (
+                SELECT FROM fork_children WHERE operation_id = 'op' || substr(id, 3)
+            ))
+        )
         AND NOT EXISTS (SELECT FROM snapshots WHERE id = subject AND due_at IS NOT NULL)
     ORDER BY ended_at LIMIT {_SUBJECTS_AT_ONCE} FOR UPDATE SKIP LOCKED
 """
@@ -33,6 +38,7 @@ _ROWS = {
     "sandboxes": "id",
     "snapshots": "id",
     "volumes": "id",
+    "batches": "id",
     "operations": "document->>'target_id'",
     **dict.fromkeys(("commands", "links", "token_holders"), "sandbox_id"),
     **dict.fromkeys(("command_records", "dropped_commands"), "sandbox_id"),

@@ -159,6 +159,6 @@ def _spans(meter: Meter, rows: list[asyncpg.Record]) -> list[Span]:
         entry = decode_event(row), row["at"]
         if kind_of(row["stream_id"]) == Kind.SNAPSHOT:
             snapshots[row["stream_id"]].append(entry)
-        else:
+        elif kind_of(row["stream_id"]) != Kind.BATCH:  # Its children are metered, each by itself.
             own.append(entry)
     return meter.advance(own, snapshots.values())

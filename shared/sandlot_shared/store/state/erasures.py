@@ -42,7 +42,7 @@ ROWS = {
     )""",
     "capacity": "holder = 'tenant ' || $1",
     **dict.fromkeys(
-        ("sandboxes", "snapshots", "templates", "volumes", "operations", "queue"), _OWN
+        ("sandboxes", "snapshots", "templates", "volumes", "batches", "operations", "queue"), _OWN
     ),
     **dict.fromkeys(("planned_children", "released_layers", "idempotency_keys"), _OWN),
     **dict.fromkeys(("activity", "events", "secrets", "staged", "webhooks", "api_keys"), _OWN),
