@@ -14,6 +14,7 @@ from sandlot_shared.protocol.messages import Phase
 from tests.store.samples import STATUS
 from tests.unit.domain.invariants import assert_replays
 from tests.unit.domain.model import TIMEOUT_S, WORKER, Model
+from tests.unit.domain.test_volumes import VolumeModel
 
 NEXT = "w2"
 STAGES = ["worker", "store", "fetch"]
@@ -62,6 +63,26 @@ def test_it_runs_until_the_destination_has_its_layer_and_then_only_the_rest_move
     assert (model.sandbox.state, model.sandbox.precopies) == ("running", 0)
     assert model.streams.layers_in_use == {rest} and not model.snapshots
     assert_replays(model.streams)
+
+
+def test_its_volumes_are_copied_ahead_too():
+    data = VolumeModel()
+    model, transfers = data.sandbox(), []
+    model.apply(Move(WORKER, NEXT))
+    while model.sandbox.state == "running":
+        if transfer := model.transfer:
+            transfers.append((transfer.direction, transfer.family, transfer.is_precopy))
+            model.transferred(worker=model.sandbox.transfers_on)
+        else:
+            model.report()
+    stores = [("store", data.id), ("store", model.id)]
+    ahead = [*stores, ("fetch", model.id), ("fetch", data.id)]
+    assert transfers == [(*each, True) for each in ahead] + [(*each, False) for each in stores]
+    (copied,), newest = model.sandbox.waiting.precopy.layer.volumes, data.volume.layer
+    lacks = {"lacks_layer": True, "lacks_volume_layer": newest.id}
+    model.place(NEXT).report(worker=NEXT, phase=Phase.STOPPED, **lacks)
+    assert (model.transfer.layer_id, model.transfer.parent_id) == (newest.id, copied.layer.id)
+    assert copied.layer.id in model.streams.layers_in_use - {newest.id}
 
 
 @pytest.mark.parametrize("stage", STAGES)

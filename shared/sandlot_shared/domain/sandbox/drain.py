@@ -73,12 +73,16 @@ def fetch_precopy(draft: SandboxDraft) -> None:
         _succeed_precopy(draft)
 
 
-def finish_precopy(draft: SandboxDraft) -> None:
-    """The destination has the layer."""
-    destination, layer = draft.first.destination, draft.state.layer
-    assert destination and layer
-    _succeed_precopy(draft)
-    _suspend_and_wake(draft, events.Precopy(destination, layer))
+def continue_precopy(draft: SandboxDraft) -> None:
+    """The destination has fetched a layer: the sandbox's own first, and then each volume's."""
+    precopy, layer = draft.first, draft.state.layer
+    assert precopy.destination and layer
+    turns = [None, *dict.fromkeys(each.layer.id for each in layer.volumes if each.layer)]
+    if left := turns[turns.index(precopy.fetching_volume) + 1 :]:
+        draft.emit(events.SandboxFetching(left[0], operation_id=precopy.id))
+    else:
+        _succeed_precopy(draft)
+        _suspend_and_wake(draft, events.Precopy(precopy.destination, layer))
 
 
 def cancel_precopy_if_in_the_way(draft: SandboxDraft) -> None:
@@ -95,11 +99,8 @@ def cancel_precopy_if_in_the_way(draft: SandboxDraft) -> None:
 def _succeed_precopy(draft: SandboxDraft) -> None:
     layer = draft.state.layer
     assert layer
-    draft.succeed(
-        wire.SnapshotResult(
-            snapshot_id=None, frozen_ms=layer.capture.frozen_ms, stored_bytes=layer.stored_bytes
-        )
-    )
+    stored_bytes = layer.stored_bytes + sum(e.stored_bytes for e in draft.first.stored_volumes)
+    draft.succeed(wire.SnapshotResult(frozen_ms=layer.capture.frozen_ms, stored_bytes=stored_bytes))
 
 
 def _suspend_and_wake(draft: SandboxDraft, precopy: events.Precopy | None) -> None:

@@ -92,7 +92,9 @@ def _volumes(sandbox: Sandbox, starting: Pending | None) -> tuple[VolumeOrder, .
 def _volume_transfer(sandbox: Sandbox, active: Pending) -> Transfer | None:
     if active.stage == "fetch" and (layer_id := active.fetching_volume):
         mounts = sandbox.mounts_for(active)
-        mount, parent = next(e for e in mounts if e.layer and e.layer.id == layer_id), None
+        slot = next(n for n, e in enumerate(mounts) if e.layer and e.layer.id == layer_id)
+        mount = mounts[slot]
+        parent = active.precopy.layer.volumes[slot].layer if active.precopy else None
     elif active.unstored_volumes:
         layer_id = active.unstored_volumes[0]
         slot = next(n for n, each in sandbox.volume_captures.items() if each == layer_id)
@@ -108,6 +110,7 @@ def _volume_transfer(sandbox: Sandbox, active: Pending) -> Transfer | None:
         family=mount.family,
         layer_id=layer_id,
         parent_id=parent.id if parent else None,
+        is_precopy=sandbox.precopying is not None,
         memory=False,
         traceparent=active.traceparent,
     )

@@ -43,7 +43,7 @@ def observe_transfer(draft: SandboxDraft, report: Transferred) -> None:
     if report.failure:
         draft.fail(report.failure)
     elif report.direction == "fetch" and draft.state.precopying:
-        drain.finish_precopy(draft)
+        drain.continue_precopy(draft)
     elif report.direction == "fetch":
         draft.emit(events.SandboxFetched(operation_id=report.operation_id))
     elif draft.first.unstored_volumes:
