@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 # Scale with the CPUs: a large host has many sandboxes to store at shutdown, and little time.
 SCALE = min(max(len(os.sched_getaffinity(0)) // 8, 1), 8)
-CHUNKS_PER_JOB = 4
+CHUNKS_PER_JOB = 8
 _CHUNKS_AT_ONCE = 8 * SCALE
 # More, since a download mostly waits for the store, and holds one copy of its chunk meanwhile.
 DOWNLOADS_AT_ONCE = 16 * SCALE
