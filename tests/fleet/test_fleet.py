@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import signal
 import socket
 import ssl
 import time
@@ -16,10 +17,12 @@ import pytest
 from sandlot import Client, Sandbox
 from sandlot_cli.deploy.invitation import read_invitation
 from sandlot_shared.protocol import link_tls
+from sandlot_shared.protocol.layers import LayerCache
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.settings import split_address
 from tests.api_fixtures import WAIT, Api, refused
 from tests.chaos.fleet import GRACE_S, REGION, running_fleet
+from tests.chaos.hosts import frozen, send
 from tests.stacks import eventually
 from tests.support import count, run_in_thread
 
@@ -169,6 +172,47 @@ def test_a_drain_moves_memory_and_calls_meanwhile_wait(fleet, api):
     assert f"{paused} is suspended" in draining.result().stderr
     assert worker_of(fleet, running) is not old and not old.sandbox_ids()
     fleet.admin("drain", old.id, "--undo")
+
+
+def test_a_drain_copies_ahead_while_calls_go_on_and_survives_crashes(fleet, api):
+    (source, destination), (box,) = fleet.workers, on_one_worker(fleet, api, {})
+    api.output(box, "echo early > /dev/shm/note")
+
+    @eventually
+    def recorded(event_type, count=1):
+        found = api.history(sandbox_id=box, type=event_type)
+        assert len(found) >= count
+        return found
+
+    with ThreadPoolExecutor(1) as thread:
+        with frozen([stuck := destination.stack.pid("snapshotter")], may_be_gone=True):
+            draining = thread.submit(fleet.admin, "drain", source.id)
+            recorded("sandbox.fetching")
+            # A caller's operation does not wait for the fetch, and the drain begins again.
+            api.do("snapshots", box)
+            recorded("sandbox.fetching", 2)
+            api.output(box, "echo late >> /dev/shm/note")
+            for scheduler in fleet.schedulers:
+                scheduler.kill()
+                scheduler.start()
+            send([stuck], signal.SIGKILL)
+        draining.result()
+    fleet.admin("drain", source.id, "--undo")
+    assert worker_of(fleet, box) is destination
+    assert api.output(box, "cat /dev/shm/note") == "early\nlate"
+    operations = api.get("/v1/operations", params={"target_id": box}).json()["items"]
+    assert [(each["kind"], each["state"]) for each in operations[-2::-1]] == [
+        ("snapshot", "canceled"),
+        *((kind, "succeeded") for kind in ("snapshot", "snapshot", "suspend", "wake")),
+    ]
+    first, _, second, _ = (each["data"]["layer"]["id"] for each in recorded("sandbox.stored"))
+
+    @eventually
+    def nothing_is_left():
+        caches = (LayerCache(str(each.stack.data_dir)) for each in fleet.workers)
+        assert not [e for e in caches if e.folder(first).exists() or e.folder(second).exists()]
+
+    nothing_is_left()
 
 
 def test_a_template_starts_on_a_worker_that_did_not_build_it(fleet, api):
