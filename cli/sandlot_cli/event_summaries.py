@@ -263,6 +263,11 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "ceiling.changed": lambda data: _join(
         data["tenant_id"], f"ceiling is {describe(data['ceiling']) or 'lifted'}", separator=": "
     ),
+    "confinement.changed": lambda data: _join(
+        data["tenant_id"],
+        f"may use {', '.join(data['regions'] or ['all regions'])}",
+        separator=": ",
+    ),
     "defaults.changed": lambda data: _join(
         data["tenant_id"], f"defaults are {describe(data['defaults'])}", separator=": "
     ),

@@ -3,12 +3,9 @@
 import json
 from functools import partial
 
-import msgspec
-
-from sandlot_shared.protocol.wire import Ceiling, Defaults, NetworkPolicy
+from sandlot_shared.protocol.wire import Ceiling, NetworkPolicy
 from sandlot_shared.runtime import keys
-from sandlot_shared.store import open_store
-from sandlot_shared.store.config import ceilings, defaults, key_sync, tenants
+from sandlot_shared.store.config import ceilings
 from tests.api_fixtures import refused
 from tests.bus.conftest import until
 from tests.bus.test_admin import bearer, operator_of, sandlot_admin
@@ -108,22 +105,3 @@ async def test_a_build_beyond_a_new_ceiling_is_canceled(region, store):
         ended = (await running.api.get(f"/v1/operations/{build['id']}?wait=100")).json()
         assert ended["state"] == "canceled"
         assert "beyond the ceiling" in ended["error"]["message"]
-
-
-async def test_a_ceiling_and_defaults_follow_their_tenant_to_another_region(servers, store):
-    tenant_id = await tenants.ensure_tenant(store, "acme")
-    await tenants.issue_key(store, tenant_id)
-    exports = []
-    for mode in ("allowlist", "none"):
-        await ceilings.put(store, tenant_id, Ceiling(mode=mode), None)
-        await defaults.put(store, tenant_id, Defaults(record=mode == "none"), None)
-        exports.append(msgspec.msgpack.encode(await key_sync.export_keys(store)))
-    other = await open_store(servers.new_database(), "other")
-    try:
-        for export in reversed(exports):
-            records = msgspec.msgpack.decode(export, type=list[key_sync.KeyRecord])
-            await key_sync.import_keys(other, store.region, records)
-        assert await ceilings.load(other, tenant_id) == Ceiling(mode="none")
-        assert (await defaults.load(other, tenant_id)).record
-    finally:
-        await other.close()

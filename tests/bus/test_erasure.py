@@ -12,8 +12,7 @@ from sandlot_shared.protocol.layers import LayerCache
 from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.transfers import Erase
 from sandlot_shared.runtime.ids import Kind, new_id
-from sandlot_shared.store import open_store
-from sandlot_shared.store.config import key_sync, revocations, tenants
+from sandlot_shared.store.config import revocations, tenants
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import sandboxes, writes
 from sandlot_shared.store.state import backups, erasures
@@ -28,6 +27,7 @@ BY_CASCADE = {"create_keys", "deliveries", "links", "staged_parts", "token_holde
 OF_THE_REGION = {
     *("cell", "epochs", "host_lists", "migrations", "operator_keys", "public_layers", "workers"),
     *("backups", "backup_layers", "erasures", "removed_streams", "revocations", "create_routings"),
+    "sync_cursors",
 }
 
 
@@ -148,7 +148,7 @@ async def test_nothing_is_left_of_a_tenant_and_all_of_another(region, store, bus
 
         after = await rows_by_table(store)
         left = mentioning(after, gone_ids)
-        assert left.keys() == {"erasures", "removed_streams", "revocations", "events"}
+        assert left.keys() == {"erasures", "removed_streams", "revocations", "events", "sync_log"}
         assert all(",operator,tenant." in row for row in left["events"])
         for table, rows in mentioning(before, [stays, *other_ids]).items():
             if table not in ("backups", "backup_layers"):
@@ -192,21 +192,3 @@ async def test_only_an_erasure_deletes_events_and_no_late_request_adds_any(store
             await store.pool.execute("DELETE FROM events WHERE tenant_id = $1", tenant_id)
     assert await revocations.names(store, "reader") == [gone]
     assert await erasures.among(store, ["", gone, stays]) == ["", gone]
-
-
-async def test_an_erasure_reaches_other_regions_and_no_sync_undoes_it(store, servers):
-    far = await open_store(servers.new_database(), "far")
-    ids = [await tenants.ensure_tenant(store, name) for name in ("everywhere", "there", "stays")]
-    secrets = [(await tenants.issue_key(store, each)).key for each in ids]
-    await key_sync.import_keys(far, store.region, old := await key_sync.export_keys(store))
-    await erasures.begin(store, ids[0])
-    await erasures.begin(far, ids[1])
-    assert await erasures.purge(store, ids[0])
-    await key_sync.import_keys(far, store.region, await key_sync.export_keys(store))
-    await key_sync.import_keys(store, "far", await key_sync.export_keys(far))
-    assert [await erasures.purge(far, each) for each in ids] == [True, True, False]
-    await key_sync.import_keys(far, store.region, old)
-    assert [each.id for each in await tenants.list_tenants(far)] == ids[2:]
-    assert [await tenants.authenticate(far, key) for key in secrets] == [None, None, ids[2]]
-    assert [await tenants.authenticate(store, key) for key in secrets] == [None, *ids[1:]]
-    await far.close()

@@ -4,11 +4,9 @@ import asyncio
 import json
 from datetime import timedelta
 
-import msgspec
 import pytest
 
 from sandlot import AsyncClient, AuthenticationError, PermissionDeniedError
-from sandlot_api.regions.key_sync import KeySync
 from sandlot_shared.store.config import links, tenants, webhooks
 from tests.api_fixtures import refused
 from tests.keys.conftest import expire, headers_of, new_key, revoke, status_with, until
@@ -180,19 +178,17 @@ async def test_a_link_is_revoked_alone(api, monkeypatch):
 async def test_keys_are_managed_from_any_region_and_hold_in_all(regions):
     home, away = regions
     key, box = await new_key(away, "read", expires_in_s=3600), (await away.create())["sandbox_id"]
-    assert key["id"].endswith(home.backend.store.region)
+    assert key["id"].endswith(away.backend.store.region)
 
     async def answers(status):
-        return await status_with(away, key) == status
+        return {await status_with(api, key) for api in regions} == {status}
 
     await until(lambda: answers(200))
-    (copy,) = [each for each in await tenants.list_keys(away.backend.store) if each.id == key["id"]]
+    (copy,) = [each for each in await tenants.list_keys(home.backend.store) if each.id == key["id"]]
     assert (copy.scopes, copy.expires_at is None) == (["read"], False)
 
     async def is_use_known_at_home():
-        sync = KeySync(home.backend.store, home.backend.peers)
-        await sync.fetch_uses(away.backend.store.region)
-        return (await listed(away, key))["last_used_at"]
+        return (await listed(home, key))["last_used_at"]
 
     await until(is_use_known_at_home)
     own = headers_of(key)
@@ -212,14 +208,3 @@ async def test_keys_are_managed_from_any_region_and_hold_in_all(regions):
     await revoke(away, key)
     assert [each.status_code for each in await polls] == [401, 401]
     await until(lambda: answers(401))
-
-
-async def test_a_region_of_the_first_release_gets_no_key_whose_limits_it_would_ignore(regions):
-    home, away = regions
-    whole = await new_key(home, "manage")
-    limited = [await new_key(home, "use"), await new_key(home, "manage", expires_in_s=3600)]
-    # This is how that release asks, and it reads only the first five fields of a record.
-    answer = await away.backend.peers.ask(home.backend.store.region, "directory", b"")
-    given = {record[2] for record in msgspec.msgpack.decode(answer)}
-    assert whole["id"] in given
-    assert not given & {each["id"] for each in limited}

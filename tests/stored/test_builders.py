@@ -57,7 +57,7 @@ async def test_templates_and_snapshots_read_as_they_did(store, tenant):
 
 async def test_a_version_keeps_its_commands_and_its_sandbox(store):
     built, captured = [
-        await templates.resolve(store, ACME, f"app:{snapshot_of(label)}")
+        (await templates.resolve(store, ACME, f"app:{snapshot_of(label)}")).snapshot
         for label in ("slow", "captured")
     ]
     assert (built.start, built.ready, built.sandbox_id) == ("serve", "true", None)

@@ -16,7 +16,7 @@ from sandlot_cli.commands.options import (
     flag,
     parse_metadata,
 )
-from sandlot_cli.commands.show import USAGE_FIGURES
+from sandlot_cli.commands.show import USAGE_FIGURES, UsageRegions
 from sandlot_cli.errors import CliError
 from sandlot_cli.output import show, warn
 from sandlot_cli.stack.state.data_folder import DataFolder
@@ -30,15 +30,20 @@ from sandlot_shared.store.projections import writes
 
 
 def usage(
-    *, since: Since = None, until: Until = None, data_dir: DataDir = None, json: Json = False
+    *,
+    since: Since = None,
+    until: Until = None,
+    regions: UsageRegions = "all",
+    data_dir: DataDir = None,
+    json: Json = False,
 ) -> None:
-    """Show what each tenant has used in this region, from the events alone."""
+    """Show what each tenant has used, from the events alone."""
 
     async def add_up(api: AdminClient) -> dict[str, wire.Usage]:
         found, period = {}, {"since": since, "until": until}
         for name in sorted(each.name for each in await api.all("/tenants", wire.TenantInfo)):
             path = f"/tenants/{segment(name)}/usage"
-            found[name] = used = await api.call("GET", path, wire.Usage, **period)
+            found[name] = used = await api.call("GET", path, wire.Usage, regions=regions, **period)
             # Every tenant's figures are for the period that the first answer names.
             period = {"since": used.since.isoformat(), "until": used.until.isoformat()}
         return found
@@ -50,6 +55,8 @@ def usage(
     ]
     if cut := [name for name, used in found.items() if not used.cpu_seconds_are_whole]:
         warn(f"CPU samples of this period may have expired for {', '.join(cut)}")
+    if silent := {region for used in found.values() for region in used.unreachable_regions}:
+        warn(f"the figures lack those of {', '.join(sorted(silent))}, which did not answer")
     show(found, json, ("TENANT", "SANDBOXES", *map(str.upper, USAGE_FIGURES)), rows)
 
 

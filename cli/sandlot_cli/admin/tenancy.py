@@ -14,6 +14,7 @@ from sandlot_cli.admin.client import AdminClient, segment, with_api
 from sandlot_cli.commands.options import flag, repeated
 from sandlot_cli.errors import CliError
 from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import REGION_PATTERN
 
 tenant = App(name="tenant", help="Tenants, which see nothing of each other.")
 
@@ -115,6 +116,29 @@ def set_defaults(
     defaults = with_api(data_dir, lambda api: api.call(method, path, wire.Defaults, body))
     rows = [("record", "on" if defaults.record else "off")]
     output.show(defaults, json, ("DEFAULT", "VALUE"), rows)
+
+
+@tenant.command(name="regions")
+def set_regions(
+    name: str, regions: str | None = None, /, *, data_dir: DataDir = None, json: Json = False
+) -> None:
+    """Show or change the regions that a tenant may use. None of its data goes to any other.
+
+    Parameters
+    ----------
+    regions
+        As in eu,us, or all.
+    """
+    method, body = "GET", None
+    if regions is not None:
+        if not re.fullmatch(f"{REGION_PATTERN}(,{REGION_PATTERN})*", regions):
+            raise CliError(f"{regions!r}: write all, or regions as in eu,us")
+        method, body = "PUT", {"regions": None if regions == "all" else regions.split(",")}
+    path = f"{tenant_path(name)}/regions"
+    found = with_api(data_dir, lambda api: api.call(method, path, wire.Confinement, body))
+    if silent := ", ".join(found.unreachable_regions):
+        output.warn(f"not confirmed by {silent}; a region follows as soon as it answers")
+    output.show(found, json, ("TENANT", "REGIONS"), [(name, ",".join(found.regions or ["all"]))])
 
 
 @tenant.command(name="ceiling")

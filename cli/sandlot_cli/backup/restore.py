@@ -302,7 +302,8 @@ async def _warn_of_undone_changes(store: Store) -> None:
         f"  Tenants that exist, even if they were erased since: {names}\n"
         "  Workers that were revoked or forgotten since: `sandlot admin revoke WORKER`\n"
         "  JetStream credentials that were revoked since: `sandlot admin tenant revoke-stream`\n"
-        "  Secrets, webhooks, quotas, ceilings and host lists are as they were then."
+        "  Secrets, webhooks, quotas, ceilings and host lists are as they were then, "
+        "but for what other regions send again."
     )
 
 

@@ -23,6 +23,7 @@ from sandlot_cli.output import age, describe, print_fields, print_json, print_ta
 from sandlot_shared.protocol.wire import SandboxState
 
 USAGE_FIGURES = ("cpu_seconds", "vcpu_seconds", "memory_gib_seconds", "storage_gib_seconds")
+UsageRegions = Annotated[str, Parameter(help="Those to add up: all, or as in eu,us.")]
 _COLUMNS = ("ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "METADATA")
 
 
@@ -82,9 +83,10 @@ def usage(
     since: Since = None,
     until: Until = None,
     by: Annotated[str | None, Parameter(help="Split it: sandbox, or metadata.KEY.")] = None,
+    regions: UsageRegions = "all",
     json: Json = False,
 ) -> None:
-    used = Client.default().usage(since, until, by=by)
+    used = Client.default().usage(since, until, by=by, regions=regions)
     if json or by is None:
         (print_json if json else print_fields)(used)
         return

@@ -198,12 +198,15 @@ class AsyncClient:
         until: date | str | None = None,
         *,
         by: str | None = None,
+        regions: str | None = None,
     ) -> Usage:
         """What the tenant has used, by default this month. A time without a zone is in UTC.
 
         With `by`, which is "sandbox" or "metadata.KEY", the answer also has all the `parts`.
+        It adds up all regions, or those of `regions`, as in "eu,us", and warns of a silent one.
         """
         query: dict[str, object] = {"since": since and str(since), "until": until and str(until)}
+        query["regions"] = regions
         if by is not None:
             query |= {"by": by, "limit": 1000}
         total = await self._session.fetch(Call("GET", "/v1/usage", query), Usage)
@@ -212,6 +215,11 @@ class AsyncClient:
             page = await self._session.fetch(call, Usage)
             total.parts += page.parts
             total.next_cursor = page.next_cursor
+            total.unreachable_regions = sorted(
+                {*total.unreachable_regions, *page.unreachable_regions}
+            )
+        for region in total.unreachable_regions:
+            warnings.warn(RegionUnreachableWarning(region), stacklevel=2)
         return total
 
     async def close(self) -> None:

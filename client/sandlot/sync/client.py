@@ -139,12 +139,14 @@ class Client:
         until: date | str | None = None,
         *,
         by: str | None = None,
+        regions: str | None = None,
     ) -> Usage:
         """What the tenant has used, by default this month. A time without a zone is in UTC.
 
         With `by`, which is "sandbox" or "metadata.KEY", the answer also has all the `parts`.
+        It adds up all regions, or those of `regions`, as in "eu,us", and warns of a silent one.
         """
-        return run_sync(self._aio.usage(since, until, by=by))
+        return run_sync(self._aio.usage(since, until, by=by, regions=regions))
 
     def close(self) -> None:
         run_sync(self._aio.close())

@@ -14,10 +14,10 @@ from sandlot_api.http.app import create_app
 from sandlot_api.http.caller import Backend
 from sandlot_api.http.key_watcher import KeyWatcher
 from sandlot_api.ports.proxy import PortProxy
-from sandlot_api.regions import copying, remote
+from sandlot_api.regions import copying, remote, template_copies, usage
+from sandlot_api.regions.config_sync import ConfigSync
 from sandlot_api.regions.duplicates import DuplicateResolver
 from sandlot_api.regions.forwarding import Forwarder
-from sandlot_api.regions.key_sync import KeySync
 from sandlot_api.regions.peers import Peers
 from sandlot_api.usecases.event_waiters import EventWaiters
 from sandlot_api.usecases.worker_cache import WorkerCache
@@ -57,6 +57,7 @@ async def serve(settings: ApiSettings) -> None:
     await event_waiters.listen(bus)
     transfers = ActivityBuffer(partial(activity.append_from_api, store))
     try:
+        peers = Peers(settings, bus)
         backend = Backend(
             store,
             bus,
@@ -65,25 +66,30 @@ async def serve(settings: ApiSettings) -> None:
             KeyWatcher(store),
             key,
             settings.ports_domain,
-            Peers(settings, bus),
+            peers,
+            ConfigSync(store, peers, key),
             webhooks.allowed_private_ranges(settings),
             settings.checkpoint_every_s,
             transfers,
         )
-        app, key_sync = create_app(backend), KeySync(store, backend.peers)
+        app = create_app(backend)
         dispatcher = Forwarder(
             E2bDispatcher(PortProxy(app, backend), backend), backend, Addresser(backend)
         )
         duplicates = DuplicateResolver(backend)
         remote.serve(backend.peers, server.tracked(dispatcher))
         copying.serve(backend)
+        template_copies.serve(backend)
+        usage.serve(backend)
         await backend.peers.listen()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(key_sync.run())
             tasks.create_task(duplicates.run())
+            tasks.create_task(backend.config_sync.run())
             tasks.create_task(transfers.run())
             tasks.create_task(backend.key_watcher.run())
             listener = listen_on(settings.listen, "SANDLOT_LISTEN")
+            # Or a key that was revoked while this region was down would work for a moment.
+            await backend.config_sync.catch_up(peers.others)
             log.info("listening", address=listener.getsockname())
             await server.serve(
                 _as_https(dispatcher) if settings.behind_tls else dispatcher, listener, certificate

@@ -40,6 +40,10 @@ def kind_of(an_id: str) -> str:
     return an_id[:_KIND_LENGTH]
 
 
+def without_region(an_id: str) -> str:
+    return an_id[: _KIND_LENGTH + _UNIQUE_LENGTH]
+
+
 def derived_id(kind: Kind, region: str, *parts: str) -> str:
     """The same parts always give the same id."""
     digest = hashlib.sha256("\0".join(parts).encode()).digest()

@@ -8,7 +8,7 @@ from itertools import islice
 import httpx
 import pytest
 
-from sandlot import Client, RegionUnreachableWarning, Sandbox
+from sandlot import ApiError, Client, RegionUnreachableWarning, Sandbox
 from sandlot_cli.stack.state.runtime import Runtime
 from tests.api_fixtures import Api, refused
 from tests.chaos.hosts import frozen
@@ -49,7 +49,30 @@ def test_a_snapshot_is_copied_and_starts_there_without_its_original(stack, clien
         assert there.run("cat /dev/shm/note; pgrep -c sleep").stdout == "first\nsecond\n1\n"
 
 
-def test_keys_and_revocations_travel_from_the_tenants_home(stack):
+def test_a_template_runs_in_another_region_until_its_tenant_is_confined(stack, client):
+    with Sandbox.create(client=client) as box:
+        box.run("echo built > /dev/shm/note")
+        client.templates.build("travels", sandbox_id=box.id)
+    with Sandbox.create(client=client, template="travels", region="us") as there:
+        assert there.run("cat /dev/shm/note").stdout == "built\n"
+    assert stack.cli("admin", "tenant", "regions", "default", "eu").stdout.split()[-1] == "eu"
+    try:
+
+        @eventually
+        def is_refused_in_us():
+            with Client(**vars(stack.us)) as outside:
+                assert outside.templates.list() == []
+                with pytest.raises(ApiError, match="confined to eu"):
+                    outside.secrets.put("token", "value")
+
+        is_refused_in_us()
+    finally:
+        stack.cli("admin", "tenant", "regions", "default", "all")
+    with Client(**vars(stack.us)) as inside:
+        eventually(inside.templates.delete)("travels")
+
+
+def test_a_key_of_one_region_is_revoked_in_another(stack):
     issued = json.loads(stack.cli("admin", "key", "create", "default", "--json").stdout)
 
     @eventually
@@ -59,11 +82,7 @@ def test_keys_and_revocations_travel_from_the_tenants_home(stack):
         assert answer.status_code == status
 
     answers(200)
-    away = stack.cli(
-        "admin", "key", "revoke", issued["id"], "--data-dir", stack.us_dir, check=False
-    )
-    assert "home region, eu" in away.stderr
-    stack.cli("admin", "key", "revoke", issued["id"])
+    stack.cli("admin", "key", "revoke", issued["id"], "--data-dir", stack.us_dir)
     answers(401)
 
 

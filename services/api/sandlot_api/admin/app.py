@@ -1,6 +1,5 @@
 """Puts the operators' routes together: for the api, and for use without one."""
 
-import asyncio
 from collections.abc import Sequence
 
 from litestar import Litestar, Router
@@ -40,7 +39,7 @@ def router(middleware: Sequence[Middleware] = ()) -> Router:
 
 def in_process_app(store: Store, encryption_key: bytes) -> Litestar:
     """For a caller that has the database's credentials. It asks for no key, so never serve it."""
-    owner = Operator(store, encryption_key, EventWaiters(), asyncio.Semaphore(), key_id=None)
+    owner = Operator(store, encryption_key, EventWaiters(), key_id=None)
 
     async def admit(request: HttpRequest) -> None:
         request.state.operator = owner

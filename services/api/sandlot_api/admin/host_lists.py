@@ -12,7 +12,7 @@ from sandlot_shared.store.config import host_lists
 
 @put("/host-lists/{name:str}", operation_class=takes(wire.PutHostList))
 async def put_host_list(request: HttpRequest, name: str) -> wire.HostList:
-    """Makes or replaces a list. Running sandboxes follow within seconds."""
+    """Makes or replaces a list, in every region. Running sandboxes follow within seconds."""
     operator, body = operator_of(request), await inputs.read_body(request, wire.PutHostList)
     entries = await host_lists.put(operator.store, name, body.entries, operator.key_id)
     return wire.HostList(name, entries)

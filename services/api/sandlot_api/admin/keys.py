@@ -18,16 +18,19 @@ Cascade = Annotated[bool, Parameter(description="Also revoke the keys that desce
 
 @post("/tenants/{tenant:str}/keys", operation_class=takes(wire.CreateKey))
 async def create_tenant_key(request: HttpRequest, tenant: str) -> wire.NewKey:
-    """Issues an API key, in the tenant's home region."""
+    """Issues an API key, which works in all the tenant's regions."""
     operator, body = operator_of(request), await inputs.read_body(request, wire.CreateKey)
-    return await tenants.issue_key(
+    tenant_id = await tenants.find_tenant(operator.store, tenant)
+    issued = await tenants.issue_key(
         operator.store,
-        await tenants.find_tenant(operator.store, tenant),
+        tenant_id,
         label=body.label,
         scopes=body.scopes,
         expires_in_s=body.expires_in_s,
         actor=operator.key_id,
     )
+    await operator.announce(tenant_id)
+    return issued
 
 
 @get("/keys")
@@ -45,7 +48,10 @@ async def list_tenant_keys(
 @delete("/keys/{key_id:str}")
 async def revoke_tenant_key(request: HttpRequest, key_id: str, cascade: Cascade = False) -> None:
     operator = operator_of(request)
-    await tenants.revoke_key(operator.store, key_id, cascade=cascade, actor=operator.key_id)
+    if operator.backend:
+        await operator.backend.config_sync.revoke_key(key_id, None, cascade, operator.key_id)
+    else:
+        await tenants.revoke_key(operator.store, key_id, cascade=cascade, actor=operator.key_id)
 
 
 @post("/operator-keys", operation_class=takes(wire.CreateOperatorKey))

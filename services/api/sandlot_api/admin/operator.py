@@ -1,13 +1,12 @@
 """Which operator is calling, and what the operators' routes work with."""
 
-import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
 from sandlot_api.http import cursors
-from sandlot_api.http.caller import HttpRequest, backend_of, key_of
+from sandlot_api.http.caller import Backend, HttpRequest, backend_of, key_of
 from sandlot_api.http.open_requests import open_request_of
 from sandlot_api.usecases.event_waiters import EventWaiters
 from sandlot_shared.domain.errors import Code, RequestError
@@ -27,14 +26,19 @@ class _Dated(Protocol):
 
 @dataclass(frozen=True)
 class Operator:
-    """It has no bus, because `sandlot admin` also runs these routes by itself, on the database."""
+    """`sandlot admin` also runs these routes by itself, on the database, and then has no bus."""
 
     store: Store
     encryption_key: bytes
     event_waiters: EventWaiters
-    usage_reports: asyncio.Semaphore
     key_id: str | None
     """The actor of the events that the call causes. None for the database's owner."""
+    backend: Backend | None = None
+    """The way to other regions. None without a bus."""
+
+    async def announce(self, tenant_id: str) -> set[str]:
+        """Returns the other regions that have the tenant's changes. The rest will poll them."""
+        return await self.backend.config_sync.announce(tenant_id) if self.backend else set()
 
     def page(self, found: Iterable[_Dated], cursor: str | None, limit: int) -> wire.Page[Any]:
         """Pages a whole list, oldest first."""
@@ -54,7 +58,7 @@ async def authenticate(request: HttpRequest) -> None:
         raise RequestError(Code.UNAUTHORIZED, why)
     open_request_of(request.scope).admit(backend.loads[OPERATOR])
     request.state.operator = Operator(
-        backend.store, backend.encryption_key, backend.event_waiters, backend.usage_reports, key_id
+        backend.store, backend.encryption_key, backend.event_waiters, key_id, backend
     )
 
 

@@ -1,4 +1,4 @@
-"""Tenants, with their quotas, ceilings, defaults and usage. A tenant is given by its name."""
+"""Tenants, with their quotas, ceilings, defaults, regions and usage, each by its name."""
 
 from datetime import UTC, datetime
 
@@ -10,10 +10,20 @@ from sandlot_api.http import inputs
 from sandlot_api.http.caller import HttpRequest
 from sandlot_api.http.inputs import Limit
 from sandlot_api.http.openapi import takes
+from sandlot_api.regions import usage
 from sandlot_api.routes.events import Moment
+from sandlot_api.routes.usage import Regions
 from sandlot_shared.domain.placement import Quota
 from sandlot_shared.protocol import wire
-from sandlot_shared.store.config import ceilings, defaults, quotas, revocations, tenants
+from sandlot_shared.store.config import (
+    ceilings,
+    confinement,
+    defaults,
+    quotas,
+    revocations,
+    sync,
+    tenants,
+)
 from sandlot_shared.store.log import history
 from sandlot_shared.store.log.usage import period_of, usage_of
 
@@ -91,16 +101,50 @@ async def put_defaults(request: HttpRequest, tenant: str) -> wire.Defaults:
     return body
 
 
+@get("/tenants/{tenant:str}/regions")
+async def get_confinement(request: HttpRequest, tenant: str) -> wire.Confinement:
+    store = operator_of(request).store
+    return wire.Confinement(await confinement.load(store, await tenants.find_tenant(store, tenant)))
+
+
+@put("/tenants/{tenant:str}/regions", operation_class=takes(wire.PutConfinement))
+async def put_confinement(request: HttpRequest, tenant: str) -> wire.Confinement:
+    """Confines the tenant to these regions. The others drop their copies of its configuration."""
+    operator, body = operator_of(request), await inputs.read_body(request, wire.PutConfinement)
+    store, backend = operator.store, operator.backend
+    tenant_id = await tenants.find_tenant(store, tenant)
+    regions = sorted(set(body.regions)) if body.regions else None
+    others = backend.peers.others if backend else []
+    known = [store.region, *others]
+    if backend and (unknown := set(regions or ()) - set(known)):
+        why = f"there is none called {min(unknown)}; there is {', '.join(known)}"
+        raise inputs.invalid("regions", why)
+    await confinement.put(store, tenant_id, regions, operator.key_id)
+    if backend:
+        await backend.config_sync.discard_obsolete(tenant_id)
+    told = await operator.announce(tenant_id)
+    return wire.Confinement(regions, [each for each in others if each not in told])
+
+
 @get("/tenants/{tenant:str}/usage")
 async def get_tenant_usage(
-    request: HttpRequest, tenant: str, since: Moment = None, until: Moment = None
+    request: HttpRequest,
+    tenant: str,
+    since: Moment = None,
+    until: Moment = None,
+    regions: Regions = "all",
 ) -> wire.Usage:
-    """In this region. By default from the start of the month, in UTC, until now."""
-    store, period = operator_of(request).store, period_of(since, until, datetime.now(UTC))
-    tenant_id = await tenants.find_tenant(store, tenant)
+    """By default in all regions, from the start of the month, in UTC, until now."""
+    operator, period = operator_of(request), period_of(since, until, datetime.now(UTC))
+    store, tenant_id = operator.store, await tenants.find_tenant(operator.store, tenant)
+    if backend := operator.backend:
+        counted = await usage.regions_for(backend, tenant_id, regions, even_outside=True)
+        total, _ = await usage.add_up(backend, usage.Query(tenant_id, *period), counted)
+        return total
     await history.number_committed(store, tenant_id)
-    async with operator_of(request).usage_reports:
-        return await usage_of(store, tenant_id, *period)
+    total = await usage_of(store, tenant_id, *period)
+    total.unreachable_regions = await sync.known_regions(store)
+    return total
 
 
 @post("/tenants/{tenant:str}/stream/revoke", status_code=204)
@@ -125,6 +169,8 @@ ROUTES = [
     put_ceiling,
     get_defaults,
     put_defaults,
+    get_confinement,
+    put_confinement,
     get_tenant_usage,
     revoke_stream_credentials,
 ]

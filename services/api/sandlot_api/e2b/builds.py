@@ -18,6 +18,7 @@ from sandlot_api.e2b.errors import E2bError, unsupported
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller, HttpRequest, admit_caller, backend_of, caller_of
 from sandlot_api.http.scopes import USE
+from sandlot_api.regions import template_copies
 from sandlot_api.usecases import operations, recipes, template_requests
 from sandlot_shared.domain.errors import RequestError
 from sandlot_shared.domain.events import BuildOutput, Snapshot
@@ -28,7 +29,7 @@ from sandlot_shared.runtime.ids import Kind, is_id, new_id
 from sandlot_shared.store.config import secrets
 from sandlot_shared.store.log import history
 from sandlot_shared.store.projections import operations as operation_store
-from sandlot_shared.store.projections import snapshots, templates
+from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import staging
 
 _THEIR_BASE = ("e2bdev/base", "e2bdev/base:latest")
@@ -195,8 +196,9 @@ async def _origin(caller: Caller, body: Start) -> tuple[str | None, Snapshot | N
         is_interpreter = await interpreter.means_built_in(caller, reference)
         if is_interpreter or reference == wire.DEFAULT_TEMPLATE:
             return None, None
-        resolve = snapshots.resolve if is_id(reference, Kind.SNAPSHOT) else templates.resolve
-        return None, await resolve(caller.store, caller.tenant_id, reference)
+        if is_id(reference, Kind.SNAPSHOT):
+            return None, await snapshots.resolve(caller.store, caller.tenant_id, reference)
+        return None, await template_copies.snapshot_of(caller, reference)
     if body.from_image is None or body.from_image in _THEIR_BASE:
         return None, None
     return recipes.image_name("fromImage", body.from_image), None

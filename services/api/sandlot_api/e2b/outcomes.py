@@ -15,7 +15,7 @@ from sandlot_shared.domain.errors import LACK_OF_ROOM, Cause, RequestError
 from sandlot_shared.domain.events import Options
 from sandlot_shared.protocol import calls, wire
 from sandlot_shared.store.config import quotas
-from sandlot_shared.store.projections import snapshots
+from sandlot_shared.store.projections import templates
 
 _STATUSES: dict[str, int] = {
     Cause.WRONG_STATE: 400,
@@ -67,10 +67,13 @@ async def _until_ready(caller: Caller, started: wire.Operation) -> None:
     """Waits for the template's ready command after a boot, which runs its start command again."""
     if (started.result or {}).get("source") != "boot":
         return
-    version = (await caller.sandbox(started.target_id)).spec.template_version
+    spec = (await caller.sandbox(started.target_id)).spec
+    if spec.template_version is None:
+        return
     with suppress(RequestError, TimeoutError):
-        snapshot = await snapshots.resolve(caller.store, caller.tenant_id, version or "none")
-        ready = snapshot.ready
+        reference = f"{spec.template}:{spec.template_version}"
+        snapshot = (await templates.resolve(caller.store, caller.tenant_id, reference)).snapshot
+        ready = snapshot.ready if snapshot else None
         async with asyncio.timeout(_READY_TIMEOUT_S):
             while ready and not await _succeeds(caller, started.target_id, ready):
                 await asyncio.sleep(_READY_EVERY_S)

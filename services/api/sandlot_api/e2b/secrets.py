@@ -61,6 +61,7 @@ async def destroy(request: HttpRequest, secret: str) -> None:
     caller = caller_of(request)
     found = await _find(caller, secret)
     await secrets.erase(caller.store, caller.tenant_id, found.name, caller.key_id)
+    await caller.backend.config_sync.announce(caller.tenant_id)
 
 
 async def _find(caller: Caller, reference: str) -> wire.SecretInfo:

@@ -37,7 +37,7 @@ async def find_alias(request: HttpRequest, alias: str) -> Json:
     reference = names.reference(alias, caller.store.region)
     is_built_in = reference in (wire.DEFAULT_TEMPLATE, interpreter.TEMPLATE)
     if ":" in reference:
-        await templates.resolve(caller.store, caller.tenant_id, reference)
+        await template_requests.find(caller, reference)
     elif not is_built_in:
         await template_requests.describe(caller, reference)
     return {"templateID": reference.partition(":")[0], "public": is_built_in}
@@ -47,7 +47,7 @@ async def find_alias(request: HttpRequest, alias: str) -> Json:
 async def assign_tags(request: HttpRequest) -> Json:
     caller, body = caller_of(request), await bodies.read(request, Assign)
     reference = names.reference(body.target, caller.store.region)
-    version = await templates.resolve(caller.store, caller.tenant_id, reference)
+    version = await template_requests.find(caller, reference)
     changes = [inputs.validated(wire.ChangeTemplate, tag=names.other_tag(tag)) for tag in body.tags]
     for change in changes:
         await template_requests.change(caller, f"{version.template}:{version.id}", change)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network
@@ -14,6 +15,7 @@ from litestar.connection import ASGIConnection
 from sandlot_api.http import scopes
 from sandlot_api.http.key_watcher import KeyWatcher
 from sandlot_api.http.open_requests import OpenRequest, TenantLoad, TenantLoads, open_request_of
+from sandlot_api.regions.config_sync import ConfigSync
 from sandlot_api.regions.peers import Peers
 from sandlot_api.usecases.event_waiters import EventWaiters
 from sandlot_api.usecases.worker_cache import WorkerCache
@@ -27,7 +29,7 @@ from sandlot_shared.runtime.activity_buffer import ActivityBuffer
 from sandlot_shared.runtime.ids import Kind, new_id
 from sandlot_shared.runtime.rate_limit import TokenBucket
 from sandlot_shared.store import Store
-from sandlot_shared.store.config import ceilings, tenants
+from sandlot_shared.store.config import ceilings, confinement, tenants
 from sandlot_shared.store.log.idempotency import Claim
 from sandlot_shared.store.projections import sandboxes
 
@@ -36,6 +38,7 @@ AnyRequest = ASGIConnection[Any, Any, Any, Any]
 
 # The key in an ASGI scope for the ports' domain of the region that the client called.
 PORTS_DOMAIN = "sandlot.ports_domain"
+_TAKES_OUT = re.compile(r"/v1/(sandboxes|snapshots)/[^/]+/(move|copy|suspend)")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Backend:
     encryption_key: bytes
     ports_domain: str
     peers: Peers
+    config_sync: ConfigSync
     webhook_ranges: list[IPv4Network]
     checkpoint_every_s: float
     activity: ActivityBuffer
@@ -137,10 +141,21 @@ def admit_caller(request: AnyRequest, admission: tenants.Admission) -> None:
     backend, opened = backend_of(request), open_request_of(request.scope)
     backend.key_watcher.watch(opened, admission)
     scopes.require(admission, scopes.needed_by(request.route_handler.opt))
+    _check_region(request, admission)
     opened.admit(backend.loads[admission.tenant_id])
     request.state.caller = Caller(
         backend, admission.tenant_id, opened, admission.key_id, admission.allows("use")
     )
+
+
+def _check_region(request: AnyRequest, admission: tenants.Admission) -> None:
+    """In a region that a tenant may not use, it can only read, delete and take out what it has."""
+    region, method = backend_of(request).store.region, request.scope.get("method")
+    if admission.confined_to is None or region in admission.confined_to:
+        return
+    is_taking_out = method == "POST" and _TAKES_OUT.fullmatch(request.scope["path"])
+    if not (is_taking_out or method in ("GET", "HEAD", "DELETE")):
+        raise confinement.refusal(region, admission.confined_to)
 
 
 def _count_request(backend: Backend, tenant_id: str, per_s: float) -> None:

@@ -14,7 +14,7 @@ from sandlot_shared.domain.snapshot.commands import Copy
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import keys, telemetry
 from sandlot_shared.runtime.ids import Kind, new_id
-from sandlot_shared.store.config import data_keys
+from sandlot_shared.store.config import confinement, data_keys
 from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import clear_layers, variables
 
@@ -43,13 +43,14 @@ async def offer(
     if snapshot.layer.volumes:
         why = "has volumes, which a copy does not carry; move a sandbox that starts from it"
         raise RequestError(Code.WRONG_STATE, f"the snapshot {snapshot.id} {why}")
+    await confinement.require(caller.store, caller.tenant_id, body.region)
     options = CopyOptions(
         foreign=ForeignLayer(peers.region, snapshot.layer),
         size=snapshot.size,
         made_from=snapshot.template or snapshot.made_from,
         name=body.name,
     )
-    source = await _source(caller, snapshot.layer.id)
+    source = await source_of(caller, snapshot.layer.id)
     question = _Offer(caller.tenant_id, options, key, wait_s, source, caller.key_id)
     async with caller.request.while_connected():
         answer = await peers.ask(body.region, _TOPIC, msgspec.json.encode(question))
@@ -62,7 +63,7 @@ async def offer(
     return operation
 
 
-async def _source(caller: Caller, layer_id: str) -> dict[str, str]:
+async def source_of(caller: Caller, layer_id: str) -> dict[str, str]:
     """Regions share no data keys, so the other one gets the key of this layer alone."""
     data_key = await data_keys.ensure(caller.store, caller.backend.encryption_key, caller.tenant_id)
     source = {"key": keys.layer_key(data_key, layer_id).hex()}
@@ -88,8 +89,12 @@ def serve(backend: Backend) -> None:
 
 
 async def _plan(caller: Caller, offered: _Offer) -> Intent:
+    return copy_intent(caller, offered.options, offered.source)
+
+
+def copy_intent(caller: Caller, options: CopyOptions, source: dict[str, str]) -> Intent:
     snapshot_id = new_id(Kind.SNAPSHOT, caller.store.region)
     operation_id, trace = operations.new_operation_id(caller), telemetry.traceparent()
-    copy = Copy(snapshot_id, caller.tenant_id, operation_id, trace, offered.options)
-    source = variables.save(caller.backend.encryption_key, operation_id, offered.source)
-    return Intent(snapshot_id, copy, is_new=True, alongside=source)
+    copy = Copy(snapshot_id, caller.tenant_id, operation_id, trace, options)
+    sealed = variables.save(caller.backend.encryption_key, operation_id, source)
+    return Intent(snapshot_id, copy, is_new=True, alongside=sealed)

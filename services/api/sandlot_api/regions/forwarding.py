@@ -87,6 +87,7 @@ class Forwarder:
         else:
             caller = await self._admit(address, scope)
             await confinement.require(backend.store, caller.tenant_id, here, home)
+            await backend.config_sync.push(home, caller.tenant_id)
         body = None
         if not address.is_stream:
             body, receive = await _read(scope, receive, remote.MAX_BODY_BYTES)
@@ -110,6 +111,7 @@ class Forwarder:
             if region == self._peers.region:
                 await self._api(own, again, to)
             else:
+                await self._backend.config_sync.push(region, caller.tenant_id)
                 is_small = address.is_native and len(body) <= remote.MAX_BODY_BYTES
                 await self._send_to(address, region, own, body if is_small else None, again, to)
 

@@ -18,7 +18,7 @@ async def create_key(request: HttpRequest, idempotency_key: IdempotencyKey = Non
     """A repeat with the same `Idempotency-Key` is a 409, since only the key's hash is kept."""
     caller, body = caller_of(request), await inputs.read_body(request, wire.CreateKey)
     store, tenant_id = caller.store, caller.tenant_id
-    return await tenants.issue_key(
+    issued = await tenants.issue_key(
         store,
         tenant_id,
         label=body.label,
@@ -28,6 +28,8 @@ async def create_key(request: HttpRequest, idempotency_key: IdempotencyKey = Non
         created_by=caller.key_id,
         key_id=idempotency_key and derived_id(Kind.KEY, store.region, tenant_id, idempotency_key),
     )
+    await caller.backend.config_sync.announce(tenant_id)
+    return issued
 
 
 @get("/keys", opt=MANAGE)
@@ -51,14 +53,12 @@ async def list_keys(
 
 @delete("/keys/{key_id:str}", opt=MANAGE)
 async def revoke_key(request: HttpRequest, key_id: str, cascade: bool = False) -> None:
-    """Ends the key with its open requests, links, tokens and webhooks.
+    """Ends the key with its open requests, links, tokens and webhooks, in every region.
 
     `cascade` also revokes the keys that it made, and theirs.
     """
     caller = caller_of(request)
-    await tenants.revoke_key(
-        caller.store, key_id, tenant_id=caller.tenant_id, cascade=cascade, actor=caller.key_id
-    )
+    await caller.backend.config_sync.revoke_key(key_id, caller.tenant_id, cascade, caller.key_id)
 
 
 @get("/whoami", opt=READ)

@@ -63,6 +63,7 @@ async def delete_secret(request: HttpRequest, name: str) -> None:
     """Deletes a secret. Requests into which it would have been injected are refused from now on."""
     caller = caller_of(request)
     await secrets.erase(caller.store, caller.tenant_id, name, caller.key_id)
+    await caller.backend.config_sync.announce(caller.tenant_id)
 
 
 @get("/ceiling", opt=READ)

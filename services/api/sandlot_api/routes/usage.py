@@ -10,11 +10,15 @@ from sandlot_api.http import cursors, inputs
 from sandlot_api.http.caller import HttpRequest, caller_of
 from sandlot_api.http.inputs import Limit
 from sandlot_api.http.scopes import READ
+from sandlot_api.regions import usage
 from sandlot_api.routes.events import Moment
 from sandlot_shared.protocol import wire
-from sandlot_shared.store.log.usage import parts_of, period_of, usage_of
+from sandlot_shared.store.log.usage import period_of
 
 By = Annotated[str | None, Parameter(description="`sandbox`, or `metadata.` and a key.")]
+Regions = Annotated[
+    str, Parameter(max_length=1024, description="`all`, or names with commas between.")
+]
 
 _MAX_KEY_LENGTH = 128
 
@@ -25,10 +29,11 @@ async def get_usage(
     since: Moment = None,
     until: Moment = None,
     by: By = None,
+    regions: Regions = "all",
     cursor: str | None = None,
     limit: Limit = 100,
 ) -> wire.Usage:
-    """The tenant's, in this region. By default from the start of the month, in UTC, until now.
+    """The tenant's, in all its regions. By default from the month's start, in UTC, until now.
 
     With `by`, it also has a page of `parts`. Their cursor keeps the first page's period.
     """
@@ -39,14 +44,9 @@ async def get_usage(
             raise inputs.invalid("cursor", "goes only with by")
         since, until, after = cursors.usage_place(store.region, cursor)
     period = period_of(since, until, datetime.now(UTC))
-    # A report can hold a database connection for long, so only a few run at once.
-    async with caller.backend.usage_turns[caller.tenant_id], caller.backend.usage_reports:
-        total = await usage_of(store, caller.tenant_id, *period)
-        if by is None:
-            return total
-        parts = await parts_of(
-            store, caller.tenant_id, total, metadata_key, after=after, limit=limit + 1
-        )
+    query = usage.Query(caller.tenant_id, *period, limit + 1 if by else 0, metadata_key, after)
+    counted = await usage.regions_for(caller.backend, caller.tenant_id, regions)
+    total, parts = await usage.add_up(caller.backend, query, counted)
     page = cursors.page(
         store.region, parts, limit, lambda last: (*period, last.place), lambda each: each.usage
     )

@@ -15,6 +15,7 @@ from sandlot_api.usecases import feeds
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.subscriptions import Filter
 from sandlot_shared.protocol.webhooks import destinations, key_of, parse_url
+from sandlot_shared.runtime.ids import Kind, region_of
 from sandlot_shared.store.config import webhooks
 
 _LOOKUP_S = 3
@@ -22,7 +23,7 @@ _LOOKUP_S = 3
 
 @put("/webhooks/{name:str}", opt=MANAGE, operation_class=takes(wire.PutWebhook))
 async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
-    """Creates or updates a webhook.
+    """Creates or updates a webhook, in every region.
 
     A new one gets events from now on. An existing one resumes from its cursor at once.
     """
@@ -31,7 +32,9 @@ async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
     inputs.check_name("the webhook's name", name)
     if body.secret is not None:
         key_of(body.secret)
-    sandbox_id = (await caller.sandbox(body.sandbox_id)).id if body.sandbox_id else None
+    sandbox_id = body.sandbox_id
+    if sandbox_id and region_of(sandbox_id, Kind.SANDBOX) not in backend.peers.others:
+        sandbox_id = (await caller.sandbox(sandbox_id)).id
     wanted = Filter(
         sandbox_id=sandbox_id, actor=body.actor, types=tuple(body.types), metadata=body.metadata
     ).checked()
@@ -39,7 +42,7 @@ async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
     # delivery.
     with suppress(TimeoutError):
         await asyncio.wait_for(destinations(parse_url(body.url), backend.webhook_ranges), _LOOKUP_S)
-    return await webhooks.put(
+    stored = await webhooks.put(
         caller.store,
         backend.encryption_key,
         caller.tenant_id,
@@ -49,6 +52,8 @@ async def put_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
         body.secret,
         caller.key_id,
     )
+    await backend.config_sync.announce(caller.tenant_id)
+    return stored
 
 
 @get("/webhooks", opt=MANAGE)
@@ -73,6 +78,7 @@ async def get_webhook(request: HttpRequest, name: str) -> wire.WebhookInfo:
 async def delete_webhook(request: HttpRequest, name: str) -> None:
     caller = caller_of(request)
     await webhooks.erase(caller.store, caller.tenant_id, name, caller.key_id)
+    await caller.backend.config_sync.announce(caller.tenant_id)
 
 
 @get("/webhooks/{name:str}/deliveries", opt=MANAGE)

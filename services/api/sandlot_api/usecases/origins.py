@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from sandlot_api.http.caller import Caller
 from sandlot_api.http.inputs import invalid
+from sandlot_api.regions import template_copies
 from sandlot_api.usecases import recipes, specs
 from sandlot_shared.domain.built_ins import BUILT_INS, built_in_name
 from sandlot_shared.domain.errors import Code, RequestError
@@ -65,8 +66,10 @@ async def _template(caller: Caller, body: wire.CreateSandbox, spec: Spec) -> Ori
     if name and not await templates.is_in_use(caller.store, caller.tenant_id, body.template):
         return Origin(replace(spec, template=name, size=specs.size_for_built_in(name, body)))
     try:
-        version = await templates.resolve(caller.store, caller.tenant_id, body.template)
-    except RequestError:
+        version = await template_copies.snapshot_of(caller, body.template)
+    except RequestError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
         own = await templates.describe(caller.store, caller.tenant_id, limit=_NAMES_SHOWN)
         names = ", ".join(dict.fromkeys([*BUILT_INS, *(each.name for each in own)]))
         message = f"template: there is none called {body.template}; there is {names}"

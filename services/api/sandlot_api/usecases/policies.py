@@ -38,7 +38,7 @@ async def put_secret(
 ) -> SecretInfo:
     check_name("name", name)
     key, value = caller.backend.encryption_key, header_value("value", body.value)
-    return await secrets.put(
+    stored = await secrets.put(
         caller.store,
         key,
         caller.tenant_id,
@@ -48,6 +48,8 @@ async def put_secret(
         only_if_new=only_if_new,
         actor=caller.key_id,
     )
+    await caller.backend.config_sync.announce(caller.tenant_id)
+    return stored
 
 
 def header_value(field: str, text: str) -> str:

@@ -56,7 +56,8 @@ def of_template(spec: Spec, body: wire.CreateSandbox, version: Snapshot) -> Spec
     size = replace(version.size, **given_size(body))
     if size.disk_mib < version.size.disk_mib:
         raise invalid("disk_mib", f"must be at least the template's, {version.size.disk_mib}")
-    return replace(spec, template=version.template, template_version=version.id, size=size)
+    version_id = version.copy_of or version.id
+    return replace(spec, template=version.template, template_version=version_id, size=size)
 
 
 def size_for_built_in(name: str, body: wire.CreateSandbox | wire.BuildTemplate) -> Size:

@@ -1,5 +1,7 @@
 """Checks requests about templates: builds, tags and deletes."""
 
+from contextlib import suppress
+
 import msgspec
 from msgspec.structs import replace
 
@@ -16,10 +18,12 @@ from sandlot_shared.domain.template import commands
 from sandlot_shared.domain.template.state import vm_id_of
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import telemetry
+from sandlot_shared.store.config import shared_templates
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import templates
 from sandlot_shared.store.projections.templates import TEMPLATES
 from sandlot_shared.store.state import variables
+from sandlot_shared.store.statements import Statement, as_one
 
 _FIELDS_WITH_SANDBOX = ("sandbox_id", "tags", "pool_size")
 
@@ -35,9 +39,22 @@ def id_of(caller: Caller, name: str) -> str:
 
 
 async def describe(caller: Caller, name: str) -> wire.TemplateInfo:
-    if found := await templates.describe(caller.store, caller.tenant_id, name=name):
-        return found[0]
-    raise RequestError(Code.NOT_FOUND, f"there is no template {name}")
+    found = await templates.describe(caller.store, caller.tenant_id, name=name)
+    if not found and await caller.backend.config_sync.catch_up():
+        found = await templates.describe(caller.store, caller.tenant_id, name=name)
+    if not found:
+        raise RequestError(Code.NOT_FOUND, f"there is no template {name}")
+    return found[0]
+
+
+async def find(caller: Caller, reference: str) -> templates.Version:
+    """Also finds a version that another region has built a moment ago."""
+    try:
+        return await templates.resolve(caller.store, caller.tenant_id, reference)
+    except RequestError:
+        if not await caller.backend.config_sync.catch_up():
+            raise
+    return await templates.resolve(caller.store, caller.tenant_id, reference)
 
 
 async def build(
@@ -109,29 +126,62 @@ async def build_recipe(
 
 
 async def change(caller: Caller, reference: str, body: wire.ChangeTemplate) -> wire.TemplateInfo:
-    name = reference.partition(":")[0]
-    version = await templates.resolve(caller.store, caller.tenant_id, reference)
-    command = commands.Change(version.id, body.tag, body.pool_size)
-    await append(caller.store, TEMPLATES, id_of(caller, name), command, actor=caller.key_id)
+    store, tenant_id = caller.store, caller.tenant_id
+    version = await find(caller, reference)
+    name, shared = version.template, []
+    if body.tag:
+        given = await shared_templates.tags_given(store, tenant_id, name, version.id)
+        if len(given | {body.tag}) > max(wire.MAX_TAGS, len(given)):
+            raise RequestError(Code.TOO_MANY, f"a version can be given {wire.MAX_TAGS} tags")
+        shared = shared_templates.share(tenant_id, name, version.id, [body.tag])
+    latest_id = await _tagged(caller, name, wire.DEFAULT_TAG)
+    command = commands.Change(version.id, body.tag, body.pool_size, version.is_foreign, latest_id)
+    await _record(caller, name, command, shared)
     return await describe(caller, name)
 
 
 async def untag(caller: Caller, name: str, tag: str) -> None:
-    untag = commands.Untag(tag)
-    await append(caller.store, TEMPLATES, id_of(caller, name), untag, actor=caller.key_id)
+    if version_id := await _tagged(caller, name, tag):
+        shared = shared_templates.untag(caller.tenant_id, name, tag)
+        await _record(caller, name, commands.Untag(tag, version_id), shared)
 
 
 async def delete(caller: Caller, reference: str) -> list[wire.Operation]:
-    """Oldest first, so that no tag falls back to an earlier version meanwhile."""
+    """Returns the operations that delete snapshots in this region. The others delete their own."""
     name, names_one, _ = reference.partition(":")
+    await caller.backend.config_sync.catch_up()
     if names_one:
-        version_ids = [(await templates.resolve(caller.store, caller.tenant_id, reference)).id]
+        version_ids = [(await find(caller, reference)).id]
     else:
+        # Oldest first, so that no tag falls back to an earlier version meanwhile.
         version_ids = [each.id for each in (await describe(caller, name)).versions[::-1]]
-    return [
-        await operations.submit(caller, operations.delete_snapshot(caller, each), None)
-        for each in version_ids
-    ]
+    store, deletes = caller.store, []
+    for version_id in version_ids:
+        snapshot = await templates.snapshot_of(store, caller.tenant_id, name, version_id)
+        if snapshot is None or snapshot.copy_of:
+            text, values = as_one(shared_templates.remove(caller.tenant_id, name, version_id))
+            await store.pool.execute(text, *values)
+        if snapshot:
+            intent = operations.delete_snapshot(caller, snapshot.id)
+            deletes.append(await operations.submit(caller, intent, None))
+    await caller.backend.config_sync.announce(caller.tenant_id)
+    return deletes
+
+
+async def _tagged(caller: Caller, name: str, tag: str) -> str | None:
+    with suppress(RequestError):
+        return (await templates.resolve(caller.store, caller.tenant_id, f"{name}:{tag}")).id
+    return None
+
+
+async def _record(caller: Caller, name: str, command: object, shared: list[Statement]) -> None:
+    store, template_id, actor = caller.store, id_of(caller, name), caller.key_id
+    opening = commands.Open(template_id, caller.tenant_id, name)
+    opened = (await append(store, TEMPLATES, template_id, opening, actor=actor)).state
+    await append(
+        store, TEMPLATES, template_id, command, actor=actor, loaded=opened, alongside=shared
+    )
+    await caller.backend.config_sync.announce(caller.tenant_id)
 
 
 def _build_command(

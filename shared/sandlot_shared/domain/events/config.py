@@ -71,6 +71,13 @@ class DefaultsChanged(BaseEvent, frozen=True, tag="defaults.changed"):
     defaults: Defaults
 
 
+class ConfinementChanged(BaseEvent, frozen=True, tag="confinement.changed"):
+    """The only regions that the tenant may use from now on. Null for all."""
+
+    tenant_id: str
+    regions: tuple[str, ...] | None
+
+
 class WebhookSet(BaseEvent, frozen=True, tag="webhook.set"):
     """A webhook was created or changed. `origin` is its URL's scheme, host and port."""
 
@@ -197,6 +204,7 @@ ConfigEvent = (
     | QuotaChanged
     | CeilingChanged
     | DefaultsChanged
+    | ConfinementChanged
     | WebhookSet
     | WebhookReplayed
     | WebhookDisabled

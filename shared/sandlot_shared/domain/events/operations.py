@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from sandlot_shared.domain.events.base import BaseEvent
-from sandlot_shared.domain.events.values import Failure, ForeignLayer, Layer, Spec
+from sandlot_shared.domain.events.values import Failure, ForeignLayer, Layer, Snapshot, Spec
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.wire import NO_NETWORK, NetworkPolicy, OperationKind
@@ -121,6 +121,8 @@ class CopyOptions(Options, frozen=True, kw_only=True):
     size: Size
     made_from: str
     name: str | None = None
+    version: Snapshot | None = None
+    """The original, if this is the first use of a template's version in the region."""
 
 
 OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {

@@ -5,7 +5,7 @@ from sandlot_shared.domain.events.values import Capture
 
 
 class TemplateCreated(BaseEvent, frozen=True, tag="template.created"):
-    """The first build of this name is accepted. It opens the template's history."""
+    """The first build or change of this name in the region. It opens the template's history."""
 
     template_id: str
     tenant_id: str

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.recipes import Recipe
@@ -150,8 +151,25 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     start: str | None = None
     ready: str | None = None
     """The start and ready commands of the recipe that built it."""
+    copy_of: str | None = None
+    """For the copy of a version that another region has built, that version's id."""
+    is_copy_of_sandbox: bool = False
+    """That version was taken of a sandbox."""
 
     @property
     def awaits_entrypoint(self) -> bool:
         """Whether it is a template whose build has left any entrypoint to its sandboxes."""
-        return self.kind == "template" and not (self.sandbox_id or self.start or self.ready)
+        has_run = self.sandbox_id or self.is_copy_of_sandbox or self.start or self.ready
+        return self.kind == "template" and not has_run
+
+    def as_version(self, original: "Snapshot") -> "Snapshot":
+        """This copy, standing in for a template's version. The original may be a copy too."""
+        return replace(
+            self,
+            kind="template",
+            template=original.template,
+            start=original.start,
+            ready=original.ready,
+            copy_of=original.copy_of or original.id,
+            is_copy_of_sandbox=original.is_copy_of_sandbox or original.sandbox_id is not None,
+        )

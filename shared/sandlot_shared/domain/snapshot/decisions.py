@@ -121,6 +121,8 @@ def _finish_copy(draft: Draft[SnapshotState], report: Transferred) -> None:
         made_from=state.copy.made_from,
         created_at=draft.now,
     )
+    if state.copy.version:
+        snapshot = snapshot.as_version(state.copy.version)
     draft.emit(events.SnapshotCreated(snapshot, operation_id=active.id))
     draft.succeed(
         wire.SnapshotResult(snapshot_id=state.id, frozen_ms=0, stored_bytes=layer.stored_bytes)

@@ -18,6 +18,14 @@ class Build(Struct, frozen=True):
     options: BuildOptions
 
 
+class Open(Struct, frozen=True):
+    """Open the stream of a template that only other regions have built, so that it can change."""
+
+    template_id: str
+    tenant_id: str
+    name: str
+
+
 class Captured(Struct, frozen=True, kw_only=True):
     """A layer that can become a version, with what is known of the VM that it was taken of."""
 
@@ -40,12 +48,18 @@ class Change(Struct, frozen=True):
     snapshot_id: str
     tag: str | None
     pool_size: int | None
+    is_foreign: bool = False
+    """Another region has built the version, so this stream does not have it."""
+    latest_id: str | None = None
+    """The version that the default tag means, which another region may have given."""
 
 
 class Untag(Struct, frozen=True):
     """Take the tag from every version that has had it, so that it falls back to no earlier one."""
 
     tag: str
+    snapshot_id: str | None = None
+    """The version that the tag means, which another region may have given."""
 
 
 class RemoveVersion(Struct, frozen=True):

@@ -20,6 +20,7 @@ from sandlot_shared.protocol import wire
 
 Command = (
     commands.Build
+    | commands.Open
     | commands.FinishCapture
     | commands.Change
     | commands.Untag
@@ -41,20 +42,23 @@ MAX_TAGS_IN_ALL = 50_000
 def decide(template: Template | None, command: Command, now: datetime) -> Decision:
     """No events means nothing to do. Raises `RequestError` for what a caller may not ask."""
     if template is None:
-        if not isinstance(command, commands.Build):
+        if not isinstance(command, commands.Build | commands.Open):
             return []
+        operation_id = command.operation_id if isinstance(command, commands.Build) else None
         created = events.TemplateCreated(
-            command.template_id, command.tenant_id, command.name, operation_id=command.operation_id
+            command.template_id, command.tenant_id, command.name, operation_id=operation_id
         )
         return [created, *decide(evolve(None, created, now), command, now)]
     draft = Draft(evolve, template, now)
     match command:
         case commands.Build():
             _request_build(draft, command)
+        case commands.Open():
+            pass
         case commands.Change():
             _change(draft, command)
         case commands.Untag():
-            if version_id := template.tags.get(command.tag):
+            if version_id := command.snapshot_id or template.tags.get(command.tag):
                 draft.emit(
                     events.TemplateChanged(version_id, command.tag, template.pool_size, True)
                 )
@@ -105,18 +109,19 @@ def _request_build(draft: Draft[Template], command: commands.Build) -> None:
 def _change(draft: Draft[Template], command: commands.Change) -> None:
     template, tag = draft.state, command.tag
     version = next((each for each in template.versions if each.id == command.snapshot_id), None)
-    if version is None:
+    if version is None and not command.is_foreign:
         raise RequestError(Code.NOT_FOUND, "that version has just been deleted")
-    is_latest = tag == wire.DEFAULT_TAG or template.tags.get(wire.DEFAULT_TAG) == version.id
+    latest_id = command.latest_id or template.tags.get(wire.DEFAULT_TAG)
+    is_latest = tag == wire.DEFAULT_TAG or latest_id == command.snapshot_id
     if command.pool_size is not None and not is_latest:
         message = f"pool_size: only the version tagged {wire.DEFAULT_TAG} has a pool"
         raise RequestError(Code.INVALID_REQUEST, message)
-    if tag and tag not in version.tagged:
+    if version and tag and tag not in version.tagged:
         if len(version.tagged) >= wire.MAX_TAGS:
             raise RequestError(Code.TOO_MANY, f"a version can be given {wire.MAX_TAGS} tags")
         _check_tag_count(template, 1)
     pool_size = template.pool_size if command.pool_size is None else command.pool_size
-    draft.emit(events.TemplateChanged(version.id, tag, pool_size))
+    draft.emit(events.TemplateChanged(command.snapshot_id, tag, pool_size))
 
 
 def _check_tag_count(template: Template, more: int) -> None:

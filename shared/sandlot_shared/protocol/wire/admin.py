@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from sandlot_shared.protocol.wire.base import Request
+from sandlot_shared.protocol.wire.base import Name, Request
 
 _Amount = Annotated[int, Meta(ge=0, lt=10**12)]
 _Rate = Annotated[float, Meta(gt=0, lt=10**9)]
@@ -21,6 +21,20 @@ class Defaults(Struct, forbid_unknown_fields=True, frozen=True):
     """What a tenant's creates get for the fields that they leave out."""
 
     record: bool = False
+
+
+class PutConfinement(Request):
+    regions: Annotated[
+        Annotated[list[Name], Meta(min_length=1, max_length=64)] | None,
+        Meta(description="The only regions that the tenant may use. Null for all."),
+    ]
+
+
+class Confinement(Struct):
+    regions: Annotated[list[str] | None, Meta(description="Null if the tenant may use all.")]
+    unreachable_regions: Annotated[
+        list[str], Meta(description="They have not confirmed it, and follow when they answer.")
+    ] = []
 
 
 class QuotaInfo(Struct, kw_only=True):

@@ -100,3 +100,6 @@ class Usage(UsageFigures, kw_only=True):
     ] = True
     parts: Annotated[list[UsagePart], Meta(description="One page of them, with `by`.")] = []
     next_cursor: str | None = None
+    unreachable_regions: Annotated[
+        list[str], Meta(description="They did not answer, so the figures lack theirs.")
+    ] = []

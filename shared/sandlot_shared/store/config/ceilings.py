@@ -1,4 +1,4 @@
-"""Tenants' ceilings on network policy and public ports. A tenant's home region sets its ceiling."""
+"""Tenants' ceilings on network policy and public ports."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,8 @@ import msgspec
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.egress.ceiling import Bounds, normalize_ceiling
-from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol.wire import Ceiling, NetworkPolicy
-from sandlot_shared.runtime.ids import Kind, region_of
-from sandlot_shared.store.config import host_lists
+from sandlot_shared.store.config import host_lists, sync_log
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log import audit
 from sandlot_shared.store.statements import Statement
@@ -42,29 +40,14 @@ async def load_all(store: Store) -> dict[str, Ceiling]:
 
 
 async def put(store: Store, tenant_id: str, ceiling: Ceiling, actor: str | None) -> Ceiling:
-    if (home := region_of(tenant_id, Kind.TENANT)) != store.region:
-        raise RequestError(Code.INVALID_REQUEST, f"its ceiling is set in its home region, {home}")
     ceiling = normalize_ceiling(ceiling, await host_lists.load(store))
-    # The version is a time, so that it still rises after the home region is restored from a backup.
     update = """
-        UPDATE tenants SET ceiling = $2, ceiling_version = greatest(
-            ceiling_version + 1, (extract(epoch FROM now()) * 1000)::bigint
-        )
-        WHERE id = $1 AND ceiling IS DISTINCT FROM $2 RETURNING id
+        UPDATE tenants SET ceiling = $2 WHERE id = $1 AND ceiling IS DISTINCT FROM $2 RETURNING id
     """
-    changed = events.CeilingChanged(tenant_id, ceiling)
-    await audit.commit_for_both(store, Statement(update, (tenant_id, ceiling)), changed, actor)
+    change, entry = Statement(update, (tenant_id, ceiling)), sync_log.changed(tenant_id, "ceiling")
+    event = events.CeilingChanged(tenant_id, ceiling)
+    await sync_log.commit(store, change, entry, (tenant_id, audit.OPERATOR), event, actor)
     return ceiling
-
-
-async def import_copy(store: Store, tenant_id: str, ceiling: Ceiling, version: int) -> None:
-    """Stores the ceiling from the tenant's home region, unless a later one has arrived first."""
-    update = """
-        UPDATE tenants SET ceiling = $2, ceiling_version = $3
-        WHERE id = $1 AND ceiling_version < $3 RETURNING id
-    """
-    change = Statement(update, (tenant_id, ceiling, version))
-    await audit.commit_for_both(store, change, events.CeilingChanged(tenant_id, ceiling), None)
 
 
 async def exposures(store: Store, tenant_id: str, only_placed: bool) -> list[Exposure]:

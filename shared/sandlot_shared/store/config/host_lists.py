@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from sandlot_shared.domain import events
 from sandlot_shared.domain.egress.entries import BadEntry, parse_entry
 from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.store.config import sync_log
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.log import audit
+from sandlot_shared.store.log.audit import OPERATOR
 from sandlot_shared.store.statements import Statement
 
 # Limited because all lists are sent in the reply to each heartbeat.
@@ -30,16 +31,24 @@ async def put(
         raise RequestError(Code.TOO_LARGE, f"all lists together hold at most {MAX_BYTES} bytes")
     upsert = """
         INSERT INTO host_lists VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET entries = $2
-        WHERE host_lists.entries <> $2 RETURNING name
+        WHERE host_lists.entries <> $2 OR NOT EXISTS (
+            SELECT FROM sync_log WHERE (tenant_id, kind, name) = ($3, 'host_list', $1)
+        )
+        RETURNING name
     """
-    event = events.HostListSet(name, tuple(entries))
-    await audit.commit(store, Statement(upsert, (name, entries)), audit.OPERATOR, event, actor)
+    change, event = (
+        Statement(upsert, (name, entries, OPERATOR)),
+        events.HostListSet(name, tuple(entries)),
+    )
+    entry = sync_log.changed(OPERATOR, "host_list", [name])
+    await sync_log.commit(store, change, entry, [OPERATOR], event, actor)
     return entries
 
 
 async def remove(store: Store, name: str, actor: str | None = None) -> None:
     change = Statement("DELETE FROM host_lists WHERE name = $1 RETURNING name", (name,))
-    if not await audit.commit(store, change, audit.OPERATOR, events.HostListDeleted(name), actor):
+    entry, event = sync_log.deleted(OPERATOR, "host_list", [name]), events.HostListDeleted(name)
+    if not await sync_log.commit(store, change, entry, [OPERATOR], event, actor):
         raise RequestError(Code.NOT_FOUND, f"there is no list {name}")
 
 

@@ -3,24 +3,22 @@
 from collections.abc import Collection, Mapping
 from datetime import datetime
 
-from sandlot_shared.runtime.ids import Kind, region_of
+from sandlot_shared.store.config import sync_log
 from sandlot_shared.store.database import Store
+
+_RECORD = f"""
+    WITH used AS (
+        UPDATE api_keys SET last_used_at = $2 WHERE id = $1 AND (last_used_at >= $2) IS NOT TRUE
+        RETURNING tenant_id, 'key_use' AS kind, id
+    )
+    {sync_log.CHANGED.format(names="TABLE used")}
+"""
 
 
 async def record(store: Store, uses: Mapping[str, datetime]) -> None:
-    """A last use never moves back, so several apis and regions may report in any order."""
-    await store.pool.executemany(
-        "UPDATE api_keys SET last_used_at = $2 WHERE id = $1 AND (last_used_at >= $2) IS NOT TRUE",
-        # In one order, or two apis could deadlock.
-        sorted(uses.items()),
-    )
-
-
-async def of_region(store: Store, home: str) -> dict[str, datetime]:
-    """The last uses, in this region, of the keys of the region `home`."""
-    query = "SELECT id, last_used_at FROM api_keys WHERE last_used_at IS NOT NULL ORDER BY id"
-    rows = await store.pool.fetch(query)
-    return {row[0]: row[1] for row in rows if region_of(row[0], Kind.KEY) == home}
+    """A last use never moves back, so several apis may report in any order."""
+    # In one order, or two apis could deadlock.
+    await store.pool.executemany(_RECORD, sorted(uses.items()))
 
 
 async def active_among(store: Store, ids: Collection[str]) -> set[str]:

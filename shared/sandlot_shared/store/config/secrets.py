@@ -9,8 +9,8 @@ from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import SecretDeleted, SecretSet
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import keys
+from sandlot_shared.store.config import sync_log
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.log import audit
 from sandlot_shared.store.paging import Batch, batch_of, within_bytes
 from sandlot_shared.store.statements import Statement
 
@@ -47,7 +47,8 @@ async def put(
         """,
         (tenant_id, name, sealed, MAX_SECRETS, metadata, only_if_new),
     )
-    if row := await audit.commit(store, change, tenant_id, SecretSet(name), actor):
+    entry = sync_log.changed(tenant_id, "secret", [name])
+    if row := await sync_log.commit(store, change, entry, [tenant_id], SecretSet(name), actor):
         return _info(row)
     if await existing(store, tenant_id, [name]):
         raise RequestError(Code.NAME_TAKEN, f"there is a secret {name} already")
@@ -133,8 +134,11 @@ async def values(store: Store, key: bytes, tenant_id: str, names: Iterable[str])
 
 async def erase(store: Store, tenant_id: str, name: str, actor: str | None = None) -> None:
     query = "DELETE FROM secrets WHERE tenant_id = $1 AND name = $2 RETURNING name"
-    change = Statement(query, (tenant_id, name))
-    if not await audit.commit(store, change, tenant_id, SecretDeleted(name), actor):
+    change, entry = (
+        Statement(query, (tenant_id, name)),
+        sync_log.deleted(tenant_id, "secret", [name]),
+    )
+    if not await sync_log.commit(store, change, entry, [tenant_id], SecretDeleted(name), actor):
         raise RequestError(Code.NOT_FOUND, f"there is no secret {name}")
 
 

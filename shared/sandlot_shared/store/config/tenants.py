@@ -13,8 +13,8 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.subscriptions import Filter
-from sandlot_shared.runtime.ids import Kind, is_id, new_id, region_of
-from sandlot_shared.store.config import webhooks
+from sandlot_shared.runtime.ids import Kind, is_id, new_id
+from sandlot_shared.store.config import confinement, key_revocations, sync_log, webhooks
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log import audit
@@ -32,7 +32,7 @@ _KEY_PREFIX = "e2b_"
 _KEY_BYTES = 20
 _ADMISSION = """
     SELECT tenant_id, (quota->'requests_per_s')::float8, active_keys.id, scopes,
-        coalesce(last_used_at > now() - interval '1 minute', false)
+        coalesce(last_used_at > now() - interval '1 minute', false), regions
     FROM active_keys JOIN tenants ON tenants.id = tenant_id
 """
 _TENANTS = """
@@ -54,6 +54,8 @@ class Admission(Struct, frozen=True):
     scopes: list[str]
     was_used_lately: bool
     """If so, this use need not be recorded."""
+    confined_to: list[str] | None = None
+    """The only regions that the tenant may use."""
 
     def allows(self, needed: wire.KeyScope) -> bool:
         return any(each in self.scopes for each in SCOPES[SCOPES.index(needed) :])
@@ -103,7 +105,7 @@ async def issue_key(
 
     Without it no limit applies, so that an operator can always let a tenant back in.
     """
-    _require_home(store, tenant_id)
+    await confinement.require(store, tenant_id, store.region)
     key_id = key_id or new_id(Kind.KEY, store.region)
     key = _KEY_PREFIX + secrets.token_hex(_KEY_BYTES)
     async with store.pool.acquire() as connection, connection.transaction():
@@ -124,8 +126,9 @@ async def issue_key(
             why = f"this request has made the key {key_id} before, and it cannot be shown again"
             raise RequestError(Code.WRONG_STATE, f"{why}; revoke it, and make another")
         created = events.KeyCreated(key_id, label, tuple(row["scopes"]), expires_at)
-        text, values = audit.record(tenant_id, created, actor)
-        await connection.execute(text, *values)
+        entry = sync_log.changed(tenant_id, "key", [key_id])
+        for text, values in entry, audit.record(tenant_id, created, actor):
+            await connection.execute(text, *values)
     return msgspec.convert({**row, "key": key}, wire.NewKey)
 
 
@@ -177,35 +180,23 @@ async def revoke_key(
     tenant_id: str | None = None,
     cascade: bool = False,
     actor: str | None = None,
-) -> None:
-    """Safe to repeat. With `tenant_id`, another tenant's key is not found.
+    may_be_unknown: bool = False,
+) -> str:
+    """Safe to repeat, and returns the key's tenant. With `tenant_id`, another's is not found.
 
     With `cascade`, it also revokes the keys that this one made, and those that they made.
+    `may_be_unknown` is for a key that a silent region may have made since it was last heard.
     """
-    _require_home(store, tenant_id or key_id)
     owner = await store.pool.fetchval("SELECT tenant_id FROM api_keys WHERE id = $1", key_id)
+    if owner is None and may_be_unknown:
+        owner = tenant_id or audit.OPERATOR
     if owner is None or tenant_id not in (None, owner):
         # Do not echo text that is not an id, because it may be the key itself.
         shown = key_id if is_id(key_id, Kind.KEY) else "of this id; give the id, and not the key"
         raise RequestError(Code.NOT_FOUND, f"there is no key {shown}")
-    async with store.pool.acquire() as connection, connection.transaction():
-        await _lock_keys(connection, owner)
-        revoked = await connection.fetch(
-            """
-            WITH RECURSIVE family (id) AS (
-                SELECT $1::text
-                UNION SELECT api_keys.id FROM api_keys JOIN family ON created_by = family.id
-                WHERE $2 AND tenant_id = $3
-            )
-            UPDATE api_keys SET revoked_at = now()
-            WHERE id IN (SELECT id FROM family) AND revoked_at IS NULL RETURNING id
-            """,
-            *(key_id, cascade, owner),
-        )
-        for row in revoked:
-            text, values = audit.record(owner, events.KeyRevoked(row["id"]), actor)
-            await connection.execute(text, *values)
+    await key_revocations.revoke(store, owner, key_id, cascade=cascade, actor=actor)
     await webhooks.disable_orphans(store)
+    return str(owner)
 
 
 async def authenticate(store: Store, key: str) -> str | None:
@@ -302,11 +293,6 @@ async def _expiry_within(
         )
         raise RequestError(Code.PERMISSION_DENIED, f"expires_in_s: {why}")
     return wanted or latest
-
-
-def _require_home(store: Store, some_id: str) -> None:
-    if (home := region_of(some_id, Kind.TENANT, Kind.KEY)) not in (None, store.region):
-        raise RequestError(Code.INVALID_REQUEST, f"its keys are managed in its home region, {home}")
 
 
 def _hash(key: str) -> bytes:

@@ -1,4 +1,7 @@
-"""Tenants' webhooks and the log of their deliveries. Each webhook is a cursor in the history."""
+"""Tenants' webhooks and the log of their deliveries. Each webhook is a cursor in the history.
+
+Regions share a webhook's settings. Each has a cursor of its own, and delivers its own events.
+"""
 
 from datetime import timedelta
 from typing import NamedTuple
@@ -12,6 +15,7 @@ from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.subscriptions import Filter, Place, cursor_at
 from sandlot_shared.protocol.webhooks import new_secret, origin_of
 from sandlot_shared.runtime import keys
+from sandlot_shared.store.config import sync_log
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log import audit, history
 from sandlot_shared.store.statements import Statement, as_one
@@ -20,7 +24,26 @@ MAX_WEBHOOKS = 20
 DELIVERIES_KEPT = 1000
 
 _RESET = "failures = 0, due_at = now(), turn = webhooks.turn + 1"
-_IS_ORPHAN = "key_id IS NOT NULL AND NOT EXISTS (SELECT FROM active_keys WHERE id = key_id)"
+# Another region's webhook can arrive a moment before its key.
+_IS_ORPHAN = """
+    EXISTS (SELECT FROM api_keys WHERE id = key_id)
+    AND NOT EXISTS (SELECT FROM active_keys WHERE id = key_id)
+"""
+SHARED_COLUMNS = "url, filter, sealed, key_id, created_at, shared_at"
+WRITE_SHARED = f"""
+    INSERT INTO webhooks (tenant_id, name, {SHARED_COLUMNS}, position)
+    SELECT given.tenant_id, given.name, url, filter, sealed, key_id, given.created_at, shared_at,
+        greatest(expired_position, removed_position, (
+            SELECT position FROM history
+            WHERE tenant_id = given.tenant_id AND position IS NOT NULL AND at < shared_at
+            ORDER BY position DESC LIMIT 1
+        ))
+    FROM entry, jsonb_populate_record(NULL::webhooks, value) AS given
+    JOIN tenants ON tenants.id = given.tenant_id
+    ON CONFLICT (tenant_id, name) DO UPDATE SET {_RESET}, ({SHARED_COLUMNS}) = (
+        SELECT {SHARED_COLUMNS} FROM entry, jsonb_populate_record(NULL::webhooks, value)
+    )
+"""
 
 
 class Claim(NamedTuple):
@@ -57,12 +80,12 @@ async def put(
     )
     change = Statement(
         f"""
-        INSERT INTO webhooks (tenant_id, name, url, filter, sealed, key_id, position)
-        SELECT $1, $2, $3, $4, $5, $8, numbered_position FROM cell
+        INSERT INTO webhooks (tenant_id, name, url, filter, sealed, key_id, shared_at, position)
+        SELECT $1, $2, $3, $4, $5, $8, now(), numbered_position FROM cell
         WHERE $7 > (SELECT count(*) FROM webhooks WHERE tenant_id = $1 AND name <> $2)
         ON CONFLICT (tenant_id, name) DO UPDATE
         SET url = $3, filter = $4, sealed = CASE WHEN $6 THEN $5 ELSE webhooks.sealed END,
-            key_id = $8, {_RESET}
+            key_id = $8, shared_at = coalesce(webhooks.shared_at, now()), {_RESET}
         RETURNING *
         """,
         (tenant_id, name, url, wanted, sealed, secret is not None, MAX_WEBHOOKS, actor),
@@ -72,6 +95,8 @@ async def put(
     async with store.pool.acquire() as connection, connection.transaction():
         if (row := await connection.fetchrow(text, *values)) is None:
             raise RequestError(Code.TOO_MANY, f"a tenant has at most {MAX_WEBHOOKS} webhooks")
+        entry = sync_log.changed(tenant_id, "webhook", [name])
+        await connection.execute(entry.text, *entry.values)
         if row["turn"] == 0:
             # A new webhook starts after the event of its own creation.
             await history.number_committed(store, tenant_id, connection)
@@ -95,7 +120,8 @@ async def describe(store: Store, tenant_id: str, name: str) -> wire.WebhookInfo:
 async def erase(store: Store, tenant_id: str, name: str, actor: str | None = None) -> None:
     found = await _find(store, tenant_id, name)
     change = Statement("DELETE FROM webhooks WHERE id = $1 RETURNING id", (found["id"],))
-    await audit.commit(store, change, tenant_id, events.WebhookDeleted(name), actor)
+    entry = sync_log.deleted(tenant_id, "webhook", [name])
+    await sync_log.commit(store, change, entry, [tenant_id], events.WebhookDeleted(name), actor)
 
 
 async def replay(
@@ -143,7 +169,12 @@ async def subscribed_tenants(store: Store) -> set[str]:
 async def disable_orphans(store: Store) -> None:
     """Disables the webhooks whose key is revoked or expired, and ends the claims on them."""
     is_due = f"due_at IS NOT NULL AND {_IS_ORPHAN}"
-    for row in await store.pool.fetch(f"SELECT id, tenant_id, name FROM webhooks WHERE {is_due}"):
+    query = f"""
+        SELECT id, tenant_id, name, region FROM webhooks
+        LEFT JOIN (SELECT * FROM sync_log WHERE kind = 'webhook') AS entry USING (tenant_id, name)
+        WHERE {is_due}
+    """
+    for row in await store.pool.fetch(query):
         change = Statement(
             f"""
             UPDATE webhooks SET due_at = NULL, turn = turn + 1 WHERE id = $1 AND {is_due}
@@ -151,8 +182,11 @@ async def disable_orphans(store: Store) -> None:
             """,
             (row["id"],),
         )
-        disabled = events.WebhookDisabled(row["name"], "key_inactive")
-        await audit.commit(store, change, row["tenant_id"], disabled, None)
+        # Every region disables it, and only the one where it was set has the event.
+        if row["region"] in (None, store.region):
+            disabled = events.WebhookDisabled(row["name"], "key_inactive")
+            change = audit.recorded(change, row["tenant_id"], disabled, None)
+        await store.pool.execute(change.text, *change.values)
 
 
 async def claim_due(store: Store, key: bytes, lasting: timedelta) -> list[Claim]:

@@ -8,13 +8,7 @@ import secrets
 
 import asyncpg
 
-from sandlot_shared.domain.events import (
-    CeilingChanged,
-    ConfigEvent,
-    DefaultsChanged,
-    LinkCreated,
-    LinkRevoked,
-)
+from sandlot_shared.domain.events import ConfigEvent, LinkCreated, LinkRevoked
 from sandlot_shared.domain.id_kinds import UNIQUE_BYTES, Kind, format_id
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.store.database import Store
@@ -56,14 +50,3 @@ async def commit(
     """Runs `recorded`, and returns the change's first row."""
     text, values = recorded(change, tenant_id, event, actor)
     return await store.pool.fetchrow(text, *values)
-
-
-async def commit_for_both(
-    store: Store, change: Statement, event: CeilingChanged | DefaultsChanged, actor: str | None
-) -> None:
-    """As `commit`, with the event in the operators' history as well as in its tenant's."""
-    async with store.pool.acquire() as connection, connection.transaction():
-        if await connection.fetchval(change.text, *change.values):
-            for history in (event.tenant_id, OPERATOR):
-                text, values = record(history, event, actor)
-                await connection.execute(text, *values)

@@ -1,20 +1,27 @@
-"""The projection of templates. Each of their versions is a snapshot."""
+"""The projection of templates. Each of their versions is a snapshot.
 
+What callers read also has the versions and tags of other regions: see `config.shared_templates`.
+"""
+
+import heapq
 from collections import defaultdict
 from datetime import datetime
-from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 
 from sandlot_shared.domain.decider import Decision
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import Event, Snapshot
-from sandlot_shared.domain.id_kinds import Kind, sibling_id, template_id_of
+from sandlot_shared.domain.id_kinds import Kind, sibling_id, template_id_of, without_region
 from sandlot_shared.domain.placement import Demand, Reservation
 from sandlot_shared.domain.template import orders
 from sandlot_shared.domain.template.decisions import Command, decide
 from sandlot_shared.domain.template.state import Template, evolve, options_of, vm_id_of
 from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import is_id
+from sandlot_shared.store.config import shared_templates
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log.aggregate import Aggregate
 from sandlot_shared.store.projections import snapshots
@@ -22,6 +29,8 @@ from sandlot_shared.store.state import variables
 from sandlot_shared.store.statements import Statement
 
 _decode = msgspec.json.Decoder(Template).decode
+_decode_versions = msgspec.json.Decoder(list[tuple[bool, wire.TemplateVersion]]).decode
+_created_at = attrgetter("created_at")
 
 _UPSERT = """
     INSERT INTO templates (
@@ -33,6 +42,61 @@ _UPSERT = """
     SET (has_versions, tags, pool_size, is_building, reserved_on, active_since, stage, document)
         = ($4, $5, $6, $7, $8, $9, $10, $11)
 """
+_TAGGED = """
+    SELECT version_id FROM template_tags
+    WHERE (tenant_id, template, tag) = ({tenant}, {name}, {tag})
+    ORDER BY rank DESC, version_id DESC LIMIT 1
+"""
+# The snapshot that a version is, or else its copy.
+_SNAPSHOT_OF = """
+    SELECT document FROM snapshots WHERE id = version_id AND template_id IS NOT NULL
+    UNION ALL
+    SELECT document FROM snapshots WHERE tenant_id = {tenant} AND name = {name} || ':' || version_id
+    LIMIT 1
+"""
+_RESOLVE = f"""
+    SELECT version_id, ({_SNAPSHOT_OF.format(tenant="$1", name="$2")})
+    FROM coalesce(
+        (
+            SELECT id FROM template_versions
+            WHERE $4::text IS NOT NULL AND (tenant_id, template) = ($1, $2) AND starts_with(id, $4)
+            LIMIT 1
+        ),
+        ({_TAGGED.format(tenant="$1", name="$2", tag="$3")})
+    ) AS version_id
+    WHERE version_id IS NOT NULL
+"""
+_DESCRIBE = """
+    SELECT name, coalesce(
+            (SELECT pool_size FROM templates WHERE tenant_id = $1 AND name = found.name), 0
+        ),
+        ARRAY(
+            SELECT DISTINCT ON (tag) tag || ':' || version_id FROM template_tags
+            WHERE tenant_id = $1 AND template = found.name ORDER BY tag, rank DESC, version_id DESC
+        ),
+        (
+            SELECT jsonb_agg(jsonb_build_array(place IS NULL, description) ORDER BY place DESC)
+            FROM template_versions WHERE tenant_id = $1 AND template = found.name
+        )
+    FROM (
+        SELECT name FROM templates WHERE tenant_id = $1 AND has_versions
+        UNION SELECT template FROM foreign_versions WHERE tenant_id = $1
+    ) AS found
+    WHERE name > $2 AND ($3::text IS NULL OR name = $3) ORDER BY name LIMIT $4
+"""
+
+
+class Version(NamedTuple):
+    template: str
+    id: str
+    snapshot: Snapshot | None
+    """None if another region has built it, and this one has no copy yet."""
+    copy_operation_id: str | None
+    """Of the copy that is under way."""
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.snapshot is None or self.snapshot.copy_of is not None
 
 
 class TemplateAggregate(Aggregate[Template]):
@@ -58,6 +122,8 @@ class TemplateAggregate(Aggregate[Template]):
         return [
             Statement(_UPSERT, (*keys, *facts, *running, after)),
             *variables.erase(_env_holders(before) - _env_holders(after)),
+            # A rebuild has no state before, and shares nothing anew.
+            *(_shared(before, after) if before else ()),
         ]
 
     def demand(self, state: Template) -> Demand | None:
@@ -78,66 +144,58 @@ class TemplateAggregate(Aggregate[Template]):
 TEMPLATES = TemplateAggregate()
 
 
-async def resolve(store: Store, tenant_id: str, reference: str) -> Snapshot:
+async def resolve(store: Store, tenant_id: str, reference: str) -> Version:
     """The version that `name`, `name:tag` or `name:version` means. An id wins over a tag."""
     name, _, tag = reference.partition(":")
-    document = await store.pool.fetchval(
-        """
-        SELECT document FROM snapshots WHERE template_id = $1
-            AND id = ANY(ARRAY[$2, (SELECT tags->>$2 FROM templates WHERE id = $1)])
-        ORDER BY id = $2 DESC LIMIT 1
-        """,
-        template_id_of(store.region, tenant_id, name),
-        tag or wire.DEFAULT_TAG,
-    )
-    if document is None or (version := snapshots.decode(document).usable) is None:
-        raise RequestError(Code.NOT_FOUND, f"there is no template {name}:{tag or wire.DEFAULT_TAG}")
-    return version
+    tag = tag or wire.DEFAULT_TAG
+    # E2B's id of a build does not tell its region.
+    id_prefix = without_region(tag) if is_id(tag, Kind.SNAPSHOT) else None
+    if (row := await store.pool.fetchrow(_RESOLVE, tenant_id, name, tag, id_prefix)) is None:
+        raise RequestError(Code.NOT_FOUND, f"there is no template {name}:{tag}")
+    state = snapshots.decode(row[1]) if row[1] else None
+    copying = state.operations[0].id if state and state.copy else None
+    return Version(name, row[0], state.usable if state else None, copying)
+
+
+async def snapshot_of(store: Store, tenant_id: str, name: str, version_id: str) -> Snapshot | None:
+    """The version itself or its copy, if this region has either."""
+    stored = _SNAPSHOT_OF.format(tenant="$1", name="$2")
+    query = f"SELECT ({stored}) FROM CAST($3 AS text) AS version_id"
+    document = await store.pool.fetchval(query, tenant_id, name, version_id)
+    return snapshots.decode(document).usable if document else None
 
 
 async def is_in_use(store: Store, tenant_id: str, name: str) -> bool:
-    """Whether the tenant has a template of this name, or is building its first version."""
-    query = "SELECT has_versions OR is_building FROM templates WHERE id = $1"
-    return bool(await store.pool.fetchval(query, template_id_of(store.region, tenant_id, name)))
+    """Whether the tenant has a template of this name, or is building its first version here."""
+    query = """
+        SELECT EXISTS (SELECT FROM templates WHERE id = $1 AND (has_versions OR is_building))
+            OR EXISTS (SELECT FROM foreign_versions WHERE tenant_id = $2 AND template = $3)
+    """
+    template_id = template_id_of(store.region, tenant_id, name)
+    return bool(await store.pool.fetchval(query, template_id, tenant_id, name))
 
 
 async def describe(
     store: Store, tenant_id: str, *, name: str | None = None, after: str = "", limit: int = 1
 ) -> list[wire.TemplateInfo]:
     """Those that have a version, by name, each with its newest version first."""
-    rows = await store.pool.fetch(
-        """
-        WITH found AS (
-            SELECT id, name, tags, pool_size, document->'versions' AS versions FROM templates
-            WHERE tenant_id = $1 AND has_versions AND name > $2 AND name = coalesce($3, name)
-            ORDER BY name LIMIT $4
-        )
-        SELECT found.id, found.name, pool_size, CASE WHEN place = 1 THEN tags END AS tags,
-            (document->'snapshot'->'size') || jsonb_build_object(
-                'id', snapshots.id,
-                'stored_bytes', document->'snapshot'->'layer'->'stored_bytes',
-                'created_at', document->'snapshot'->'created_at'
-            ) AS version
-        FROM found, jsonb_array_elements(versions) WITH ORDINALITY AS listed (item, place)
-        JOIN snapshots ON snapshots.id = item->>'id'
-        ORDER BY found.name, place
-        """,
-        *(tenant_id, after, name, limit),
-    )
     found = []
-    for template_id, group in groupby(rows, lambda row: row["id"]):
-        oldest, *newer = group
-        tags, tags_of = msgspec.json.decode(oldest["tags"]), defaultdict[str, list[str]](list)
-        for tag in sorted(tags):
-            tags_of[tags[tag]].append(tag)
-        versions = []
-        for row in *reversed(newer), oldest:
-            versions.append(
-                version := msgspec.json.decode(row["version"], type=wire.TemplateVersion)
-            )
+    for template, pool_size, tags, listed in await store.pool.fetch(
+        _DESCRIBE, tenant_id, after, name, limit
+    ):
+        tags_of = defaultdict[str, list[str]](list)
+        for tag, _, version_id in (each.partition(":") for each in tags):
+            tags_of[version_id].append(tag)
+        own, foreign = list[wire.TemplateVersion](), list[wire.TemplateVersion]()
+        for is_foreign, version in _decode_versions(listed):
             version.tags = tags_of[version.id]
-        pool_size = oldest["pool_size"] if wire.DEFAULT_TAG in tags else 0
-        found.append(wire.TemplateInfo(oldest["name"], pool_size, versions, template_id))
+            (foreign if is_foreign else own).append(version)
+        # A merge keeps this region's versions in the order of its stream, whatever the clocks said.
+        foreign.sort(key=_created_at, reverse=True)
+        versions = list(heapq.merge(own, foreign, key=_created_at, reverse=True))
+        has_pool = any(wire.DEFAULT_TAG in each.tags for each in versions)
+        template_id = template_id_of(store.region, tenant_id, template)
+        found.append(wire.TemplateInfo(template, pool_size * has_pool, versions, template_id))
     return found
 
 
@@ -148,17 +206,19 @@ async def pools(store: Store, operators: dict[str, int]) -> dict[str, int]:
     layer share a pool, of the largest of their sizes.
     """
     rows = await store.pool.fetch(
-        """
-        WITH sizes AS (
-            SELECT tags, pool_size, false AS is_operators FROM templates WHERE pool_size > 0
+        f"""
+        WITH sizes (owner, wanted, pool_size, is_operators) AS (
+            SELECT tenant_id, name, pool_size, false FROM templates WHERE pool_size > 0
             UNION ALL
-            SELECT tags, size, true FROM unnest($2::text[], $3::integer[]) AS wanted (path, size)
+            SELECT id, split_part(path, '/', 2), size, true
+            FROM unnest($2::text[], $3::integer[]) AS given (path, size)
             JOIN tenants ON tenants.name = split_part(path, '/', 1)
-            JOIN templates ON tenant_id = tenants.id AND templates.name = split_part(path, '/', 2)
-            WHERE has_versions
         )
-        SELECT document->'snapshot'->'layer'->>'id', pool_size
-        FROM sizes JOIN snapshots ON id = tags->>$1 ORDER BY is_operators, pool_size
+        SELECT layer_id, pool_size FROM sizes,
+            LATERAL ({_TAGGED.format(tenant="owner", name="wanted", tag="$1")}) AS latest,
+            LATERAL ({_SNAPSHOT_OF.format(tenant="owner", name="wanted")}) AS stored,
+            LATERAL (SELECT document->'snapshot'->'layer'->>'id') AS layer (layer_id)
+        WHERE layer_id IS NOT NULL ORDER BY is_operators, pool_size
         """,
         *(wire.DEFAULT_TAG, list(operators), list(operators.values())),
     )
@@ -190,6 +250,21 @@ async def due(store: Store, active_since: datetime) -> list[Template]:
 
 async def in_transfer(store: Store) -> list[Template]:
     return await _select(store, "is_building AND stage IN ('store', 'fetch')")
+
+
+def _shared(before: Template, after: Template) -> list[Statement]:
+    """Tells other regions of the versions that were added or removed."""
+    if before.versions is after.versions:
+        return []
+    old, new = ({each.id: each for each in state.versions} for state in (before, after))
+    statements = []
+    for added in new.keys() - old.keys():
+        statements += shared_templates.share(
+            after.tenant_id, after.name, added, [*new[added].tagged]
+        )
+    for removed in old.keys() - new.keys():
+        statements += shared_templates.remove(after.tenant_id, after.name, removed)
+    return statements
 
 
 def _env_holders(template: Template | None) -> set[str]:

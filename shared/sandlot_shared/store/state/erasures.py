@@ -14,6 +14,8 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.transfers import Erased
+from sandlot_shared.runtime.ids import Kind, region_of
+from sandlot_shared.store.config import sync_log
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log import audit, history
 from sandlot_shared.store.pool import Connection
@@ -47,6 +49,7 @@ ROWS = {
     **dict.fromkeys(("planned_children", "released_layers", "idempotency_keys"), _OWN),
     **dict.fromkeys(("activity", "events", "secrets", "staged", "webhooks", "api_keys"), _OWN),
     **dict.fromkeys(("data_keys", "clear_layers", *metering.TABLES), _OWN),
+    **dict.fromkeys(("sync_log", "key_revocations", "foreign_versions", "shared_tags"), _OWN),
     "tenants": "id = $1",
 }
 
@@ -112,6 +115,10 @@ async def begin(store: Store, tenant_id: str, actor: str | None = None) -> None:
             f"DELETE FROM webhooks WHERE {_OWN}",
         ):
             await connection.execute(statement, tenant_id)
+        # Only an erasure in the tenant's home region reaches the others.
+        if region_of(tenant_id, Kind.TENANT) == store.region:
+            text, values = sync_log.added(audit.OPERATOR, "erasure", [tenant_id])
+            await connection.execute(text, *values)
         started = events.TenantRemovalStarted(tenant_id, name)
         text, values = audit.record(audit.OPERATOR, started, actor)
         await connection.execute(text, *values)
