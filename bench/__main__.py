@@ -38,6 +38,7 @@ from bench.bare import BareVmm, bare_vmm
 from bench.bucket import distant_bucket
 from bench.runsc import Runsc
 from bench.samples import Samples
+from bench.scale import bulk
 from bench.stack import Stack, running_stack
 from sandlot_shared.runtime.settings import HostSettings, load
 from sandlot_worker.microvm.guest_image import ensure_guest_image
@@ -63,6 +64,7 @@ Section = Literal[
     "ls",
     "up",
     "scale",
+    "bulk",
 ]
 
 
@@ -208,6 +210,8 @@ def _measure(section: Section, samples: Samples, env: Environment, rounds: int) 
             cli.measure_up(samples, env.folder, max(1, rounds // 12))
         case "scale":
             scale.measure(samples, env.folder, rounds)
+        case "bulk":
+            bulk.measure(samples, env.folder, env.before, rounds)
 
 
 if __name__ == "__main__":

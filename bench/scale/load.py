@@ -19,6 +19,7 @@ CLIENTS = 64
 
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 _WAITING = "SELECT application_name FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+_WAL_BYTES = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint"
 _SAMPLE_EVERY_S = 0.02
 
 
@@ -81,21 +82,25 @@ class Cost:
 
     count: int = 0
     wall_s: float = 0
+    wal_bytes: int = 0
 
     def __post_init__(self) -> None:
         self.cpu_s, self.lock_wait_s = Counter[str](), Counter[str]()
 
     async def add(self, plane: ControlPlane, work: Callable[[], Awaitable[int]]) -> None:
         """`work` returns how many operations it has done."""
-        connection = await asyncpg.connect(plane.database_url)
-        sampling = asyncio.create_task(self._sample_waits(connection))
+        connection, sampler = [await asyncpg.connect(plane.database_url) for _ in range(2)]
+        sampling = asyncio.create_task(self._sample_waits(sampler))
         try:
+            wal_before = await connection.fetchval(_WAL_BYTES)
             before, began = _cpu_s(plane), time.monotonic()
             self.count += await work()
             self.wall_s += time.monotonic() - began
             self.cpu_s.update({name: used - before[name] for name, used in _cpu_s(plane).items()})
+            self.wal_bytes += await connection.fetchval(_WAL_BYTES) - wal_before
         finally:
             sampling.cancel()
+            sampler.terminate()
             connection.terminate()
 
     @property

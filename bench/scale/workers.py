@@ -18,8 +18,8 @@ from sandlot_shared.store.connect import open_store
 from sandlot_shared.store.projections import sandboxes
 
 WORKERS = 200
+HEARTBEAT_S = 2
 
-_HEARTBEAT_S = 2
 _STATUS = WorkerStatus(
     address="127.0.0.1:1",
     vmm="simulated",
@@ -63,15 +63,15 @@ async def _work(bus: Bus, number: int, database_id: str, held: dict[str, Report]
             del held[order.sandbox_id]
         await bus.post(bus.subjects.reports(worker_id), report)
 
-    await asyncio.sleep(_HEARTBEAT_S * number / WORKERS)
+    await asyncio.sleep(HEARTBEAT_S * number / WORKERS)
     while not await send_heartbeat():
-        await asyncio.sleep(_HEARTBEAT_S)
+        await asyncio.sleep(HEARTBEAT_S)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
             bus.consume(bus.subjects.order_stream, worker_name(worker_id), Order, on_order)
         )
         while True:
-            await asyncio.sleep(_HEARTBEAT_S)
+            await asyncio.sleep(HEARTBEAT_S)
             await send_heartbeat()
 
 
