@@ -64,8 +64,8 @@ log = structlog.get_logger()
 
 _TIDY_S = 600.0
 _MOST_LAG_S = 10
-# Steps that are under way together commit together.
-_STEPS_AT_ONCE = 256
+# Steps that are under way together commit together. More would keep heartbeats waiting.
+_STEPS_AT_ONCE = 128
 
 
 class Scheduler:

@@ -14,6 +14,7 @@ from sandlot_shared.runtime.redaction import redact_urls
 from sandlot_shared.runtime.settings import ServiceSettings, SettingsError, split_address
 
 _tracer = trace.get_tracer("sandlot")
+_exports_spans = threading.Event()
 _propagator = TraceContextTextMapPropagator()
 
 
@@ -60,6 +61,7 @@ def _export_spans(service: str, endpoint: str) -> None:
     exporter = OTLPSpanExporter(endpoint=f"{endpoint.rstrip('/')}/v1/traces")
     provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
+    _exports_spans.set()
 
 
 def export_metrics(service: str, endpoint: str | None, listen: str | None) -> None:
@@ -107,7 +109,7 @@ def span(name: str, parent: str | None = None, **fields: str | None) -> Iterator
     known = {key: value for key, value in fields.items() if value is not None}
     traced: AbstractContextManager[object] = nullcontext()
     # Skip the span when tracing is off: even a no-op span takes time, and a create has many.
-    if parent or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+    if parent or _exports_spans.is_set():
         context = _propagator.extract({"traceparent": parent}) if parent else None
         traced = _tracer.start_as_current_span(name, context, attributes=known)
     tokens = structlog.contextvars.bind_contextvars(**known)

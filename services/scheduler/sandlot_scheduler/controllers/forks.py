@@ -22,7 +22,7 @@ from sandlot_shared.store.state import forks, variables
 
 Parent = Sandbox | Batch
 
-_AT_ONCE = 200
+_AT_ONCE = 100
 # If a child is newer than this, another scheduler is taken to be creating the rest.
 _STILL_CREATING = timedelta(seconds=1)
 

@@ -34,7 +34,7 @@ from sandlot_shared.store.projections.capacity import Overbooked
 Step = Callable[[str, Place | GiveUpWaiting], Awaitable[bool]]
 """Applies a command to the resource with this id, and returns whether anything was recorded."""
 
-_PLACEMENTS_PER_ROUND = 256
+_PLACEMENTS_PER_ROUND = 64
 # A round ends after this many, so that a newcomer does not wait while a long queue times out.
 _FAILURES_PER_ROUND = 16
 # How far a tenant's queue is read while nothing of it fits.

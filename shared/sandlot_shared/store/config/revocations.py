@@ -12,6 +12,7 @@ from typing import Literal
 
 from sandlot_shared.domain import events
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log import audit
 from sandlot_shared.store.statements import Statement
 
@@ -43,7 +44,7 @@ async def revoke_worker(store: Store, worker_id: str, actor: str | None = None) 
 
 async def is_worker_revoked(store: Store, worker_id: str) -> bool:
     query = "SELECT true FROM revocations WHERE kind = 'worker' AND name = $1"
-    return bool(await store.pool.fetchval(query, worker_id))
+    return bool(await lookup(store, query, worker_id))
 
 
 def stem_of(worker_id: str) -> str:

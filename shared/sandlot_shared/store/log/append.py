@@ -4,7 +4,7 @@ The append names the version that it expects. If another writer came first, the 
 (stream, version) refuses it, and the command is decided again on the newer state.
 """
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -78,7 +78,7 @@ async def append(
     """
     known: dict[str, Any] = {resource_id: loaded} if loaded or is_new else {}
 
-    async def attempt() -> Change[R]:
+    async def attempt() -> "Change[R]":  # Quoted, or it would be evaluated at each append.
         batch = _Batch(store, dict(known), Attribution(command, actor))
         known.clear()
         stream_ids = await batch.decide(aggregate, resource_id, command, actor)
@@ -140,12 +140,13 @@ class _Batch:
         A follow-up that leads back to a stream is decided after all of that stream's earlier
         events. So each place takes its stream's next version, whichever decision made the place.
         """
-        trace, by_stream = telemetry.traceparent(), defaultdict[str, deque[Recorded]](deque)
+        trace = telemetry.traceparent()
+        by_stream: dict[str, deque[Recorded]] = {}
         for stream_id, count in Counter(stream_ids).items():
             change = self.changes[stream_id]
             state, signed = change.state, zip(change.events, change.actors, strict=True)
             tenant_id, subject = state.tenant_id, state.subject
-            by_stream[stream_id].extend(
+            by_stream[stream_id] = deque(
                 Recorded(0, stream_id, version, tenant_id, self._now, trace, event, subject, actor)
                 for version, (event, actor) in enumerate(signed, state.version - count + 1)
             )

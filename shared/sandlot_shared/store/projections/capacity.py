@@ -56,7 +56,7 @@ def rows(
     """
     if before == after:
         return []
-    totals = defaultdict[str, list[int]](lambda: [0, 0, 0])
+    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
     for sign, reservation in (-1, before), (1, after):
         for holder, amounts in _amounts(reservation).items():
             totals[holder] = [x + sign * y for x, y in zip(totals[holder], amounts, strict=True)]
