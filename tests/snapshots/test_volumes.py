@@ -3,9 +3,13 @@
 import os
 import signal
 
-from tests.api_fixtures import WAIT, refused, succeeded
+import pytest
+
+from tests.api_fixtures import WAIT, Api, refused, succeeded
+from tests.chaos.hosts import frozen
 from tests.snapshots.test_default_checkpoints import wait_for
 from tests.snapshots.workspace import Workspace, empty_layer_cache, stored_files
+from tests.stack_fixtures import running_stack
 from tests.stacks import eventually
 from tests.support import vmm_pids
 
@@ -105,3 +109,28 @@ def test_the_command_line_keeps_a_workspace_between_runs(stack):
     assert "NAME:PATH" in stack.cli("create", "-v", "cache", check=False).stderr
     assert "32 MiB" in stack.cli("volume", "ls").stdout
     assert stack.cli("volume", "rm", "cache", "larger").stdout == "cache\nlarger\n"
+
+
+@pytest.mark.soak_only
+def test_a_lost_writer_returns_only_if_no_other_has_taken_its_volume(servers):
+    with running_stack(servers, worker_grace_s=12) as stack, Api(stack) as api:
+        new_volume(api, "data")
+        old = api.create(volumes=mount("data"))
+        api.output(old, NOTES.format("a"))
+        with frozen([stack.pid("worker")]):
+            wait_for(api, old, "sandbox.failed")
+        wait_for(api, old, "sandbox.recovered")
+        # The VM stays frozen until the next heartbeat's reply.
+        eventually(commit)(api, "data")
+
+        api.output(old, NOTES.format("lost"))
+        with frozen([stack.pid("worker")]):
+            wait_for(api, old, "sandbox.failed", 2)
+            creating = api.begin_create(volumes=mount("data"))
+        new = api.finish(creating)["sandbox_id"]
+        api.output(new, NOTES.format("b"))
+        api.do("delete", new)
+        assert committed_notes(api, "data") == ["a", "b"]
+        refused(api.post(f"/v1/sandboxes/{old}/wake"), 409, "wrong_state", "another writer")
+        api.do("delete", old)
+        assert committed_notes(api, "data") == ["a", "b"]

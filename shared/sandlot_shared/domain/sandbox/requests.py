@@ -64,6 +64,8 @@ def wrong_state(sandbox: Sandbox) -> RequestError:
                 ", and then at once stop what writes, remove files and run `sudo fstrim /`. "
                 "Or suspend it while there is room for that"
             )
+    if sandbox.is_lost and sandbox.writes_volumes and not sandbox.ending:
+        detail += ". It cannot run again once another writer has changed its volume"
     return RequestError(Code.WRONG_STATE, f"sandbox {sandbox.id} {detail}")
 
 
