@@ -3,8 +3,9 @@
 import json
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import msgspec
 
@@ -48,6 +49,21 @@ def show(
         print_json(found)
     else:
         print_table([heading, *rows])
+
+
+def print_listing(
+    found: Sequence[Any],
+    heading: tuple[str, ...],
+    row: Callable[[Any], Sequence[str]],
+    *,
+    quiet: bool,
+    json: bool,
+) -> None:
+    """With `quiet`, only their ids."""
+    if json:
+        print_json([each.id for each in found] if quiet else found)
+    else:
+        print_table(([each.id] for each in found) if quiet else [heading, *map(row, found)])
 
 
 def print_fields(record: object) -> None:

@@ -17,7 +17,7 @@ from sandlot import (
 from sandlot_cli.commands.batch import for_each_reference, print_operations
 from sandlot_cli.commands.options import Json, Limit, Quiet, flag, repeated
 from sandlot_cli.errors import CliError
-from sandlot_cli.output import age, print_fields, print_json, print_table
+from sandlot_cli.output import age, print_fields, print_json, print_listing
 from sandlot_shared.protocol.wire import OperationKind, OperationState
 
 OperationId = Annotated[str, Parameter(help="An operation's id.")]
@@ -43,12 +43,7 @@ def ls(
     """List operations, newest first."""
     target_id = None if target is None else find_target(target)
     found = Client.default().operations(kind=kind, state=state, target_id=target_id, limit=limit)
-    if json:
-        print_json([each.id for each in found] if quiet else found)
-    elif quiet:
-        print_table([each.id] for each in found)
-    else:
-        print_table([_COLUMNS, *map(_row, found)])
+    print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
 
 
 @app.default

@@ -19,7 +19,7 @@ from sandlot_cli.commands.options import (
     parse_metadata,
     repeated,
 )
-from sandlot_cli.output import age, describe, print_fields, print_json, print_table
+from sandlot_cli.output import age, describe, print_fields, print_json, print_listing, print_table
 from sandlot_shared.protocol.wire import SandboxState
 
 USAGE_FIGURES = ("cpu_seconds", "vcpu_seconds", "memory_gib_seconds", "storage_gib_seconds")
@@ -50,12 +50,7 @@ def ls(
         regions=regions,
         limit=limit,
     )
-    if json:
-        print_json([info.id for info in found] if quiet else found)
-    elif quiet:
-        print_table([info.id] for info in found)
-    else:
-        print_table([_COLUMNS, *map(_row, found)])
+    print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
 
 
 def inspect(

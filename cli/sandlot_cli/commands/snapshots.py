@@ -25,7 +25,7 @@ from sandlot_cli.commands.policy import NO_POLICY, Policy
 from sandlot_cli.commands.timers import NO_TIMERS, Timers, parse_time
 from sandlot_cli.errors import CliError
 from sandlot_cli.interrupts import interrupt, on_interrupt
-from sandlot_cli.output import age, print_json, print_table, size, time_left, warn
+from sandlot_cli.output import age, print_json, print_listing, size, time_left, warn
 from sandlot_cli.progress_bar import progress_bar
 from sandlot_shared.protocol.wire import MAX_FORKS
 
@@ -72,12 +72,7 @@ def ls(
     """List snapshots, newest first."""
     sandbox_id = None if sandbox is None else Sandbox.get(sandbox).id
     found = Client.default().snapshots(sandbox_id=sandbox_id, name=name, limit=limit)
-    if json:
-        print_json([info.id for info in found] if quiet else found)
-    elif quiet:
-        print_table([info.id] for info in found)
-    else:
-        print_table([_COLUMNS, *map(_row, found)])
+    print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
 
 
 @app.command

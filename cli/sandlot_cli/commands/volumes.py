@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 from sandlot import Client, VolumeInfo
 from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, Limit, Quiet, Wait
-from sandlot_cli.output import age, print_fields, print_json, print_table, size
+from sandlot_cli.output import age, print_fields, print_json, print_listing, size
 from sandlot_shared.protocol.wire import DEFAULT_VOLUME_MIB
 
 Volume = Annotated[str, Parameter(help="A volume's name or id.")]
@@ -43,12 +43,7 @@ def create(
 def ls(*, quiet: Quiet = False, limit: Limit = None, json: Json = False) -> None:
     """List volumes, newest first."""
     found = Client.default().volumes.list(limit=limit)
-    if json:
-        print_json([info.id for info in found] if quiet else found)
-    elif quiet:
-        print_table([info.id] for info in found)
-    else:
-        print_table([_COLUMNS, *map(_row, found)])
+    print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
 
 
 @app.command
