@@ -19,6 +19,7 @@ from bench import (
     cli,
     compose,
     create,
+    demand,
     drain,
     e2b,
     egress,
@@ -26,6 +27,7 @@ from bench import (
     fetch,
     idle,
     plot,
+    reclaim,
     record,
     release,
     sandbox_io,
@@ -51,6 +53,8 @@ Section = Literal[
     "release",
     "create",
     "suspend",
+    "reclaim",
+    "demand",
     "encryption",
     "fetch",
     "drain",
@@ -172,14 +176,20 @@ def _measure(section: Section, samples: Samples, env: Environment, rounds: int) 
             template.measure(samples, env.stack(), rounds)
         case "compose":
             with compose.served_image(env.folder) as image:
-                stack = env.stack(private_registries=image.registry, pool_size=0)
+                stack = env.stack(private_registries=image.registry, pool_size=0, auto_pool_size=0)
                 compose.measure(samples, stack, image, max(1, rounds // 18))
         case "release":
             release.measure(samples, env.stack(), env.stack("released", env.released), rounds)
         case "create":
-            create.measure(samples, env.runsc, env.bare, env.stack(), rounds)
+            create.measure(samples, env.runsc, env.bare, env.stack(auto_pool_size=0), rounds)
         case "suspend":
             suspend.measure(samples, env.bare, env.stack(), max(1, rounds * 5 // 12))
+        case "reclaim":
+            ours = env.stack(pool_size=0, auto_pool_size=0)
+            theirs = env.stack("before", env.before, pool_size=0)
+            reclaim.measure(samples, ours, theirs, max(1, rounds // 3))
+        case "demand":
+            demand.measure(samples, env.stack(pool_size=0, auto_pool_window_s=demand.WINDOW_S))
         case "encryption":
             ours, theirs = env.stack(pool_size=0), env.stack("released", env.released, pool_size=0)
             encryption.measure(samples, ours, theirs, max(1, rounds * 5 // 12))

@@ -156,6 +156,8 @@ class Stack:
         }
         # The tests' fleets also run on hosts without KVM.
         self.environ["SANDLOT_ALLOW_EMULATION"] = "true"
+        # Otherwise a create's source would depend on the pace of the tests before it.
+        self.environ["SANDLOT_AUTO_POOL_SIZE"] = "0"
         self.environ["XDG_CONFIG_HOME"] = str(self.folder / "config")
         self.environ |= {variable_name(name): str(value) for name, value in settings.items()}
         self.url = self.api_key = None

@@ -9,7 +9,7 @@ import select
 import signal
 from functools import partial
 
-from sandlot_guest import linux, logins, protocol
+from sandlot_guest import linux, logins, page_reporting, protocol
 from sandlot_guest.accounts import Accounts
 from sandlot_guest.boot import boot
 from sandlot_guest.commands.keep_awake import KeepAwake
@@ -26,6 +26,7 @@ from sandlot_guest.services import requests as services
 from sandlot_guest.sessions.table import install_kernel_script
 from sandlot_guest.trust import Trust
 from sandlot_guest.tunnel import Tunnel
+from sandlot_guest.unused import Unused
 from sandlot_guest.usage import Sample
 
 # What BusyBox's halt, poweroff and reboot send to process 1.
@@ -36,6 +37,7 @@ def main() -> None:
     with open(protocol.KERNEL_SCRIPT, "rb") as script:
         kernel_source = script.read()
     boot()
+    page_reporting.turn_off()
     install_kernel_script(kernel_source)
     loop = Loop()
     trust = Trust()
@@ -61,6 +63,8 @@ def main() -> None:
         {
             protocol.PREPARE: prepare,
             protocol.SYNC: _sync,
+            protocol.FIND_UNUSED: Unused().find,
+            protocol.REPORT_FREE_PAGES: page_reporting.serve,
             protocol.START: commands.start,
             protocol.START_IN_SESSION: commands.start_in_session,
             protocol.OPEN_SESSION: commands.sessions.open,

@@ -89,6 +89,9 @@ SYNC = 26  # nothing; answered by DONE alone
 MOUNT_VOLUME = 33  # a spare drive's number, its size, a path, anything if read-only
 FLUSH_VOLUME = 34  # a spare drive's number
 GROW_DISK = 35  # the root disk's size
+# Starts and ends of spans of the root disk, separated by spaces; answered by DONE and UNUSED.
+FIND_UNUSED = 29
+REPORT_FREE_PAGES = 30  # anything to start, nothing to stop; answered by DONE alone
 # A "session" is two fields: SHELL_SESSION or CODE_CONTEXT, and an id or a name.
 OPEN_SESSION = 40  # session, fingerprint, name, user, cwd, NAME=VALUEs; answered as LIST_SESSIONS
 START_IN_SESSION = 41  # session, then as START, whose one argument is the script or the cell
@@ -131,6 +134,9 @@ ENTRY = 72  # as `pack_entry` has it; if DETAILED, `pack_details` follows
 CHANGE = 73  # a byte for its kind, a name
 USAGE = 74  # USAGE_BODY
 EXIT_OUTPUT_OPEN = 75  # as EXIT, while a background process still holds the command's output
+# UNUSED_HEAD; for each section of memory its address and that of its page descriptors; and for each
+# free range of the root disk its offset and its length. Each of those is a NUMBER_PAIR.
+UNUSED = 76
 SESSION = 84  # the fields id, name, user, its command's id, why it has ended, its folder
 OF_SERVICE = 91  # a service, a NUL, a byte for COMMAND or DESCRIPTION, and its payload
 DESCRIPTION = 93  # the folder in which the command started, a NUL, and then as COMMAND
@@ -144,6 +150,12 @@ COMMAND_HEAD = struct.Struct("!IQ?QQ?BB")
 # The share of CPU in use, CPU seconds, then bytes: of memory used, cached and in all, and of the
 # disk used and in all.
 USAGE_BODY = struct.Struct("!ddQQQQQ")
+# The offsets of a page descriptor's type, order and count of references; the type of a free page;
+# the address at which memory ends; the number of sections.
+UNUSED_HEAD = struct.Struct("!BBBiQH")
+NUMBER_PAIR = struct.Struct("!QQ")
+PAGE_BYTES, DESCRIPTOR_BYTES, SECTION_BYTES = 4096, 64, 128 * 1024**2
+MAX_SECTIONS, MAX_FREE_RANGES = 2048, 8192
 
 STDOUT, STDERR = range(2)
 EXITED, SIGNALED, TIMED_OUT, OUT_OF_MEMORY = range(4)

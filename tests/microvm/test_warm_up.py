@@ -1,9 +1,13 @@
 """A template's pool clones are warmed up as base's are, whatever the template holds."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from sandlot_guest.protocol import DEFAULTS_FILE
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol import calls
+from sandlot_worker.microvm import vm_host
 from tests.microvm.layer_support import count, start_counter
 from tests.vm_fixtures import eventually, output_of
 
@@ -93,3 +97,23 @@ async def test_a_template_that_cannot_run_the_commands_still_gets_a_pool(
     start = calls.StartCommand("first", "", argv=["hostname"], user="root", attach=True)
     _, output, end = [answer async for answer in clone.agent.call(start)]
     assert (output.data, end.exit_code) == (f"{clone.sandbox_id}\n".encode(), 0)
+
+
+async def test_a_built_in_template_gets_a_pool_while_it_is_in_demand(bench, monkeypatch):
+    host, size, clock = bench.host, Size(memory_mib=288), SimpleNamespace(now=0)
+    monkeypatch.setattr(vm_host, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    await host.prepare_base(size)
+    try:
+        for clock.now in (0, 10, 20):
+            host.set_template_pools({}, room=1)
+            assert (await bench.launch(size)).source == "base_snapshot"
+        host.set_template_pools({}, room=1)
+        await eventually(lambda: len(host._built_in_pools))
+        clone = await bench.launch(size)
+        assert (clone.source, clone.size) == ("warm_pool", size)
+        assert await output_of(clone.agent, "hostname") == clone.sandbox_id
+        await eventually(lambda: len(host._built_in_pools))
+    finally:
+        clock.now = 1000
+        host.set_template_pools({}, room=1)
+    assert not len(host._built_in_pools)

@@ -15,7 +15,7 @@ import msgspec
 
 from sandlot_shared.protocol.layers import DESCRIPTION_FILE, STORED_MARK, Description, LayerCache
 from sandlot_shared.runtime.disk_space import require_room
-from sandlot_shared.runtime.files import publish_folder, reflink, sync_path
+from sandlot_shared.runtime.files import publish_folder, punch_hole, reflink, sync_path
 from sandlot_snapshotter.extents import ZEROS, Extents, Ranges
 from sandlot_snapshotter.manifest import Manifest, StoredFile
 
@@ -23,7 +23,6 @@ _DRAFT_PREFIX = "snapshotter-"
 # Tells this process's drafts from those that a crash left.
 _PROCESS_PREFIX = f"{_DRAFT_PREFIX}{secrets.token_hex(4)}-"
 _SYNC_EVERY_BYTES = 16 * 2**20
-_PUNCH_HOLE_KEEPING_SIZE = 3
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -81,8 +80,7 @@ class Draft:
         by_chunk = defaultdict[int, Extents](Extents)
         for offset, length, number, start in extents:
             if number == ZEROS:
-                span = ctypes.c_int64(offset), ctypes.c_int64(length)
-                _check(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span))
+                punch_hole(fd, offset, length)
             else:
                 by_chunk[number].add(offset, length, number, start)
         return by_chunk

@@ -52,6 +52,7 @@ log = structlog.get_logger()
 
 _HEARTBEAT_S = 2.0
 _MAKE_ROOM_S = 3.0
+_RECLAIM_S = 5
 _SAMPLE_S = 30.0
 _TLS_HANDSHAKE_TIMEOUT_S = 10
 _CLEAN_UP_S = 3600.0
@@ -181,6 +182,9 @@ class Worker:
                 tasks.create_task(self._prepare_templates())
                 tasks.create_task(
                     PeriodicTask("usage", self._sandboxes.sample_usage, _SAMPLE_S).run()
+                )
+                tasks.create_task(
+                    PeriodicTask("reclaiming", self._host.reclaim_memory, _RECLAIM_S).run()
                 )
                 tasks.create_task(PeriodicTask("tidying", self._clean_up, _CLEAN_UP_S).run())
                 tasks.create_task(self._bus.consume(stream, consumer, Order, self._on_order))

@@ -39,6 +39,8 @@ class Devices(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     spare_drives: int = 0
     """Each is empty until a volume is put into it."""
+    balloon: bool = False
+    """It is never inflated. The guest reports its free pages through it."""
 
 
 class Platform(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -36,6 +36,8 @@ class Start(Struct, frozen=True, kw_only=True):
     new_identity: bool = False
     recipe: Recipe | None = None
     is_create: bool = False
+    is_from_template: bool = False
+    """Whether this is a create, and its layer is a version of a tenant's template."""
     entrypoint: bool = False
     """Whether to start the entrypoint that is on the disk, if there is one."""
     template: str = DEFAULT_TEMPLATE
@@ -234,7 +236,7 @@ class HeartbeatReply(Struct, frozen=True):
     worker_certificate: str = ""
     host_lists: dict[str, list[str]] = {}
     template_pools: dict[str, int] = {}
-    """How many clones to keep ready, by layer id."""
+    """How many clones to keep ready, by layer id. The pools of other layers follow demand."""
     lease_s: float = 0
     """The lease, counted from the heartbeat's sending. The worker is not marked lost within it."""
     answered_at: datetime | None = None

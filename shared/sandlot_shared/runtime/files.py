@@ -1,15 +1,20 @@
 """Reflinks, sparse reads and durable folders. Every function here blocks."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import stat
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _FICLONE, _FICLONERANGE = 0x40049409, 0x4020940D
+_PUNCH_HOLE_KEEPING_SIZE = 3
 _CHUNK_BYTES = 1024 * 1024
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def reflink(source: Path, target: Path) -> None:
@@ -26,17 +31,30 @@ def share_range(source_fd: int, offset: int, size_bytes: int, target_fd: int, at
     fcntl.ioctl(target_fd, _FICLONERANGE, struct.pack("qQQQ", source_fd, offset, size_bytes, at))
 
 
-def data_chunks(fd: int) -> Iterator[tuple[int, bytes]]:
-    """Yields the file's data with its offsets, and skips its holes."""
-    offset = 0
-    while True:
+def punch_hole(fd: int, offset: int, size_bytes: int) -> None:
+    if _libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *map(ctypes.c_int64, (offset, size_bytes))):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
+def data_spans(fd: int, begin: int = 0, until: int = sys.maxsize) -> Iterator[tuple[int, int]]:
+    """Yields the start and the end of each part between these offsets that is no hole."""
+    end = begin
+    while end < until:
         try:
-            offset = os.lseek(fd, offset, os.SEEK_DATA)
+            start = os.lseek(fd, end, os.SEEK_DATA)
         except OSError as error:
             if error.errno == errno.ENXIO:
                 return
             raise
-        end = os.lseek(fd, offset, os.SEEK_HOLE)
+        if start >= until:
+            return
+        yield start, (end := min(os.lseek(fd, start, os.SEEK_HOLE), until))
+
+
+def data_chunks(fd: int) -> Iterator[tuple[int, bytes]]:
+    """Yields the file's data with its offsets, and skips its holes."""
+    for start, end in data_spans(fd):
+        offset = start
         while offset < end:
             data = os.pread(fd, min(_CHUNK_BYTES, end - offset), offset)
             if not data:

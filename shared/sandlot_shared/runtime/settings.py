@@ -100,6 +100,12 @@ class HostSettings(Struct, kw_only=True, frozen=True):
     network_mib_per_s: Annotated[float, Meta(ge=0.125)] | None = None
     """The three rates above are limits per sandbox. The network's applies to each direction."""
     snapshot_cache_gib: Annotated[float, Meta(ge=0)] = 32
+    auto_pool_size: Annotated[int, Meta(ge=0, le=100)] = 8
+    """The most clones in a pool that follows demand."""
+    auto_pool_memory_mib: Annotated[int, Meta(ge=0)] = 8192
+    """The most `memory_mib` that the clones of all such pools have together."""
+    auto_pool_window_s: Annotated[float, Meta(ge=15, le=3600)] = 120
+    """How long a create counts as demand."""
 
 
 class WorkerSettings(ServiceSettings, kw_only=True, frozen=True):

@@ -33,6 +33,11 @@ BEFORE_START = {
         "cache_type": {"Unsafe", "Writeback"},
     },
     ("PUT", "/network-interfaces/net"): CARD | {"host_dev_name!": str, "guest_mac": str},
+    ("PUT", "/balloon"): {
+        "amount_mib!": COUNT,
+        "deflate_on_oom!": bool,
+        "free_page_reporting": bool,
+    },
     ("PUT", "/actions"): {"action_type!": {"InstanceStart"}},
     ("PUT", "/snapshot/load"): {
         "snapshot_path!": str,

@@ -8,8 +8,9 @@ from contextlib import suppress
 from sandlot_guest import protocol
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
+from sandlot_shared.protocol.layers import Range
 from sandlot_shared.runtime.background import abandon
-from sandlot_worker.agent import answers, requests
+from sandlot_worker.agent import answers, requests, unused
 from sandlot_worker.agent.connection import (
     AgentDisconnected,
     AgentUnreachable,
@@ -82,6 +83,22 @@ class AgentClient:
     async def grow_disk(self, size_bytes: int) -> None:
         """Grows the root file system, once the guest sees that its disk has this size."""
         await self._work_on_disk(requests.grow_disk(size_bytes))
+
+    async def find_unused(self, spans: list[Range]) -> unused.Unused:
+        """The free blocks in these spans of the root disk, and where to look up free pages."""
+        connection = await self._request(lambda: requests.find_unused(spans), essential=True)
+        try:
+            async with self._deadlines.within(self._answer_timeout_s):
+                found = unused.decode(*await connection.receive())
+        except BaseException:
+            self._discard(connection)
+            raise
+        self._release(connection)
+        return found
+
+    async def report_free_pages(self, is_on: bool) -> None:
+        request = requests.report_free_pages(is_on)
+        self._release(await self._request(lambda: request, essential=True))
 
     async def drop_stale_connections(self) -> None:
         """Has the agent close all connections but this client's, such as those from a snapshot."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from sandlot_guest import protocol
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls
+from sandlot_shared.protocol.layers import Range
 from sandlot_shared.protocol.wire.inside import MAX_PATH_BYTES, TerminalSize
 
 _ENTROPY_BYTES = 32
@@ -60,6 +61,15 @@ def flush_volume(drive: int) -> bytes:
 
 def grow_disk(size_bytes: int) -> bytes:
     return _request(protocol.GROW_DISK, [b"%d" % size_bytes])
+
+
+def find_unused(spans: list[Range]) -> bytes:
+    bounds = b" ".join(b"%d %d" % (start, start + length) for start, length in spans)
+    return _request(protocol.FIND_UNUSED, [bounds])
+
+
+def report_free_pages(is_on: bool) -> bytes:
+    return _request(protocol.REPORT_FREE_PAGES, [b"on" * is_on])
 
 
 def await_rest() -> bytes:

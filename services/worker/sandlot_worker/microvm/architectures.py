@@ -16,6 +16,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     elf_machine: int
     # The number of a system call that the C library has no function for.
     sched_setattr: int
+    # The numbers of the system calls that a seccomp filter of ours names.
+    openat: int
+    close: int
+    fallocate: int
     kernel_package: str
     # A bzImage wraps a compressed ELF file, which must be extracted for the VMMs. An Image boots as
     # it is.
@@ -42,6 +46,9 @@ X86_64 = Architecture(
     dynamic_loader="lib64/ld-linux-x86-64.so.2",
     elf_machine=62,
     sched_setattr=314,
+    openat=257,
+    close=3,
+    fallocate=285,
     kernel_package="linux-image-cloud-amd64",
     kernel_format="bzImage",
     # reboot=t resets by a triple fault. The default is the firmware, which a clone does not have.
@@ -69,6 +76,9 @@ ARM64 = Architecture(
     dynamic_loader="lib/ld-linux-aarch64.so.1",
     elf_machine=183,
     sched_setattr=274,
+    openat=56,
+    close=57,
+    fallocate=47,
     kernel_package="linux-image-cloud-arm64",
     kernel_format="Image",
     kernel_arguments=(),

@@ -17,7 +17,7 @@ from sandlot_shared.runtime.background import abandon
 from sandlot_worker.agent import AgentClient, AgentDisconnected
 from sandlot_worker.microvm.host import processes
 from sandlot_worker.microvm.host.blocking import in_thread, uninterrupted
-from sandlot_worker.microvm.host.pages import own_memory_bytes
+from sandlot_worker.microvm.host.pages import faulted_bytes, own_memory_bytes
 from sandlot_worker.microvm.host.processes import Process
 from sandlot_worker.microvm.host.programs import HostError
 from sandlot_worker.microvm.resources import MachineResources
@@ -100,7 +100,10 @@ class Machine:
 
     def max_capture_bytes(self) -> int:
         """An upper bound on the memory that a capture would write."""
-        return min(own_memory_bytes(self.pid), self.size.memory_mib * 1024**2)
+        most_bytes = own_memory_bytes(self.pid)
+        if self._vm and self._vm.saves_reported_pages:
+            most_bytes = max(most_bytes, faulted_bytes(self.pid))
+        return min(most_bytes, self.size.memory_mib * 1024**2)
 
     def written_bytes(self) -> int:
         """What the guest has written to its disk. The VMM's writes for captures are left out."""

@@ -1,10 +1,8 @@
 """Starts machines from earlier state: a layer, or the disk of another machine."""
 
-import math
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -44,7 +42,7 @@ class Restorer:
         self._cache_manager = cache_manager
         self._layer_cache = cache_manager.layer_cache
         self._memory = LayerMemory(starter.layout.disks)
-        self._pools = Pool(self._clone_for_pool)
+        self._pools = Pool(self._clone_for_pool, cpus=starter.cpus)
 
     async def restore(
         self,
@@ -117,21 +115,14 @@ class Restorer:
             disk = old.resources.files.disk
             return await self._boot(old.sandbox_id, instance, size, disk, inheritance, volumes)
 
-    def set_pools(self, wanted: Mapping[str, int], room: int) -> None:
-        """A layer that is not here gets its pool once a create has fetched it.
+    def size_of_clones(self, layer_id: str) -> Size | None:
+        """None if the layer does not load here, or until a create has fetched it."""
+        try:
+            return self._check_layer(layer_id, memory=True)[0]
+        except (LayerMissing, Failed):
+            return None
 
-        `room` counts clones of the default size, and the pools take it in turns.
-        """
-        costs, targets = {}, Counter[str]()
-        for layer_id in sorted(wanted):
-            with suppress(LayerMissing, Failed):
-                size, *_ = self._check_layer(layer_id, memory=True)
-                costs[layer_id] = math.ceil(size.memory_mib / Size().memory_mib)
-        for turn in range(max(wanted.values(), default=0)):
-            for layer_id, cost in costs.items():
-                if turn < wanted[layer_id] and cost <= room:
-                    targets[layer_id] += 1
-                    room -= cost
+    def set_pools(self, targets: Mapping[str, int]) -> None:
         self._pools.set_targets(targets)
 
     def pooled_layers(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -29,7 +30,9 @@ from sandlot_worker.microvm.layout import Layout
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.pool.claim import claim_pooled, claim_running
 from sandlot_worker.microvm.pool.pool import Pool
+from sandlot_worker.microvm.pool.sizing import ALL_TENANTS, BuiltIn, Kind, PoolSizer
 from sandlot_worker.microvm.pressure import PressureMonitor
+from sandlot_worker.microvm.reclaim import Reclaimer
 from sandlot_worker.microvm.release import unmount_if_read_only
 from sandlot_worker.microvm.restorer import Restorer
 from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
@@ -80,6 +83,11 @@ class VmHost:
         self._root_disks = RootDisks(starter, settings, self.space)
         self._bases = BaseSnapshots(starter, self._root_disks)
         self._pool = Pool(self._bases.clone_for_pool, self.pool_changed.set, starter.cpus)
+        self._built_in_pools = Pool(self._bases.clone_built_in_for_pool, cpus=starter.cpus)
+        self._pool_sizer = PoolSizer(
+            settings.auto_pool_size, settings.auto_pool_memory_mib, settings.auto_pool_window_s
+        )
+        self._reclaimer = Reclaimer()
         self.monitor = PressureMonitor(starter, self.space)
         self._cache_manager = LayerCacheManager(
             starter.layout.layer_cache, self.space, settings.snapshot_cache_gib
@@ -128,7 +136,11 @@ class VmHost:
         The machine is running and claimed. After `Failed` or a cancellation, nothing is left of it.
         `instance` tells apart the machines of one sandbox.
         """
-        clone = self._pool.take(size) if template == DEFAULT_TEMPLATE else None
+        if (kind := BuiltIn(template, size)) == (DEFAULT_TEMPLATE, Size()):
+            clone = self._pool.take(size)
+        else:
+            self._pool_sizer.count_create(ALL_TENANTS, kind, time.monotonic())
+            clone = self._built_in_pools.take(kind)
         finish = partial(claim_running, sandbox_id=sandbox_id, instance=instance)
         return await claim_pooled(clone, sandbox_id, instance) or await self._start_built_in(
             template, size, progress, finish
@@ -291,6 +303,9 @@ class VmHost:
         if self._is_low():
             await self._bases.evict(room_for=MAX_BASES)
 
+    async def reclaim_memory(self) -> None:
+        await self._reclaimer.adjust(self._starter.machines.values())
+
     async def prepare_base(self, size: Size) -> None:
         await self._bases.ensure(size)
 
@@ -300,8 +315,17 @@ class VmHost:
     def set_pool(self, size: Size, count: int) -> None:
         self._pool.set_targets({size: count})
 
-    def set_template_pools(self, wanted: Mapping[str, int], room: int) -> None:
-        self._restorer.set_pools(wanted, room)
+    def count_create(self, tenant_id: str, layer_id: str) -> None:
+        """Notes a create from a tenant's template, so that its pool can follow the demand."""
+        self._pool_sizer.count_create(tenant_id, layer_id, time.monotonic())
+
+    def set_template_pools(self, set_sizes: Mapping[str, int], room: int) -> None:
+        """Sizes all pools but `base`'s. `room` counts clones of the default size."""
+        targets = self._pool_sizer.targets(set_sizes, self._size_of_clones, room, time.monotonic())
+        self._restorer.set_pools({k: n for k, n in targets.items() if isinstance(k, str)})
+        self._built_in_pools.set_targets(
+            {k: n for k, n in targets.items() if isinstance(k, BuiltIn)}
+        )
 
     def pooled_layers(self) -> list[str]:
         """The layers of the templates that have a clone ready."""
@@ -318,6 +342,7 @@ class VmHost:
         lock_fd, self._lock_fd = self._lock_fd, None
         try:
             await self._pool.close()
+            await self._built_in_pools.close()
             await self._bases.close()
             await self._root_disks.close()
             await self._restorer.close()
@@ -325,6 +350,11 @@ class VmHost:
                 await machine.detach()
         finally:
             os.close(lock_fd)
+
+    def _size_of_clones(self, kind: Kind) -> Size | None:
+        if isinstance(kind, str):
+            return self._restorer.size_of_clones(kind)
+        return kind.size if self.has_base(kind.size, kind.template) else None
 
     def _is_low(self) -> bool:
         return self.space.gauge().is_low or self.monitor.memory().is_low

@@ -171,6 +171,8 @@ class Instances:
         if start.recipe:
             return await self._builder.build(order, start.recipe, instance)
         if start.layer_id:
+            if start.is_from_template and start.memory:
+                self._host.count_create(order.tenant_id, start.layer_id)
             return await self._host.restore(
                 order.sandbox_id,
                 start.layer_id,

@@ -132,6 +132,7 @@ def _start(sandbox: Sandbox, pending: Pending) -> Start:
         recipe=recipe,
         template=built_in_template(sandbox.spec) or DEFAULT_TEMPLATE,
         is_create=pending.kind == "create",
+        is_from_template=pending.kind == "create" and sandbox.spec.template_version is not None,
         new_identity=pending.kind == "create" or is_foreign,
         entrypoint=sandbox.spec.entrypoint and lacks_entrypoint,
     )

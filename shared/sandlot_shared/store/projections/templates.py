@@ -203,7 +203,7 @@ async def pools(store: Store, operators: dict[str, int]) -> dict[str, int]:
     """How many clones of which layers each worker is to keep ready.
 
     The operator's sizes, by `tenant/template`, win over the tenants' own. Templates that share a
-    layer share a pool, of the largest of their sizes.
+    layer share a pool, of the largest of their sizes. Only an operator's size can be 0.
     """
     rows = await store.pool.fetch(
         f"""
@@ -222,8 +222,7 @@ async def pools(store: Store, operators: dict[str, int]) -> dict[str, int]:
         """,
         *(wire.DEFAULT_TAG, list(operators), list(operators.values())),
     )
-    sizes = {row[0]: row[1] for row in rows}
-    return {layer_id: size for layer_id, size in sizes.items() if size}
+    return {row[0]: row[1] for row in rows}
 
 
 async def id_of_build_vm(store: Store, vm_id: str) -> str | None:

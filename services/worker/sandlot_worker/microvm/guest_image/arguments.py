@@ -19,6 +19,8 @@ _ALWAYS = (
     # By default these two wake an idle guest three times a second.
     "sysctl.vm.compaction_proactiveness=0",
     "sysctl.vm.stat_interval=20",
+    # Each CPU would keep tens of MiB of freed pages to itself, where they do not count as free.
+    "sysctl.vm.percpu_pagelist_high_fraction=4096",
     # The kernel hands these to the agent as its environment. Without a fixed hash seed,
     # Python would ask for randomness before there is any.
     "PYTHONHOME=/usr",

@@ -14,7 +14,7 @@ from pathlib import Path
 from sandlot_worker.microvm.guest_image.tools import ImageBuildError, run
 
 _FOLDER = "lib/modules"
-_AT_BOOT = ("virtio_mmio", "virtio_blk", "virtio_net")
+_AT_BOOT = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon")
 # Patterns of modules' names. What a module depends on comes with it.
 _ON_DEMAND = (
     # File systems and block devices.

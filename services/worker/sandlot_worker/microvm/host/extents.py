@@ -26,14 +26,34 @@ class _Extent(NamedTuple):
 
 
 def coalesced(ranges: Iterable[Range]) -> list[Range]:
-    """Joins sorted ranges that touch."""
+    """Joins sorted ranges that touch or overlap."""
     joined: list[Range] = []
     for offset, length in ranges:
-        if joined and sum(joined[-1]) == offset:
-            joined[-1] = (joined[-1][0], joined[-1][1] + length)
+        if joined and sum(joined[-1]) >= offset:
+            start, known = joined[-1]
+            joined[-1] = (start, max(known, offset + length - start))
         else:
             joined.append((offset, length))
     return joined
+
+
+def outside(ranges: Iterable[Range], others: Iterable[Range]) -> list[Range]:
+    """The parts of `ranges` that are in none of `others`. Each is sorted, and has no overlaps."""
+    left: list[Range] = []
+    cuts = iter(others)
+    cut = next(cuts, None)
+    for start, length in ranges:
+        at, end = start, start + length
+        while cut and cut[0] < end:
+            if cut[0] > at:
+                left.append((at, cut[0] - at))
+            at = max(at, sum(cut))
+            if at > end:
+                break
+            cut = next(cuts, None)
+        if at < end:
+            left.append((at, end - at))
+    return left
 
 
 def changed_ranges(copy: Path, original: Path) -> list[Range]:

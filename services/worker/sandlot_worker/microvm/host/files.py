@@ -2,9 +2,11 @@
 
 import fcntl
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from sandlot_shared.runtime.files import data_chunks, share_extents
+from sandlot_shared.protocol.layers import Range
+from sandlot_shared.runtime.files import data_chunks, data_spans, punch_hole, share_extents
 
 _ALL_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 
@@ -27,6 +29,23 @@ def copy_sparse(source: Path, target: Path) -> None:
         _copy_data(source, copy.fileno())
 
 
+def data_within(path: Path, ranges: Iterable[Range]) -> list[Range]:
+    """The parts of the ranges that are in the file, and are no holes."""
+    with path.open("rb") as file:
+        size_bytes = os.fstat(file.fileno()).st_size
+        return [
+            (start, end - start)
+            for offset, length in ranges
+            for start, end in data_spans(file.fileno(), offset, min(offset + length, size_bytes))
+        ]
+
+
+def punch_holes(path: Path, holes: Iterable[Range]) -> None:
+    with path.open("r+b") as file:
+        for offset, length in holes:
+            punch_hole(file.fileno(), offset, length)
+
+
 def load_sealed(source: Path, name: str) -> int:
     """A copy in memory that nobody can change, not even through a writable descriptor."""
     fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -37,6 +56,13 @@ def load_sealed(source: Path, name: str) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def is_sealed(fd: int) -> bool:
+    try:
+        return bool(fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE)
+    except OSError:
+        return False  # Only a file in memory can have seals.
 
 
 def bounded_memory_file(name: str, size_bytes: int) -> int:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from sandlot_shared.protocol.layers import Range
+from sandlot_shared.runtime.processes import stat_fields
 from sandlot_worker.microvm.host.extents import coalesced
 
 _PAGE = mmap.PAGESIZE
@@ -66,10 +67,26 @@ def write_differences(
 
 
 def own_memory_bytes(pid: int) -> int:
-    """The process's memory that no file on disk backs. Saving it writes at most this much."""
-    status = Path(f"/proc/{pid}/status").read_bytes()
-    amounts = re.findall(rb"^(?:RssAnon|RssShmem|VmSwap):\s*(\d+) kB", status, re.MULTILINE)
-    return sum(map(int, amounts)) * 1024
+    """The process's memory that no file on disk backs. 0 if it is gone."""
+    return _status_bytes(pid, b"RssAnon|RssShmem|VmSwap")
+
+
+def resident_bytes(pid: int) -> int:
+    return _status_bytes(pid, b"VmRSS|VmSwap")
+
+
+def faulted_bytes(pid: int) -> int:
+    """A page for each of the process's faults, which counts those that it has since given back."""
+    fields = stat_fields(pid)
+    return (int(fields[7]) + int(fields[9])) * _PAGE
+
+
+def _status_bytes(pid: int, names: bytes) -> int:
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return sum(map(int, re.findall(rb"^(?:%b):\s*(\d+) kB" % names, status, re.MULTILINE))) * 1024
 
 
 def _written_ranges(pid: int, address: int, size_bytes: int) -> Iterator[Range]:

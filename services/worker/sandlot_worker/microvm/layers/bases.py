@@ -39,7 +39,9 @@ from sandlot_worker.microvm.host.cgroups import Priority
 from sandlot_worker.microvm.host.extents import changed_ranges
 from sandlot_worker.microvm.host.files import load_sealed
 from sandlot_worker.microvm.layers.lineage import Ancestry, Inheritance
+from sandlot_worker.microvm.layers.trimming import find_unused, trim
 from sandlot_worker.microvm.machine import Machine
+from sandlot_worker.microvm.pool.sizing import BuiltIn
 from sandlot_worker.microvm.pool.warmup import REFILL_BACKGROUND_S, prepare_for_pool, warm_up
 from sandlot_worker.microvm.records import MachineFiles
 from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
@@ -239,10 +241,13 @@ class BaseSnapshots:
         base.failures_in_a_row = 0
 
     async def clone_for_pool(self, size: Size) -> Machine:
-        base = await self.ensure(size)
-        async with self.clone(base, "warm_pool", background_s=REFILL_BACKGROUND_S) as machine:
-            await prepare_for_pool(machine)
-        return machine
+        return await self._clone_for_pool(await self.ensure(size))
+
+    async def clone_built_in_for_pool(self, kind: BuiltIn) -> Machine:
+        """Builds no base snapshot, and keeps none from eviction for longer than the clone lives."""
+        if (base := self.find(kind.template, kind.size)) is None:
+            raise Failed(Cause.START_FAILED, "its base snapshot is gone")
+        return await self._clone_for_pool(base)
 
     async def evict(self, room_for: int = 0, template: str | None = None) -> None:
         """Removes outdated and damaged base snapshots, then the least recently used over the limit.
@@ -276,6 +281,11 @@ class BaseSnapshots:
         await asyncio.gather(*builds, return_exceptions=True)
         for base in self._all:
             base.unload()
+
+    async def _clone_for_pool(self, base: BaseSnapshot) -> Machine:
+        async with self.clone(base, "warm_pool", background_s=REFILL_BACKGROUND_S) as machine:
+            await prepare_for_pool(machine)
+        return machine
 
     def _inheritance(self, base: BaseSnapshot) -> Inheritance:
         root_layer_id = base.manifest.root_layer_id
@@ -346,10 +356,12 @@ class BaseSnapshots:
                     await interpreter.warm_up(machine.agent)
                 async with starting(machine, _SAVE_TIMEOUT_S):
                     await machine.agent.prepare("sandlot")
-                    await warm_up(machine)
                     await in_thread(draft.mkdir)
-                    await machine.save(draft, None)
+                    unused = await find_unused(machine, draft)
+                    await warm_up(machine)
+                    saved = await machine.save(draft, None)
                     await in_thread(reflink, machine.resources.files.disk, draft / DISK_FILE)
+                    await in_thread(trim, draft, unused, saved)
                     base = await in_thread(
                         BaseSnapshot.publish,
                         *(draft, manifest, starter.platform, root.path, self._folder),

@@ -20,6 +20,7 @@ from sandlot_worker.microvm.host.blocking import in_thread, uninterrupted
 from sandlot_worker.microvm.host.extents import changed_ranges
 from sandlot_worker.microvm.layers.cache import LayerCacheManager
 from sandlot_worker.microvm.layers.lineage import link_layer
+from sandlot_worker.microvm.layers.trimming import find_unused, trim
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.space import DiskSpace
 from sandlot_worker.microvm.vmm.interface import VmmError
@@ -88,6 +89,7 @@ class CaptureJob:
             with self._space.promised(max_bytes, is_last_resort=not then_resume):
                 await self._volumes.discard()
                 await in_thread(self._begin, draft)
+                unused = await find_unused(machine, draft)
                 async with machine.control:
                     frozen_at = time.monotonic()
                     await machine.set_paused(True)
@@ -96,6 +98,7 @@ class CaptureJob:
                         await self._resume()
                         owes_resume = False
                     self._frozen_s = time.monotonic() - frozen_at
+                changed_memory = await in_thread(trim, draft, unused, changed_memory)
                 await in_thread(self._describe, draft, changed_memory)
                 for layer_id in reversed(self._lineage.public_parents):
                     await self._cache_public_layer(layer_id)

@@ -34,6 +34,9 @@ _SAVED = {"snapshot_path": SAVED_STATE, "mem_file_path": SAVED_MEMORY}
 SAVE_CHANGES = Request("PUT", "/snapshot/create", {"snapshot_type": "Diff", **_SAVED})
 SAVE_ALL = Request("PUT", "/snapshot/create", {"snapshot_type": "Full", **_SAVED})
 _SERIAL = Request("PUT", "/serial", {"serial_out_path": CONSOLE})
+_BALLOON = Request(
+    "PUT", "/balloon", {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
+)
 
 
 def to_boot(size: Size, devices: Devices, kernel_arguments: str, rates: Rates) -> list[Request]:
@@ -60,6 +63,7 @@ def to_boot(size: Size, devices: Devices, kernel_arguments: str, rates: Rates) -
             for name in _drives(devices)
         ),
         _card("PUT", rates, card),
+        *([_BALLOON] if devices.balloon else []),
         Request("PUT", "/actions", {"action_type": "InstanceStart"}),
         PAUSE,
     ]

@@ -58,6 +58,8 @@ _REST_S = 0.05
 class FirecrackerVm:
     # Always None, since Firecracker cannot pause on a failed request and retry it.
     disk_error: DiskError | None = None
+    # They stay marked as dirty, and are written as zeros.
+    saves_reported_pages = True
 
     def __init__(self, resources: VmResources, process: Process) -> None:
         self.paused = True

@@ -17,7 +17,7 @@ from sandlot_worker.microvm.host.processes import Process
 Accelerator = Literal["kvm", "tcg"]
 
 # What a VM boots with. A restored one has the devices that it was saved with.
-BOOT_DEVICES = Devices(spare_drives=MAX_MOUNTS)
+BOOT_DEVICES = Devices(spare_drives=MAX_MOUNTS, balloon=True)
 ROOT_DRIVE = "root"
 
 CONSOLE_BYTES = 16 * 1024
@@ -93,6 +93,10 @@ class Vm(Protocol):
 
         `resume` retries the request, and `save` includes it in the saved state.
         """
+
+    @property
+    def saves_reported_pages(self) -> bool:
+        """Whether `save` writes the pages that the guest has used and then reported as free."""
 
     async def wait_for_disk_error(self) -> DiskError:
         """Returns once `disk_error` is set. Raises if the VMM exits first."""

@@ -33,6 +33,8 @@ class Jail:
     spare_bytes: int = 64 * 1024
     # Whether the command is itself a jailer, which changes root and drops privileges.
     entered_by_command: bool = False
+    # A BPF program that applies beside the VMM's own filter.
+    seccomp_filter: bytes = b""
 
 
 def path_in_jail(drive: str) -> str:
@@ -67,6 +69,7 @@ def spawn_jailed(
         "devices": list(jail.devices),
         "uid": None if jail.entered_by_command else resources.network.uid,
         "command": list(command),
+        "seccomp_filter": jail.seccomp_filter,
         "sched_setattr": host_architecture().sched_setattr,
     }
     log_fd = bounded_memory_file("vmm-log", _LOG_BYTES)

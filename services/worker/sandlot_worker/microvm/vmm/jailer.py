@@ -18,7 +18,8 @@ _NEW_MOUNT_IPC_UTS_CGROUP = 0x00020000 | 0x08000000 | 0x04000000 | 0x02000000
 _RDONLY, _NOSUID, _NODEV, _NOEXEC, _REMOUNT = 0x1, 0x2, 0x4, 0x8, 0x20
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
 _DETACH = 0x2
-_PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 24, 38
+_PR_SET_SECCOMP, _PR_CAPBSET_DROP, _PR_SET_NO_NEW_PRIVS = 22, 24, 38
+_SECCOMP_MODE_FILTER, _INSTRUCTION_BYTES = 2, 8
 _SLICE_NS = 10_000_000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -86,6 +87,13 @@ def _set_long_time_slice(sched_setattr: int) -> None:
     _libc.syscall(sched_setattr, 0, attributes + bytes(16), 0)
 
 
+def _install_filter(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    count = len(program) // _INSTRUCTION_BYTES
+    header = (ctypes.c_ulong * 2)(count, ctypes.addressof(instructions))
+    _call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header), 0, 0)
+
+
 def enter(plan: dict) -> None:  # type: ignore[type-arg]
     """Puts the calling process, which has one thread, in the jail that `plan` describes."""
     for path in plan["cgroup_files"]:
@@ -110,6 +118,8 @@ def main() -> None:
     plan = marshal.loads(bytes.fromhex(sys.argv[1]))
     _set_long_time_slice(plan["sched_setattr"])
     enter(plan)
+    if plan["seccomp_filter"]:
+        _install_filter(plan["seccomp_filter"])
     os.execve(plan["command"][0], plan["command"], {})
 
 

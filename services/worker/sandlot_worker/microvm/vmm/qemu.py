@@ -11,10 +11,10 @@ from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.layers import DEVICE_STATE_FILE, Devices
 from sandlot_worker.microvm.architectures import Architecture
 from sandlot_worker.microvm.guest_image import GuestImage, host_tsc_khz, kernel_arguments
-from sandlot_worker.microvm.host.files import bounded_memory_file
+from sandlot_worker.microvm.host.files import bounded_memory_file, is_sealed
 from sandlot_worker.microvm.host.processes import Process
 from sandlot_worker.microvm.host.programs import HostError, find_program, run_program
-from sandlot_worker.microvm.vmm import qemu_vm, qmp
+from sandlot_worker.microvm.vmm import qemu_discards, qemu_vm, qmp
 from sandlot_worker.microvm.vmm.interface import (
     BOOT_DEVICES,
     CONSOLE_BYTES,
@@ -98,6 +98,7 @@ class Qemu:
             command += self._drive(name)
         visible = dict(self._installation)
         fds: list[int] = []
+        stdin, seccomp_filter = None, b""
         with ExitStack() as opened:
 
             def pass_fd(fd: int) -> int:
@@ -106,7 +107,9 @@ class Qemu:
                 return fd
 
             if isinstance(origin, SavedState):
-                memory, share = pass_fd(os.dup(origin.memory_fd)), "off"
+                stdin, memory, share = origin.memory_fd, 0, "off"
+                if is_sealed(origin.memory_fd):
+                    seccomp_filter = qemu_discards.seccomp_filter()
                 state = pass_fd(_pipe_of(origin.folder / DEVICE_STATE_FILE))
                 # `start` begins the load later, and needs the descriptor's number for that.
                 (resources.folder / qemu_vm.INCOMING_FILE).write_text(f"fd:{state}")
@@ -130,8 +133,13 @@ class Qemu:
             devices = ["/dev/null", "/dev/urandom"]
             if self.accelerator == "kvm":
                 devices.append("/dev/kvm")
-            jail = Jail(root=resources.folder / "jail", read_only=visible, devices=devices)
-            return spawn_jailed(resources, command, jail, fds=fds)
+            jail = Jail(
+                root=resources.folder / "jail",
+                read_only=visible,
+                devices=devices,
+                seccomp_filter=seccomp_filter,
+            )
+            return spawn_jailed(resources, command, jail, fds=fds, stdin=stdin)
 
     async def start(
         self, resources: VmResources, process: Process, origin: GuestImage | SavedState
@@ -159,6 +167,8 @@ class Qemu:
         attached = (
             spare[::-1] + fixed if self._architecture.qemu_reverses_devices else fixed + spare
         )
+        if devices.balloon:
+            attached.append("virtio-balloon-device,free-page-reporting=on")
         return [
             *("-machine", ",".join(machine)),
             *("-global", "migration.send-configuration=off"),

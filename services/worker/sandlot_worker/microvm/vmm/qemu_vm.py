@@ -28,6 +28,8 @@ _REASON_CHARACTERS = 200
 
 
 class QemuVm:
+    saves_reported_pages = False
+
     def __init__(self, resources: VmResources) -> None:
         self.paused = True
         self._failed_request: DiskError | None = None
