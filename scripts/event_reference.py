@@ -36,6 +36,11 @@ _SECTIONS = (
     ("Volumes", "A volume's stream (`vl…`), kept for good.", events.VolumeEvent),
     ("Batches", "A batch's stream (`ba…`), kept for good.", events.BatchEvent),
     (
+        "Regions",
+        "In a sandbox's stream, or in that of its replica (`rp…`) in the region that keeps it.",
+        events.RegionEvent,
+    ),
+    (
         "Operations",
         "These are in the stream of the operation's target, and `operationid` names the operation.",
         events.OperationChanged,

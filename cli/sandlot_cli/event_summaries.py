@@ -30,6 +30,7 @@ _REASONS = {
     "pressure": "since its host is short of memory",
     "ceiling": "by the operator's ceiling",
     "duplicate": "since another region has served the same create",
+    "move": "for a move",
 }
 _DONE = {
     "create": "created",
@@ -41,6 +42,7 @@ _DONE = {
     "fork": "forked",
     "rollback": "rolled back",
     "network": "policy replaced",
+    "move": "moved",
     "delete": "deleted",
     "delete_snapshot": "snapshot deleted",
     "copy": "copied",
@@ -107,6 +109,18 @@ def _result(result: Data) -> list[str | None]:
 def _failure(data: Data) -> str:
     first_line, *more = data["failure"]["message"].splitlines() or [""]
     return f"{first_line}{' …' * bool(more)} ({data['failure']['cause']})"
+
+
+def _arrived(data: Data) -> str:
+    loss = data.get("loss")
+    return _join(f"in {data['region']}, from {data['from_region']}", loss and loss["message"])
+
+
+def _replica_updated(data: Data) -> str:
+    original = data["original"]
+    return (
+        f"of {data['sandbox_id']}, {'in ' + original['region'] if original else 'no longer kept'}"
+    )
 
 
 def _requested(data: Data) -> str:
@@ -288,5 +302,16 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "tenant.stream_revoked": "the stream credentials of {tenant_id} revoked",
     "tenant.removal_started": "erasing tenant {name}",
     "tenant.removed": "tenant {name} erased",
+    "sandbox.moved": "now belongs to {region}",
+    "sandbox.arrived": _arrived,
+    "sandbox.relinquished": "given up, since {region} has taken it over",
+    "sandbox.replicated": "{region} has a copy of its state",
+    "sandbox.replication_failed": lambda data: f"no copy in {data['region']}: {_failure(data)}",
+    "replica.updated": _replica_updated,
+    "replica.copying": "copying beside {worker_id}",
+    "replica.stored": lambda data: f"{size(data['layer']['stored_bytes'])} copied",
+    "copy.volume_stored": lambda data: f"a volume, {size(data['layer']['stored_bytes'])} copied",
+    "region.lost": "{region} is declared lost",
+    "region.returned": "{region} is heard again",
     "region.restored": lambda data: _join("restored from a backup", data["backup_at"]),
 }

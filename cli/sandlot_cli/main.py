@@ -40,6 +40,7 @@ SANDBOX_COMMANDS = {
     "pause": ("lifecycle:pause", "Freeze sandboxes in memory."),
     "suspend": ("lifecycle:suspend", "Store sandboxes' memory and disk, and free their VMs."),
     "wake": ("lifecycle:wake", "Let paused or suspended sandboxes run again."),
+    "move": ("lifecycle:move", "Take a sandbox to another region, with its id and its memory."),
     "fork": ("snapshots:fork", "Make running copies of a sandbox and print their ids."),
     "snapshot": ("snapshots:app", "Take a snapshot of a sandbox; list or delete snapshots."),
     "rollback": ("snapshots:rollback", "Put a sandbox back as it was in a snapshot."),

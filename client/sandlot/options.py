@@ -21,7 +21,7 @@ Network = NetworkPolicy | Mapping[str, Any]
 
 
 class TimerOptions(TypedDict, total=False):
-    """None turns off each of the three timers, whose names end in `_s`."""
+    """None turns off each of the three timers, whose names end in `_s`, and the replica."""
 
     idle_timeout_s: float | None
     on_idle: TimerAction | None
@@ -31,6 +31,7 @@ class TimerOptions(TypedDict, total=False):
     auto_wake: bool | None
     checkpoint_every_s: float | None
     checkpoints_kept: int | None
+    replica_region: str | None
 
 
 class ForkOptions(TimerOptions, total=False):

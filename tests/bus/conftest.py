@@ -16,7 +16,8 @@ from msgspec.structs import replace
 from sandlot_cli.stack.host.ports import free_port
 from sandlot_shared.bus import subjects
 from sandlot_shared.bus.heartbeats import encode_heartbeat
-from sandlot_shared.domain.events import Capture
+from sandlot_shared.domain.errors import Cause
+from sandlot_shared.domain.events import Capture, Failure
 from sandlot_shared.protocol.messages import Heartbeat, HeartbeatReply, Order, Phase, Report
 from sandlot_shared.protocol.transfers import SnapshotterOrder, Transfer, Transferred
 from sandlot_shared.runtime import keys
@@ -58,6 +59,7 @@ class SimulatedWorker:
         self.orders = []
         self.snapshotter_orders = []
         self.has_cold_cache = False
+        self.has_no_bucket = False
         self.is_deaf_to = None
         self.reply = None
 
@@ -112,6 +114,8 @@ class SimulatedWorker:
             same = ("direction", "sandbox_id", "operation_id", "layer_id")
             done = Transferred(**{field: getattr(order, field) for field in same})
             done = replace(done, is_encrypted=self.status.encrypts_layers)
+            if self.has_no_bucket:
+                done = replace(done, failure=Failure(Cause.STORE_UNREACHABLE, "no bucket"))
             await self._bus.post(self._bus.subjects.transfer_reports("w"), done)
 
 

@@ -5,17 +5,19 @@ from unittest import mock
 
 from msgspec.structs import replace
 
-from sandlot_shared.domain import batch, events
+from sandlot_shared.domain import batch, copies, events
 from sandlot_shared.domain.commands import Lose, Observe, ObserveTransfer
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, ForeignLayer, Spec, Timers
 from sandlot_shared.domain.id_kinds import Kind, derived_id, kind_of, template_id_of
+from sandlot_shared.domain.ownership import Claim, Holding, Offer
 from sandlot_shared.domain.placement import GiveUpWaiting, Place
 from sandlot_shared.domain.recipes import Recipe, Step
-from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.replica.decisions import Receive, TakeOver
+from sandlot_shared.domain.replica.state import replica_id_of
+from sandlot_shared.domain.sandbox import commands, moves
 from sandlot_shared.domain.sandbox import orders as sandbox_orders
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.domain.snapshot import decisions as snapshot_decisions
 from sandlot_shared.domain.snapshot.commands import Copy, Delete, StartCopy
 from sandlot_shared.domain.template import orders as template_orders
 from sandlot_shared.domain.template.commands import Build, Change, Untag
@@ -135,7 +137,7 @@ class SandboxStream(Stream):
 
 
 class SnapshotStream(Stream):
-    orders = snapshot_decisions
+    orders = copies
 
 
 class TemplateStream(Stream):
@@ -171,6 +173,7 @@ async def fill(store):
     await _copy(copy, web.state.layer)
     await _write_volume(store, tenant_id)
     await _batch(store, tenant_id)
+    await _change_regions(store, tenant_id)
     await _act(web)
     await _configure(store, tenant_id, web.id)
     await history.number_committed(store)
@@ -333,6 +336,36 @@ async def _batch(store, tenant_id):
     await stream.apply(commands.FinishFork(operation_id, result))
 
 
+async def _change_regions(store, tenant_id):
+    """One sandbox moves away. Another, with a volume, is taken over and then given up."""
+    leaver = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, "leaver"))
+    await leaver.create(replace(PLAIN, replica_region="far"))
+    await leaver.report(source="warm_pool")
+    await leaver.report()
+    await leaver.transferred()
+    layer, stamp = leaver.state.layer, events.Stamp(0, 0, leaver.state.version)
+    await leaver.apply(commands.MissReplica("far", Failure(Cause.REGION_UNREACHABLE, "silent")))
+    holding = Holding(stamp=stamp, layer_id=layer.id, saved_at=layer.stored_at, is_current=True)
+    await leaver.apply(commands.ObserveReplica("far", holding))
+    await leaver.capture("move", region="far")
+    original = moves.original_of(leaver.state)
+    holding = replace(holding, stamp=replace(stamp, version=leaver.state.version))
+    await leaver.apply(commands.ObserveReplica("far", holding))
+
+    stored = events.VolumeLayer(id="lyfar", family="vlfar", stored_bytes=1, whole_bytes=2)
+    mount = events.Mount(volume_id="vlfar", name="brought", path="/d", size_mib=64, layer=stored)
+    original = replace(original, region="far", layer=replace(layer, volumes=(mount,)))
+    comer = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, "far", "comer"))
+    replica = SnapshotStream(store, tenant_id, replica_id_of(comer.id))
+    offer = Offer(comer.id, tenant_id, stamp, original)
+    await replica.apply(Receive(offer, REGION, replica.next_id()))
+    await replica.apply(StartCopy("w1"))
+    await replica.transferred()
+    await replica.transferred()
+    await replica.apply(TakeOver("far", REGION))
+    await comer.apply(Claim(comer.id, tenant_id, 2, "far"))
+
+
 async def _configure(store, tenant_id, sandbox_id):
     """The changes of configuration whose events filling the fixture does not bring about."""
     key_id, expiry = derived_id(Kind.KEY, REGION, "key"), datetime(2030, 1, 1, tzinfo=UTC)
@@ -362,6 +395,8 @@ async def _configure(store, tenant_id, sandbox_id):
         events.TenantCreated("gone", "old"),
         events.TenantRemovalStarted("gone", "old"),
         events.TenantRemoved("gone", "old"),
+        events.RegionLost("far"),
+        events.RegionReturned("far"),
         events.RegionRestored(datetime(2026, 1, 1, tzinfo=UTC)),
     ]
     for owner, changes in ((tenant_id, of_tenant), (audit.OPERATOR, of_operator)):

@@ -2,7 +2,17 @@
 
 from cyclopts import App
 
-from sandlot_cli.admin import deployment, erasure, fleet, history, hosts, keys, kubernetes, tenancy
+from sandlot_cli.admin import (
+    deployment,
+    erasure,
+    fleet,
+    history,
+    hosts,
+    keys,
+    kubernetes,
+    regions,
+    tenancy,
+)
 
 app = App(name="admin", help="Manage tenants, keys, workers and deployments.")
 app.command(tenancy.tenant)
@@ -14,6 +24,7 @@ app.command(fleet.invite)
 app.command(fleet.drain)
 app.command(fleet.forget)
 app.command(fleet.revoke)
+app.command(regions.app)
 app.command(history.usage)
 app.command(history.events)
 app.command(history.rebuild_projections)

@@ -1,4 +1,4 @@
-"""create, pause, suspend, wake, update and rm."""
+"""create, pause, suspend, wake, move, update and rm."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -94,6 +94,14 @@ def wake(
             return box.wake(memory=not no_memory, wait=wait, on_progress=on_progress)
 
     return _operate(sandbox, act, wait, json)
+
+
+def move(sandbox: Reference, region: str, /, *, wait: Wait = True, json: Json = False) -> int:
+    def act(box: Sandbox) -> Operation:
+        with progress_bar() as on_progress:
+            return box.move(region, wait=wait, on_progress=on_progress)
+
+    return _operate([sandbox], act, wait, json)
 
 
 def update(

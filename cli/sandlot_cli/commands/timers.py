@@ -39,6 +39,9 @@ class Timers:
         str | None, _option("Take rolling snapshots; 15m after a change for a new one.", "TIME")
     ] = None
     checkpoints_kept: Annotated[int | None, _option("How many; 3 for a new one.", "N")] = None
+    replica_region: Annotated[
+        str | None, _option("Copy each checkpoint and suspend to this region, or off.", "REGION")
+    ] = None
 
     def options(self) -> TimerOptions:
         """Only the options that were given, since None would turn a timer off."""
@@ -57,6 +60,8 @@ class Timers:
         ):
             if text is not None:
                 given[key] = parse_time(option, text)
+        if region := self.replica_region:
+            given["replica_region"] = None if region == _OFF else region
         return cast(TimerOptions, given)
 
 

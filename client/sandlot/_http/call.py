@@ -15,7 +15,7 @@ OPERATIONS = "/v1/operations"
 SANDBOXES = "/v1/sandboxes"
 SNAPSHOTS = "/v1/snapshots"
 
-_TIMERS = ("idle_timeout_s", "timeout_s", "checkpoint_every_s")
+_TIMERS = ("idle_timeout_s", "timeout_s", "checkpoint_every_s", "replica_region")
 _REFERENCE = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.@-]*")
 
 

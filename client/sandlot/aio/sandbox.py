@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -27,7 +28,7 @@ from sandlot.aio.fork import run_fork
 from sandlot.aio.interpreter import AsyncCellStream, AsyncContexts
 from sandlot.aio.record import RecordReader
 from sandlot.aio.sessions import AsyncSession
-from sandlot.errors import BatchFailedError, ForkFailedError, ProtocolError
+from sandlot.errors import BatchFailedError, ForkFailedError, PermissionDeniedError, ProtocolError
 from sandlot.options import (
     CodeOptions,
     CommandOptions,
@@ -207,6 +208,22 @@ class AsyncSandbox:
         """With `memory=False` it boots from its disk alone, which also revives a failed sandbox."""
         call = post(f"{self._path}/wake", {"memory": memory})
         return await self.client._operate(call, wait, on_progress)
+
+    async def move(
+        self, region: str, *, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """Takes it to another region, with its id and its memory. If the move fails, it stays.
+
+        If only its wake there fails, that is raised, and it is suspended in the new region.
+        """
+        call = post(f"{self._path}/move", {"region": region})
+        operation = await self.client._operate(call, wait, on_progress)
+        if wait and (wake_id := (operation.result or {}).get("wake_id")):
+            # A region that the tenant may no longer use lets it move out, but passes no call on.
+            with suppress(PermissionDeniedError):
+                await self.info()  # The wake exists once the sandbox has arrived.
+                await self.client.wait(wake_id, on_progress=on_progress)
+        return operation
 
     async def snapshot(
         self,

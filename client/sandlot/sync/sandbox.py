@@ -175,6 +175,15 @@ class Sandbox:
         """With `memory=False` it boots from its disk alone, which also revives a failed sandbox."""
         return run_sync(self._aio.wake(memory=memory, wait=wait, on_progress=on_progress))
 
+    def move(
+        self, region: str, *, wait: bool = True, on_progress: OnProgress | None = None
+    ) -> Operation:
+        """Takes it to another region, with its id and its memory. If the move fails, it stays.
+
+        If only its wake there fails, that is raised, and it is suspended in the new region.
+        """
+        return run_sync(self._aio.move(region, wait=wait, on_progress=on_progress))
+
     def snapshot(
         self,
         name: str | None = None,

@@ -14,11 +14,12 @@ from sandlot_api.http.app import create_app
 from sandlot_api.http.caller import Backend
 from sandlot_api.http.key_watcher import KeyWatcher
 from sandlot_api.ports.proxy import PortProxy
-from sandlot_api.regions import copying, remote, template_copies, usage
+from sandlot_api.regions import copying, keeping, ownership, remote, template_copies, usage
 from sandlot_api.regions.config_sync import ConfigSync
 from sandlot_api.regions.duplicates import DuplicateResolver
 from sandlot_api.regions.forwarding import Forwarder
 from sandlot_api.regions.peers import Peers
+from sandlot_api.regions.replication import Replicator
 from sandlot_api.usecases.event_waiters import EventWaiters
 from sandlot_api.usecases.worker_cache import WorkerCache
 from sandlot_shared.bus.connection import Bus
@@ -81,10 +82,16 @@ async def serve(settings: ApiSettings) -> None:
         copying.serve(backend)
         template_copies.serve(backend)
         usage.serve(backend)
+        keeping.serve(backend)
+        ownership.serve(backend)
+        fence, replicator = backend.fence, Replicator(backend)
         await backend.peers.listen()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(duplicates.run())
             tasks.create_task(backend.config_sync.run())
+            tasks.create_task(fence.run())
+            tasks.create_task(replicator.run())
+            tasks.create_task(keeping.run(backend))
             tasks.create_task(transfers.run())
             tasks.create_task(backend.key_watcher.run())
             listener = listen_on(settings.listen, "SANDLOT_LISTEN")

@@ -1,4 +1,4 @@
-"""Copies a layer from another region's store into ours, as the first of a new family."""
+"""Copies a layer from another region's store into ours, into a family of our own."""
 
 from collections.abc import Mapping
 
@@ -28,12 +28,14 @@ class Copier:
         target: Repository,
         layer_id: str,
         meter: ProgressMeter,
+        parent_id: str | None = None,
     ) -> Stored:
+        """`parent_id` is an earlier copy in the target's family. What it has is not sent again."""
         if (peer := self._peers.get(foreign.region)) is None:
             message = f"this region's SANDLOT_PEER_STORES does not name {foreign.region}'s store"
             raise Failed(Cause.STORE_UNREACHABLE, message)
         source = Repository.of_family(peer, tenant_id, foreign.layer.family, target.keyring)
-        return await self._copy(source, foreign.layer.id, target, layer_id, meter)
+        return await self._copy(source, foreign.layer.id, target, layer_id, meter, parent_id)
 
     async def _copy(
         self,
@@ -42,11 +44,13 @@ class Copier:
         target: Repository,
         layer_id: str,
         meter: ProgressMeter,
+        parent_id: str | None = None,
     ) -> Stored:
         if stored := await already_stored(target, layer_id):
             return stored
+        kept = await _copies_in(target, parent_id) if parent_id else {}
         return await source.read(
-            source_id, lambda manifest: self._write(source, manifest, target, layer_id, meter)
+            source_id, lambda manifest: self._write(source, manifest, target, layer_id, meter, kept)
         )
 
     async def _write(
@@ -56,28 +60,43 @@ class Copier:
         target: Repository,
         layer_id: str,
         meter: ProgressMeter,
+        kept: Mapping[str, Chunk],
     ) -> Stored:
-        """The copy owns every chunk, even those that the original inherited, under its own key."""
+        """The copy owns each chunk that is not `kept`, even one that the original inherited."""
         beneath: tuple[str, ...] = ()
         if base := manifest.base:
             under = await self._copy(Repository(source.objects), base, self._public, base, meter)
             beneath = (base, *under.public_layers)
-        chunks = manifest.chunks()
+        copies = {each: kept[_origin(each)] for each in manifest.chunks() if _origin(each) in kept}
+        chunks = manifest.chunks() - copies.keys()
         meter.total_bytes += sum(chunk.size for chunk in chunks)
-        secret, copies = target.secret(layer_id), dict[Chunk, Chunk]()
+        secret = target.secret(layer_id)
 
         async def transfer_chunk(chunk: Chunk) -> None:
             async with self._limits.chunks:
                 frame = await source.frame(chunk)
-                copies[chunk], data = await run_in_thread(
+                made, data = await run_in_thread(
                     name_chunk, target.prefix, layer_id, frame, chunk.size, secret
                 )
-                await target.objects.put(target.key(copies[chunk]), data)
+                await target.objects.put(target.key(made), data)
+            copies[chunk] = made if target.is_public else replace(made, copied_from=_origin(chunk))
             meter.done_bytes += chunk.size
 
         async with self._limits.job_slot(meter.total_bytes):
             await for_each(chunks, transfer_chunk)
         copy = replace(manifest.with_chunks(copies), id=layer_id, public_layers=beneath)
-        if some := next(iter(copy.chunks()), None):
+        if some := next((copies[each] for each in chunks), None):
             await target.objects.make_durable(target.key(some))
         return summary(copy, await target.put_manifest(copy))
+
+
+async def _copies_in(target: Repository, layer_id: str) -> dict[str, Chunk]:
+    """An earlier copy's intact chunks, by their origin."""
+    if (manifest := await target.intact_manifest(layer_id)) is None:
+        return {}
+    intact = manifest.chunks() - await target.lost_chunks(manifest)
+    return {each.copied_from: each for each in intact if each.copied_from}
+
+
+def _origin(chunk: Chunk) -> str:
+    return f"{chunk.owner}/{chunk.digest}"

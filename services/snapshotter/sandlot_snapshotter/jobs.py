@@ -182,7 +182,7 @@ class Jobs:
         await check_database(self._objects, order.database_id)
         if foreign := order.foreign:
             stored = await self._copier.copy(
-                foreign, order.tenant_id, repository, order.layer_id, meter
+                foreign, order.tenant_id, repository, order.layer_id, meter, order.parent_id
             )
         else:
             stored = await self._storer.store(repository, order.layer_id, meter)

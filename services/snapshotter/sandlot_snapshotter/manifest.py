@@ -64,6 +64,8 @@ class Chunk(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     stored_size: int
     key: bytes = b""
     """Empty for a clear chunk."""
+    copied_from: str = ""
+    """The chunk of another region of which it is a copy, so that a later copy can inherit it."""
 
     @property
     def name(self) -> str:

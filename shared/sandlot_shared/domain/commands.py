@@ -70,6 +70,8 @@ class Expire(Struct, frozen=True):
         timeout_s, who = self.timeout_s + extra_s, "worker"
         if active.stage in ("store", "fetch"):
             timeout_s, who = self.transfer_timeout_s, "snapshotter"
+        elif active.stage == "region":
+            timeout_s, who = self.transfer_timeout_s, "other region"
         if active.started_at is None or now < active.started_at + timedelta(seconds=timeout_s):
             return None
         message = f"the {who} did not finish its part of the {active.kind} within {timeout_s:g} s"

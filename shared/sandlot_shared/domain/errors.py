@@ -103,6 +103,9 @@ class Cause(StrEnum):
     SNAPSHOT_INCOMPATIBLE = "snapshot_incompatible"
     BUILD_FAILED = "build_failed"
     MOUNT_FAILED = "mount_failed"
+    REGION_LOST = "region_lost"
+    REGION_UNREACHABLE = "region_unreachable"
+    REGION_REFUSED = "region_refused"
     NOT_IDLE = "not_idle"
     WRONG_STATE = "wrong_state"
     CANCELED = "canceled"
@@ -136,6 +139,9 @@ FAULT: dict[Cause, Fault] = {
     Cause.SNAPSHOT_INCOMPATIBLE: "platform",
     Cause.BUILD_FAILED: "caller",
     Cause.MOUNT_FAILED: "caller",
+    Cause.REGION_LOST: "platform",
+    Cause.REGION_UNREACHABLE: "platform",
+    Cause.REGION_REFUSED: "unknown",
     Cause.NOT_IDLE: "caller",
     Cause.WRONG_STATE: "caller",
     Cause.CANCELED: "caller",

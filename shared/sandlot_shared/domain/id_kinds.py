@@ -18,6 +18,7 @@ class Kind(StrEnum):
     TEMPLATE = "tp"
     VOLUME = "vl"
     BATCH = "ba"
+    REPLICA = "rp"
     OPERATION = "op"
     BUILD_VM = "bd"
     LAYER = "ly"
@@ -44,6 +45,10 @@ def without_region(an_id: str) -> str:
     return an_id[: _KIND_LENGTH + _UNIQUE_LENGTH]
 
 
+def home_of(an_id: str) -> str:
+    return an_id[_KIND_LENGTH + _UNIQUE_LENGTH :]
+
+
 def derived_id(kind: Kind, region: str, *parts: str) -> str:
     """The same parts always give the same id."""
     digest = hashlib.sha256("\0".join(parts).encode()).digest()
@@ -57,8 +62,7 @@ def sibling_id(kind: Kind, other_id: str) -> str:
 
 def numbered_id(kind: Kind, other_id: str, number: int, *more: str) -> str:
     """The id of one of several things of this kind that belong to another, in its region."""
-    region = other_id[_KIND_LENGTH + _UNIQUE_LENGTH :]
-    return derived_id(kind, region, f"{other_id} {number}", *more)
+    return derived_id(kind, home_of(other_id), f"{other_id} {number}", *more)
 
 
 def template_id_of(region: str, tenant_id: str, name: str) -> str:

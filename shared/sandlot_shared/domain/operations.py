@@ -18,9 +18,10 @@ MAX_PENDING_BYTES = 2 * 1024 * 1024
 # The worker can evict a layer between its fetch and its use, so a fetch may need repeating.
 MAX_FETCHES = 3
 
-Stage = Literal["worker", "capture", "store", "fetch", "children", "sandbox"]
+Stage = Literal["worker", "capture", "store", "fetch", "children", "sandbox", "region"]
 """What a started operation waits for: the worker, the capture of a build's VM or of volumes alone,
-the snapshotter's store or fetch, its children, or the sandbox that a build or a commit needs.
+the snapshotter's store or fetch, its children, the sandbox that a build or a commit needs, or the
+region that a sandbox moves to.
 """
 
 
@@ -70,8 +71,8 @@ class Pending(Struct, frozen=True):
 
     @property
     def is_rescue(self) -> bool:
-        """It restarts a sandbox after a drain or a worker's loss: first, and despite any quota."""
-        return self.options.reason in ("drain", "worker_lost")
+        """It restarts a sandbox that we had stopped or lost: first, and despite any quota."""
+        return self.options.reason in ("drain", "worker_lost", "move")
 
     @property
     def is_restore(self) -> bool:

@@ -2,7 +2,8 @@
 
 A sandbox and the snapshots that were taken of it are metered together, because their layers share
 chunks. A template is metered for its builds' VMs. A snapshot that no sandbox made, which is a copy
-or a version built from a recipe, stands alone. So does a volume.
+or a version built from a recipe, stands alone. So do a volume and a replica. A sandbox
+that changes its region is metered in each for its stay there.
 """
 
 import heapq
@@ -14,6 +15,8 @@ from msgspec.structs import replace
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.events import Event, Layer
+from sandlot_shared.domain.replica import state as replica_state
+from sandlot_shared.domain.replica.state import Replica
 from sandlot_shared.domain.sandbox import evolution as sandbox_evolution
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template import state as template_state
@@ -44,6 +47,7 @@ class Meter(Struct):
     sandbox: Sandbox | None = None
     template: Template | None = None
     volume: VolumeState | None = None
+    replica: Replica | None = None
     made: set[str] = set()
     """The ids of the layers that the sandbox has stored itself."""
     kept: dict[str, Layer] = {}
@@ -55,7 +59,8 @@ class Meter(Struct):
     def has_ended(self) -> bool:
         is_live = self.sandbox and (self.sandbox.state != "deleted" or self.sandbox.operations)
         has_volume = self.volume and not self.volume.is_deleted
-        return not (is_live or has_volume or self.template or self.kept)
+        has_replica = self.replica and self.replica.original
+        return not (is_live or has_volume or has_replica or self.template or self.kept)
 
     def advance(self, own: History, snapshots: Iterable[History]) -> list[Span]:
         """Takes the new events of the sandbox or the template, and those of each snapshot.
@@ -86,16 +91,20 @@ class Meter(Struct):
             del self.kept[event.snapshot_id]
         elif self.volume or isinstance(event, events.VolumeCreated):
             self.volume = volume_state.evolve(self.volume, event, at)
+        elif self.replica or isinstance(event, events.ReplicaUpdated):
+            self.replica = replica_state.evolve(self.replica, event, at)
         elif self.template or isinstance(event, events.TemplateCreated):
             self.template = template_state.evolve(self.template, event, at)
         else:
             self.sandbox = sandbox_evolution.evolve(self.sandbox, event, at)
-        if isinstance(event, events.SandboxStored):
+        if isinstance(event, events.SandboxStored | events.SandboxArrived):
             self.made.add(event.layer.id)
 
     def _held(self) -> Held:
         if self.volume:
             return Held(stored_bytes=_volume_bytes(self.volume))
+        if self.replica:
+            return Held(stored_bytes=_replica_bytes(self.replica))
         if self.template:
             build = reservation_of(self.template)
             return Held(build.size.cpus, build.size.memory_mib) if build else Held()
@@ -147,6 +156,13 @@ def _volume_bytes(state: VolumeState) -> int:
     if state.is_deleted or volume.layer is None or (volume.deleted_with and not volume.version):
         return 0
     return volume.layer.whole_bytes
+
+
+def _replica_bytes(replica: Replica) -> int:
+    if replica.copy is None:
+        return 0
+    layer = replica.copy.layer
+    return layer.whole_bytes + sum(each.layer.whole_bytes for each in layer.volumes if each.layer)
 
 
 def _time(entry: tuple[Event, datetime]) -> datetime:

@@ -12,7 +12,7 @@ import msgspec
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.events import Activity, AnyEvent
 from sandlot_shared.protocol import wire
-from sandlot_shared.runtime.ids import Kind, region_of
+from sandlot_shared.runtime.ids import Kind, is_id, region_of
 
 TYPES = {kind.__struct_config__.tag: kind for kind in get_args(AnyEvent)}
 EXPIRING_TYPES = frozenset(kind.__struct_config__.tag for kind in get_args(Activity))
@@ -48,14 +48,18 @@ class StoredEvent(NamedTuple):
     is_retired: bool
     data: bytes
     actor: str | None = None
+    origin_region: str | None = None
+    origin_position: int | None = None
+    """These two are set for an event of another region, whose id and cursor it keeps."""
 
     @property
     def id(self) -> str:
+        position = self.origin_position or self.position
         if not self.version:
-            return f"{self.stream_id}-a{self.position}"
+            return f"{self.stream_id}-a{position}"
         # After a restore a stream's versions are used again, but no position is.
-        is_restored = self.position >= MIN_RESTORED_POSITION
-        return f"{self.stream_id}-{self.version}{f'r{self.position}' if is_restored else ''}"
+        is_restored = position >= MIN_RESTORED_POSITION
+        return f"{self.stream_id}-{self.version}{f'r{position}' if is_restored else ''}"
 
 
 class Filter(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -84,6 +88,11 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self
 
     @property
+    def sandbox(self) -> str | None:
+        """The one sandbox whose history it asks for."""
+        return next(filter(_is_sandbox, (self.sandbox_id, self.target_id)), None)
+
+    @property
     def takes_activity(self) -> bool:
         return bool(EXPIRING_TYPES & (self.exact_types or TYPES.keys()))
 
@@ -97,6 +106,10 @@ class Filter(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             and (not self.types or event.type in self.exact_types)
             and self.metadata.items() <= metadata.items()
         )
+
+
+def _is_sandbox(an_id: str | None) -> bool:
+    return an_id is not None and is_id(an_id, Kind.SANDBOX)
 
 
 def _family(type: str) -> str:
@@ -117,6 +130,9 @@ def cloud_event(event: StoredEvent, region: str, horizon: int = 0) -> wire.Cloud
     data = msgspec.json.decode(event.data)
     for repeated in IN_THE_ENVELOPE:
         data.pop(repeated, None)
+    place = Place(event.position, horizon)
+    if event.origin_region and event.origin_position:
+        region, place = event.origin_region, Place(event.origin_position, START.horizon)
     return wire.CloudEvent(
         id=event.id,
         source=f"/sandlot/{region}",
@@ -125,7 +141,7 @@ def cloud_event(event: StoredEvent, region: str, horizon: int = 0) -> wire.Cloud
         time=event.at,
         dataschema=f"urn:sandlot:event:{event.type}:{event.schema_version}",
         data=data,
-        cursor=cursor_at(region, Place(event.position, horizon)),
+        cursor=cursor_at(region, place),
         operationid=event.operation_id,
         targetid=event.stream_id,
         actor=event.actor,

@@ -14,12 +14,20 @@ from sandlot_shared.store.log.migrate import migrate
 from sandlot_shared.store.pool import Pool
 from sandlot_shared.store.projections import writes
 from sandlot_shared.store.projections.batches import BATCHES
+from sandlot_shared.store.projections.replicas import REPLICAS
 from sandlot_shared.store.projections.sandboxes import SANDBOXES
 from sandlot_shared.store.projections.snapshots import SNAPSHOTS
 from sandlot_shared.store.projections.templates import TEMPLATES
 from sandlot_shared.store.projections.volumes import VOLUMES
 
-AGGREGATES: tuple[Aggregate[Any], ...] = (SANDBOXES, SNAPSHOTS, TEMPLATES, VOLUMES, BATCHES)
+AGGREGATES: tuple[Aggregate[Any], ...] = (
+    SANDBOXES,
+    SNAPSHOTS,
+    TEMPLATES,
+    VOLUMES,
+    BATCHES,
+    REPLICAS,
+)
 
 _POOL_SIZE = 10
 _QUERY_TIMEOUT_S = 30

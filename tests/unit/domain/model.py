@@ -7,7 +7,7 @@ in it, and play its worker and snapshotter.
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
-from sandlot_shared.domain import events
+from sandlot_shared.domain import copies, events
 from sandlot_shared.domain.commands import Cancel, Expire, Observe, ObserveTransfer, Tick
 from sandlot_shared.domain.decider import FollowUp, fold
 from sandlot_shared.domain.errors import Cause, RequestError
@@ -314,7 +314,7 @@ class CopyModel(ResourceModel):
 
     @property
     def transfer(self):
-        return snapshot_decisions.transfer_for(self.state)
+        return copies.transfer_for(self.state)
 
     def place(self, worker=WORKER):
         self.apply(StartCopy(worker))

@@ -16,7 +16,7 @@ MEMORY = {"phase": Phase.PAUSED, "held": Failure(Cause.HOST_OUT_OF_MEMORY, "9 Mi
 
 
 def shown(model):
-    info = describe(model.sandbox, "local")
+    info = describe(model.sandbox, "local", model.now)
     return info.state, info.cause, info.message
 
 

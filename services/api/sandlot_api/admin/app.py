@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from litestar import Litestar, Router
 from litestar.types import Middleware
 
-from sandlot_api.admin import erasures, events, host_lists, keys, tenants, workers
+from sandlot_api.admin import erasures, events, host_lists, keys, regions, tenants, workers
 from sandlot_api.admin.operator import Operator, authenticate
 from sandlot_api.http import inputs, problems
 from sandlot_api.http.caller import HttpRequest
@@ -18,6 +18,7 @@ _ROUTES = [
     *erasures.ROUTES,
     *keys.ROUTES,
     *workers.ROUTES,
+    *regions.ROUTES,
     *host_lists.ROUTES,
     *events.ROUTES,
 ]

@@ -70,7 +70,7 @@ async def list_placements(
     await workers.require_known(operator.store, worker_id)
     found = await sandboxes.reserved_on(operator.store, worker_id)
     page = operator.page(found, cursor, limit)
-    return wire.Page([_placement(each) for each in page.items], page.next_cursor)
+    return wire.Page([placement_of(each) for each in page.items], page.next_cursor)
 
 
 @get("/workers/{worker_id:str}/builds")
@@ -94,14 +94,14 @@ async def list_worker_builds(
 
 @get("/sandboxes/{sandbox_id:str}")
 async def get_placement(request: HttpRequest, sandbox_id: str) -> wire.SandboxPlacement:
-    return _placement(await sandboxes.load(operator_of(request).store, sandbox_id))
+    return placement_of(await sandboxes.load(operator_of(request).store, sandbox_id))
 
 
 def _id_of(worker: Worker) -> str:
     return worker.id
 
 
-def _placement(sandbox: Sandbox) -> wire.SandboxPlacement:
+def placement_of(sandbox: Sandbox) -> wire.SandboxPlacement:
     return wire.SandboxPlacement(
         id=sandbox.id,
         tenant_id=sandbox.tenant_id,

@@ -5,6 +5,7 @@ import hmac
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from ipaddress import IPv4Network
 from typing import Any
 
@@ -16,22 +17,22 @@ from sandlot_api.http import scopes
 from sandlot_api.http.key_watcher import KeyWatcher
 from sandlot_api.http.open_requests import OpenRequest, TenantLoad, TenantLoads, open_request_of
 from sandlot_api.regions.config_sync import ConfigSync
+from sandlot_api.regions.fence import Fence
 from sandlot_api.regions.peers import Peers
 from sandlot_api.usecases.event_waiters import EventWaiters
 from sandlot_api.usecases.worker_cache import WorkerCache
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.domain.egress.ceiling import Bounds
 from sandlot_shared.domain.errors import Code, RequestError
-from sandlot_shared.domain.id_kinds import derived_id
+from sandlot_shared.domain.id_kinds import derived_id, home_of
 from sandlot_shared.domain.sandbox import Sandbox
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.activity_buffer import ActivityBuffer
-from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.runtime.ids import Kind, is_id, new_id
 from sandlot_shared.runtime.rate_limit import TokenBucket
 from sandlot_shared.store import Store
 from sandlot_shared.store.config import ceilings, confinement, tenants
 from sandlot_shared.store.log.idempotency import Claim
-from sandlot_shared.store.projections import sandboxes
 
 HttpRequest = Request[Any, Any, Any]
 AnyRequest = ASGIConnection[Any, Any, Any, Any]
@@ -68,6 +69,10 @@ class Backend:
     room_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     usage_reports: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
+    @cached_property
+    def fence(self) -> Fence:
+        return Fence(self.store, self.peers)
+
 
 @dataclass
 class Caller:
@@ -85,7 +90,7 @@ class Caller:
         return self.backend.store
 
     async def sandbox(self, reference: str) -> Sandbox:
-        return await sandboxes.resolve(self.store, self.tenant_id, reference)
+        return await self.backend.fence.resolve(self.tenant_id, reference)
 
     async def bounds(self) -> Bounds:
         """The tenant's ceiling, read at most once for a request."""
@@ -97,11 +102,19 @@ class Caller:
             return None
         return Claim(self.tenant_id, idempotency_key, self.fingerprint(*request))
 
-    def new_id(self, kind: Kind, idempotency_key: str | None = None) -> str:
-        """For something that a guest makes once for each id, so that a retry is safe."""
-        if idempotency_key:
-            return derived_id(kind, self.store.region, self.tenant_id, idempotency_key)
-        return new_id(kind, self.store.region)
+    async def id_in(self, sandbox: str, kind: Kind, idempotency_key: str | None) -> str:
+        """For something that a guest makes once for each id, so that a retry is safe.
+
+        A key gives the same id in whichever region the sandbox is.
+        """
+        region = self.store.region
+        if not idempotency_key:
+            return new_id(kind, region)
+        if self.backend.peers.others:
+            region = home_of(
+                sandbox if is_id(sandbox, Kind.SANDBOX) else (await self.sandbox(sandbox)).id
+            )
+        return derived_id(kind, region, self.tenant_id, idempotency_key)
 
     def fingerprint(self, *request: object) -> str:
         """An HMAC, because a request can hold a secret short enough to guess from a plain hash."""

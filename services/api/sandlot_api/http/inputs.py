@@ -152,7 +152,15 @@ def check_name(field: str, name: str) -> None:
 def check_target_id(target_id: str | None) -> None:
     """A name in its place would match nothing, and a caller who follows it would wait forever."""
     # The `dataref` of a change of configuration names the change itself.
-    kinds = Kind.SANDBOX, Kind.SNAPSHOT, Kind.TEMPLATE, Kind.VOLUME, Kind.BATCH, Kind.CHANGE
+    kinds = (
+        Kind.SANDBOX,
+        Kind.SNAPSHOT,
+        Kind.TEMPLATE,
+        Kind.VOLUME,
+        Kind.BATCH,
+        Kind.CHANGE,
+        Kind.REPLICA,
+    )
     if target_id is not None and not any(is_id(target_id, kind) for kind in kinds):
         raise invalid("target_id", "must be the id of a sandbox, snapshot, template or volume")
 

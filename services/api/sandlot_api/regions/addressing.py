@@ -46,6 +46,10 @@ class Address:
     """None for a port, or a call with a sandbox's token. Only its owner can authenticate those."""
     is_native: bool = False
     is_stream: bool = True
+    names_sandbox: bool = False
+    """Whether its first reference may be a sandbox's name."""
+    waits_for_move: bool = True
+    """False for what reads a sandbox's state or history, deletes it, or moves it."""
     wishes_of: Callable[[bytes], Wishes] | None = None
     """Only a create has this."""
     render_error: Callable[[Exception], ErrorResponse] = as_problem
@@ -61,14 +65,18 @@ def native(scope: Any) -> Address:
     offered = [each[4:] for each in scope.get("subprotocols", ()) if each.startswith("key.")]
     key = offered[0] if offered else header(scope, b"authorization").partition(" ")[2].strip()
     if scope.get("method") == "POST" and path.rstrip("/") in _CREATES:
-        return Address((), key, True, False, lambda body: peek(body, Wishes))
+        return Address((), key, True, False, wishes_of=lambda body: peek(body, Wishes))
     is_stream = scope["type"] != "http" or EVENT_STREAM in header(scope, b"accept")
     references: tuple[str, ...] = ()
+    names_sandbox = waits = False
     if found := _OF_AN_ID.fullmatch(path):
         references, is_stream = (found[1],), is_stream or bool(_STREAMS.fullmatch(found[2]))
+        names_sandbox, rest = path.startswith("/v1/sandboxes/"), found[2].rstrip("/")
+        waits = names_sandbox and (rest not in ("", "/move") or scope.get("method") == "PATCH")
     elif path in _FILTERED_LISTS:
         references = tuple(value for name, value in query(scope).items() if name in _ID_FILTERS)
-    return Address(references, key, True, is_stream)
+        names_sandbox = references == (query(scope).get("sandbox_id"),)
+    return Address(references, key, True, is_stream, names_sandbox, waits)
 
 
 def header(scope: Any, name: bytes) -> str:

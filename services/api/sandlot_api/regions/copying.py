@@ -9,7 +9,7 @@ from sandlot_api.http.caller import Backend, Caller
 from sandlot_api.usecases import operations
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.errors import Code, RequestError
-from sandlot_shared.domain.events import CopyOptions, ForeignLayer
+from sandlot_shared.domain.events import CopyOptions, ForeignLayer, Layer
 from sandlot_shared.domain.snapshot.commands import Copy
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import keys, telemetry
@@ -27,7 +27,7 @@ class _Offer(msgspec.Struct):
     idempotency_key: str | None
     wait_s: float | None
     source: dict[str, str] = {}
-    """The layer's `key`, and `may_be_clear` if it is so. Neither goes into the log."""
+    """As `source_keys` gives them. They never go into the log."""
     key_id: str | None = None
 
 
@@ -40,9 +40,6 @@ async def offer(
     if body.region not in peers.others:
         known = ", ".join(peers.others) or "none"
         raise inputs.invalid("region", f"must be another than the snapshot's; there is {known}")
-    if snapshot.layer.volumes:
-        why = "has volumes, which a copy does not carry; move a sandbox that starts from it"
-        raise RequestError(Code.WRONG_STATE, f"the snapshot {snapshot.id} {why}")
     await confinement.require(caller.store, caller.tenant_id, body.region)
     options = CopyOptions(
         foreign=ForeignLayer(peers.region, snapshot.layer),
@@ -50,7 +47,7 @@ async def offer(
         made_from=snapshot.template or snapshot.made_from,
         name=body.name,
     )
-    source = await source_of(caller, snapshot.layer.id)
+    source = await source_keys(caller.backend, caller.tenant_id, snapshot.layer)
     question = _Offer(caller.tenant_id, options, key, wait_s, source, caller.key_id)
     async with caller.request.while_connected():
         answer = await peers.ask(body.region, _TOPIC, msgspec.json.encode(question))
@@ -63,11 +60,14 @@ async def offer(
     return operation
 
 
-async def source_of(caller: Caller, layer_id: str) -> dict[str, str]:
-    """Regions share no data keys, so the other one gets the key of this layer alone."""
-    data_key = await data_keys.ensure(caller.store, caller.backend.encryption_key, caller.tenant_id)
-    source = {"key": keys.layer_key(data_key, layer_id).hex()}
-    if await clear_layers.among(caller.store, [layer_id]):
+async def source_keys(backend: Backend, tenant_id: str, layer: Layer) -> dict[str, str]:
+    """Regions share no data keys, so the other gets only those of this layer and its volumes."""
+    data_key = await data_keys.ensure(backend.store, backend.encryption_key, tenant_id)
+    named = {"key": layer.id} | {
+        each.layer.id: each.layer.id for each in layer.volumes if each.layer
+    }
+    source = {name: keys.layer_key(data_key, layer_id).hex() for name, layer_id in named.items()}
+    if await clear_layers.among(backend.store, [layer.id]):
         source["may_be_clear"] = "true"
     return source
 

@@ -4,6 +4,7 @@ A small call crosses on the bus. A stream, a large body, a port's traffic and E2
 a tunnel.
 """
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -18,17 +19,19 @@ from sandlot_api.ports.hostnames import PortName
 from sandlot_api.regions import remote, tunnel
 from sandlot_api.regions.addressing import Address, header
 from sandlot_api.regions.create_routing import CreateRouter
-from sandlot_api.regions.ownership import owner_of
+from sandlot_api.regions.ownership import after_move, owner_of, owner_of_name
 from sandlot_api.regions.peers import Unreachable
 from sandlot_api.regions.remote import HOME_HEADER, TERMS_HEADER, VIA
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
+from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.store.config import confinement, tenants
 from sandlot_shared.store.projections import sandboxes
 
 _REGION_HEADER = wire.REGION_HEADER.lower().encode()
 # A region that a sandbox has left passes a call on. During a move, two may point at each other.
 _MOST_HOPS = 3
+_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,63}")
 _ADVICE = {401: (b"www-authenticate", "Bearer"), 503: (b"retry-after", "1")}
 
 AddressOf = Callable[[Any, PortName | None], Awaitable[Address]]
@@ -75,7 +78,7 @@ class Forwarder:
             await self._create(address, scope, receive, send)
             return
         references = address.references
-        home = await self._home_of(references) or self._pinned_region(address, scope)
+        home = await self._owner(address, scope)
         if home not in self._peers.others:
             if address.api_key is None and references and VIA in scope:
                 await self._check_way(references[0], scope[VIA])
@@ -136,6 +139,26 @@ class Forwarder:
         async with opened.while_connected():
             answer = await remote.send(self._peers, home, request)
         await respond(scope, send, answer.status, answer.headers, answer.body)
+
+    async def _owner(self, address: Address, scope: Any) -> str | None:
+        """A call on a sandbox that is being moved waits, and then goes to whoever owns it."""
+        backend, reference = self._backend, next(iter(address.references), "")
+        if is_id(reference, Kind.SANDBOX) and address.waits_for_move:
+            async with open_request_of(scope).while_connected():
+                await after_move(backend, reference, None)
+        if home := await self._home_of(address.references):
+            return home
+        pinned = self._pinned_region(address, scope)
+        if pinned in self._peers.others or not (
+            address.names_sandbox and _NAME.fullmatch(reference)
+        ):
+            return pinned
+        if (admission := await tenants.identify(backend.store, address.api_key or "")) is None:
+            return None
+        if address.waits_for_move:
+            async with open_request_of(scope).while_connected():
+                await after_move(backend, reference, admission.tenant_id)
+        return await owner_of_name(backend, admission.tenant_id, reference)
 
     async def _home_of(self, references: tuple[str, ...]) -> str | None:
         for each in references:

@@ -98,7 +98,8 @@ def serve(backend: Backend) -> None:
             await confinement.require(caller.store, caller.tenant_id, wanted.region)
             version = await templates.resolve(caller.store, caller.tenant_id, wanted.reference)
             if snapshot := version.snapshot:
-                held = _Held(snapshot, await copying.source_of(caller, snapshot.layer.id))
+                source = await copying.source_keys(backend, caller.tenant_id, snapshot.layer)
+                held = _Held(snapshot, source)
         return msgspec.json.encode(held)
 
     backend.peers.handlers[_TOPIC] = answer

@@ -30,7 +30,7 @@ async def run_code(
     body = await inputs.read_body(request, wire.RunCode)
     inputs.check_env(body.env)
     start = calls.StartCommand(
-        id=caller.new_id(Kind.COMMAND, idempotency_key),
+        id=await caller.id_in(sandbox, Kind.COMMAND, idempotency_key),
         fingerprint=caller.fingerprint(body),
         shell=body.code,
         env=body.env,

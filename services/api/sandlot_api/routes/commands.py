@@ -58,7 +58,8 @@ async def run_command(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.RunCommand)
     inputs.check_command(body)
-    command_id, streamed = caller.new_id(Kind.COMMAND, idempotency_key), sse.wanted(request)
+    command_id = await caller.id_in(sandbox, Kind.COMMAND, idempotency_key)
+    streamed = sse.wanted(request)
     start = calls.StartCommand(
         id=command_id,
         fingerprint=caller.fingerprint(body),

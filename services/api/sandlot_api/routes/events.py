@@ -12,6 +12,7 @@ from sandlot_api.http import cursors, inputs, sse
 from sandlot_api.http.caller import Caller, HttpRequest, authenticate, caller_of, key_of
 from sandlot_api.http.inputs import LastEventId, Limit, MetadataFilter, Regions, Wait
 from sandlot_api.http.scopes import READ
+from sandlot_api.regions import following
 from sandlot_api.regions.fanout import RegionFanout
 from sandlot_api.usecases import feeds, withholding
 from sandlot_shared.protocol import wire
@@ -64,8 +65,11 @@ async def list_events(
             return sse.respond(span.follow())
         return Response(await span.events(limit))
     inputs.check_target_id(target_id)
+    operated_on = None
     if operation_id is not None:
-        await operations.load(caller.store, caller.tenant_id, operation_id)  # Or else a 404.
+        operated_on = (
+            await operations.load(caller.store, caller.tenant_id, operation_id)
+        ).target_id
     wanted = Filter(
         sandbox_id=(await caller.sandbox(sandbox_id)).id if sandbox_id is not None else None,
         target_id=target_id,
@@ -74,7 +78,7 @@ async def list_events(
         types=tuple(type or ()),
         metadata=inputs.parse_metadata_filter(metadata),
     ).checked()
-    after = cursors.event_place(caller.store.region, cursor)
+    after = await following.place_of(caller.store, wanted.sandbox or operated_on, cursor)
     if order == "newest":
         return Response(await _page_back(caller, wanted, after.position if cursor else None, limit))
     if not sse.wanted(request):
@@ -82,11 +86,10 @@ async def list_events(
     # Read once before the stream starts, so that a bad cursor still gets an error status.
     await feeds.read(caller.store, caller.tenant_id, wanted, after, 1)
     check_key, key = partial(authenticate, request), key_of(request)
-    return sse.respond(
-        request.app.state.feeds.follow(
-            caller.tenant_id, key, caller.may_see_inside, wanted, after, check_key
-        )
+    frames = request.app.state.feeds.follow(
+        caller.tenant_id, key, caller.may_see_inside, wanted, after, check_key
     )
+    return sse.respond(following.across_regions(request, frames) if wanted.sandbox else frames)
 
 
 async def _page(
@@ -125,7 +128,9 @@ async def _page_back(
     found = await history.scan_back(
         caller.store, caller.tenant_id, wanted, before, limit=limit, max_bytes=wire.MAX_PAGE_BYTES
     )
-    return cursors.page(caller.store.region, found, limit, lambda last: last.position, shown)
+    page = cursors.page(caller.store.region, found, limit, lambda last: last.position, shown)
+    # An imported event's cursor is its own region's.
+    return wire.Page(page.items, page.items[-1].cursor if page.next_cursor else None)
 
 
 @get("/events/cursor", opt=READ)

@@ -14,6 +14,7 @@ from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
+from sandlot_api.regions import moving
 from sandlot_api.usecases import operations, sandbox_requests, template_requests, withholding
 from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
 from sandlot_shared.domain.events import (
@@ -82,7 +83,9 @@ async def get_operation(
     request: HttpRequest, operation_id: str, wait: Wait = None
 ) -> wire.Operation:
     caller = caller_of(request)
-    return _shown(caller, await operations.get(caller, operation_id, wait))
+    return _shown(
+        caller, await moving.until_woken(caller, operations.get(caller, operation_id, wait), wait)
+    )
 
 
 @post("/operations/{operation_id:str}/cancel", opt=USE, status_code=200)
@@ -176,6 +179,24 @@ async def roll_back_sandbox(
     return await submit_and_respond(caller, plan, wait, claim)
 
 
+@post(
+    "/sandboxes/{sandbox:str}/move",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.MoveSandbox),
+)
+async def move_sandbox(
+    request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
+) -> Accepted:
+    """Succeeds once the other region owns it. `wait` then also waits for its wake there."""
+    caller = caller_of(request)
+    body = await inputs.read_body(request, wire.MoveSandbox)
+    plan = partial(moving.plan, caller, sandbox, body.region)
+    claim = caller.claim(idempotency_key, "move", sandbox, body)
+    move = operations.submit_once(caller, plan, wait, claim)
+    return operations.accepted(await moving.until_woken(caller, move, wait), wait)
+
+
 @delete("/sandboxes/{sandbox:str}", opt=USE, status_code=202)
 async def delete_sandbox(
     request: HttpRequest,
@@ -255,6 +276,7 @@ ROUTES = [
     take_snapshot,
     fork_sandbox,
     roll_back_sandbox,
+    move_sandbox,
     delete_sandbox,
     delete_sandboxes,
 ]

@@ -1,5 +1,6 @@
 """Creating, reading and changing sandboxes."""
 
+from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Limit, MetadataFilter, Regions, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
-from sandlot_api.regions import creates
+from sandlot_api.regions import creates, following, moving
 from sandlot_api.regions.fanout import RegionFanout
 from sandlot_api.usecases import feeds, policies, sandbox_requests, specs, withholding
 from sandlot_api.usecases.operations import Accepted, accepted
@@ -91,7 +92,7 @@ async def get_sandbox(request: HttpRequest, sandbox: str, as_of: AsOf = None) ->
     position = await history.position_of(store, caller.tenant_id, as_of)
     if position is None:
         try:
-            position = cursors.event_place(store.region, as_of).position
+            position = (await following.place_of(store, found.id, as_of)).position
         except RequestError:
             raise inputs.invalid("as_of", "is neither an event's id nor its cursor") from None
     if (last_kept := await history.last_kept(store, position)) is not None:
@@ -108,10 +109,11 @@ async def update_sandbox(request: HttpRequest, sandbox: str) -> wire.SandboxInfo
     update = specs.for_update(await inputs.read_body(request, wire.UpdateSandbox))
     found = await caller.sandbox(sandbox)
     await policies.check_ports(caller, update.public_ports)
+    await moving.check_replica_region(caller, update.replica_region)
     change = await append(
         caller.store, sandboxes.SANDBOXES, found.id, update, actor=caller.key_id, loaded=found
     )
-    return describe(change.state, caller.store.region)
+    return _shown(caller, change.state)
 
 
 @get("/sandboxes/{sandbox:str}/metrics", opt=READ)
@@ -125,7 +127,7 @@ async def get_metrics(request: HttpRequest, sandbox: str) -> wire.Metrics:
 
 
 def _shown(caller: Caller, sandbox: Sandbox) -> wire.SandboxInfo:
-    info = describe(sandbox, caller.store.region)
+    info = describe(sandbox, sandbox.region, datetime.now(UTC))
     return info if caller.may_see_inside else withholding.sandbox(info)
 
 

@@ -98,7 +98,7 @@ async def _until_lost(caller: Caller, sandbox: Sandbox) -> None:
             with suppress(TimeoutError):
                 await asyncio.wait_for(noticed.wait(), _LOSS_POLL_S)
             noticed.clear()
-            with suppress(*OUTAGES):
+            with suppress(RequestError, *OUTAGES):
                 now = await caller.sandbox(sandbox.id)
                 if now.is_lost or now.epoch != sandbox.epoch or now.state == "deleted":
                     return

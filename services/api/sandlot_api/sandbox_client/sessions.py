@@ -12,7 +12,9 @@ async def create(
     env = body.env if isinstance(body, wire.CreateSession) else None
     opening = calls.OpenSession(
         kind="context" if env is None else "session",
-        id=caller.new_id(Kind.CONTEXT if env is None else Kind.SESSION, idempotency_key),
+        id=await caller.id_in(
+            sandbox, Kind.CONTEXT if env is None else Kind.SESSION, idempotency_key
+        ),
         fingerprint=caller.fingerprint(body),
         name=body.name,
         user=body.user,

@@ -34,6 +34,15 @@ _MAX_BATCHING_S = 0.5
 _WOKEN_AT_ONCE = 8
 # A subscriber whose filter matches nothing still gets new cursors, or its last one would expire.
 _BOOKMARK_EVERY_S = 60
+_DEPARTURES = ("sandbox.moved", "sandbox.relinquished")
+
+
+class SandboxLeft(Exception):
+    """The sandbox that a subscriber follows has a new owner, which has all after `cursor`."""
+
+    def __init__(self, sandbox_id: str, cursor: str) -> None:
+        self.sandbox_id = sandbox_id
+        self.cursor = cursor
 
 
 async def read(
@@ -45,7 +54,9 @@ async def read(
     max_bytes: int = _BATCH_BYTES,
 ) -> history.Scan:
     """Scan the history. Raises unless it can go on from the cursor without a gap."""
-    scan = await history.scan(store, tenant_id, wanted, after, limit=limit, max_bytes=max_bytes)
+    scan = await history.scan(
+        store, tenant_id, wanted, after, limit=limit, max_bytes=max_bytes, with_imported=True
+    )
     if scan.reached.position < after.position:
         raise RequestError(Code.INVALID_REQUEST, "cursor: lies beyond the end of this history")
     if scan.last_kept is not None:
@@ -103,6 +114,11 @@ class Feeds:
             subscriber.unsent = _frames(self._store, scan, may_see_inside)
             feed = self._join(tenant_id, subscriber) if not scan.has_more else None
             try:
+                # After the join, so that the feed drops it for any departure that this misses.
+                if wanted.sandbox and await self._has_left(tenant_id, wanted.sandbox):
+                    if scan.events:
+                        yield b"".join(subscriber.unsent[: len(scan.events)])
+                    raise SandboxLeft(wanted.sandbox, _cursor_after(self._store, scan))
                 while subscriber.unsent or (feed and subscriber in feed.subscribers):
                     subscriber.has_unsent.clear()
                     unsent, subscriber.unsent = subscriber.unsent, []
@@ -113,6 +129,10 @@ class Feeds:
             finally:
                 if feed:
                     self._leave(tenant_id, feed, subscriber)
+
+    async def _has_left(self, tenant_id: str, sandbox_id: str) -> bool:
+        sandbox = await sandboxes.SANDBOXES.load(self._store, sandbox_id)
+        return bool(sandbox and sandbox.tenant_id == tenant_id and sandbox.departure)
 
     def _join(self, tenant_id: str, subscriber: _Subscriber) -> "_Feed | None":
         """None if the feed is already past the subscriber, which must then catch up first."""
@@ -170,9 +190,10 @@ class _Feed:
         if any(each.wanted.metadata for each in subscribers):
             labels = await sandboxes.metadata_of(store, list({e.subject for e in scan.events}))
         frames = {e: _frames(store, scan, e) for e in {each.may_see_inside for each in subscribers}}
+        departed = {each.subject for each in scan.events if each.type in _DEPARTURES}
         for number, subscriber in enumerate(subscribers, 1):
             is_slow = sum(map(len, subscriber.unsent)) > _MAX_UNSENT_BYTES
-            if subscriber.key not in valid or is_slow:
+            if subscriber.key not in valid or is_slow or subscriber.wanted.sandbox in departed:
                 self._drop(subscriber)
             elif subscriber.place.position < scan.reached.position:
                 subscriber.unsent += (
@@ -199,6 +220,13 @@ class _Feed:
     def _drop(self, subscriber: _Subscriber) -> None:
         self.subscribers.discard(subscriber)
         subscriber.has_unsent.set()
+
+
+def _cursor_after(store: Store, scan: history.Scan) -> str:
+    """An imported event's position in this region would mean nothing to another."""
+    if scan.has_more:
+        return cloud_event(scan.events[-1], store.region, scan.reached.horizon).cursor
+    return cursor_at(store.region, scan.reached)
 
 
 def _frames(store: Store, scan: history.Scan, may_see_inside: bool) -> list[bytes]:

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from sandlot_api.http import inputs
 from sandlot_api.http.caller import Caller
+from sandlot_api.regions import moving
 from sandlot_api.usecases import operations, origins, policies, specs, volume_requests
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.events import CreateOptions, ForkOptions, Options, RollbackOptions
@@ -26,6 +27,11 @@ async def create(
         raise inputs.invalid("regions", "does not go with region")
     caller.backend.peers.require_known("region", [body.region or region])
     caller.backend.peers.require_known("regions", body.regions or ())
+    if body.replica_region == region and (others := [e for e in body.regions or () if e != region]):
+        body = replace(
+            body, replica_region=others[0]
+        )  # It has fallen over to its replica's region.
+    await moving.check_replica_region(caller, body.replica_region)
     await policies.check_ports(caller, body.public_ports)
     sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
     origin = await origins.choose(caller, body, await policies.checked(caller, body.network))
@@ -55,6 +61,7 @@ async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
     inputs.check_env(env)
     children = tuple(new_id(Kind.SANDBOX, caller.store.region) for _ in range(body.count))
     network = await policies.checked(caller, body.network) if body.network else None
+    await moving.check_replica_region(caller, body.replica_region)
     await policies.check_ports(caller, body.public_ports)
     spec, bounds = specs.for_children(body, parent, env, network), await caller.bounds()
     # The parent may still have what a ceiling has just forbidden, and must not pass that on.

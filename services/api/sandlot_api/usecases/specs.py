@@ -38,6 +38,7 @@ def for_create(
         public_ports=_ports(body) or (),
         port_host=body.port_host,
         on_worker_lost=body.on_worker_lost,
+        replica_region=body.replica_region or None,
         queue_timeout_s=body.queue_timeout_s,
         timers=Timers(**_given_timers(body)),
         snapshot_id=origin.id if origin else None,
@@ -87,6 +88,7 @@ def for_children(
         timers=replace(spec.timers, **_given_timers(body)),
         network=network or parent.coming_network,
         public_ports=spec.public_ports if (ports := _ports(body)) is None else ports,
+        replica_region=spec.replica_region if body.replica_region is UNSET else body.replica_region,
         snapshot_id=None,
         template_version=None,
         recipe=None,
@@ -97,7 +99,9 @@ def for_children(
 
 def for_update(body: wire.UpdateSandbox) -> commands.Update:
     given = _given_timers(body)
-    return commands.Update(body.metadata, Timers(**given), tuple(given), _ports(body))
+    return commands.Update(
+        body.metadata, Timers(**given), tuple(given), _ports(body), body.replica_region
+    )
 
 
 def _ports(body: wire.UpdateSandbox) -> tuple[int, ...] | None:

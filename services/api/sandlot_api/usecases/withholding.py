@@ -15,7 +15,15 @@ WITHHELD = "(needs a key with the scope use)"
 
 # The scheduler writes the messages of these causes, from nothing that is inside a VM.
 _PLAIN_CAUSES = frozenset(
-    (Cause.NO_CAPACITY, Cause.QUOTA_EXCEEDED, Cause.CANCELED, Cause.NOT_IDLE, Cause.WORKER_LOST)
+    (
+        Cause.NO_CAPACITY,
+        Cause.QUOTA_EXCEEDED,
+        Cause.CANCELED,
+        Cause.NOT_IDLE,
+        Cause.WORKER_LOST,
+        Cause.REGION_LOST,
+        Cause.REGION_UNREACHABLE,
+    )
 )
 _COMMAND_FIELDS = ("recipe", "start", "ready")
 

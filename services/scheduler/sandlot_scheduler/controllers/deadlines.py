@@ -38,7 +38,7 @@ class Deadlines:
         if time.monotonic() < self._quiet_until:
             return []
         silence = timedelta(seconds=_SILENCE_S)
-        if active.stage in ("store", "fetch") and not await progress.updated_within(
+        if active.stage in ("store", "fetch", "region") and not await progress.updated_within(
             self._store, active.id, silence
         ):
             # A suspend holds every call, so a snapshotter that has gone silent is not waited out.

@@ -24,10 +24,11 @@ class LayerKeys:
             offered = await variables.load_env(
                 self._store, self._encryption_key, transfer.operation_id
             )
-            if "key" in offered:
-                needed[foreign.layer.id] = bytes.fromhex(offered["key"])
+            of_volume = offered.get(foreign.layer.id)
+            if key := of_volume or offered.get("key"):
+                needed[foreign.layer.id] = bytes.fromhex(key)
             # A region that runs an earlier release offers no key.
-            if "key" not in offered or "may_be_clear" in offered:
+            if not key or ("may_be_clear" in offered and not of_volume):
                 may_be_clear = (foreign.layer.id,)
         elif read := transfer.layer_id if transfer.direction == "fetch" else transfer.parent_id:
             may_be_clear = await clear_layers.among(self._store, [read])

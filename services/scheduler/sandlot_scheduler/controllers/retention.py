@@ -5,7 +5,7 @@ from sandlot_shared.runtime.retries import PeriodicTask
 from sandlot_shared.runtime.settings import SchedulerSettings
 from sandlot_shared.store import Store
 from sandlot_shared.store.config import tenants
-from sandlot_shared.store.log import activity, retention
+from sandlot_shared.store.log import activity, imported, retention
 from sandlot_shared.store.projections import metering
 from sandlot_shared.store.state.record import trimming
 
@@ -27,5 +27,6 @@ class Retention:
                 await metering.catch_up(self._store, tenant.id)
         await trimming.drop_expired(self._store, self._activity_s)
         await activity.forget_old(self._store, self._activity_s)
+        await imported.forget_old(self._store, self._activity_s)
         if self._history_s:
             await retention.remove_old(self._store, self._history_s)

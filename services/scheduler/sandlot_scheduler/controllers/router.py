@@ -8,6 +8,7 @@ from sandlot_scheduler.controllers.deadlines import Deadlines
 from sandlot_scheduler.controllers.forks import Forker
 from sandlot_scheduler.controllers.orders import OrderSender
 from sandlot_scheduler.controllers.placement import Placer
+from sandlot_scheduler.controllers.replicas import ReplicaController
 from sandlot_scheduler.controllers.sandboxes import SandboxController
 from sandlot_scheduler.controllers.snapshots import SnapshotController
 from sandlot_scheduler.controllers.templates import TemplateController
@@ -37,9 +38,10 @@ class Controllers:
         self.templates = TemplateController(store, orders, deadlines, placement)
         snapshots = SnapshotController(store, orders, deadlines, placement)
         batches = BatchController(store, orders, deadlines, placement, forks)
+        replicas = ReplicaController(store, orders, deadlines, placement)
         self._by_kind: dict[str, Controller[Any]] = {
             each.aggregate.kind: each
-            for each in (self.sandboxes, self.templates, batches, snapshots)
+            for each in (self.sandboxes, self.templates, batches, snapshots, replicas)
         }
         self.tasks = [
             placement,

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 
 from sandlot_scheduler.controllers.base import Controller
 from sandlot_shared.domain.commands import Tick
+from sandlot_shared.domain.copies import transfer_for
 from sandlot_shared.domain.snapshot.commands import StartCopy
-from sandlot_shared.domain.snapshot.decisions import transfer_for
 from sandlot_shared.domain.snapshot.state import SnapshotState
 from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.store import Store
 from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import workers
 
@@ -18,7 +19,7 @@ class SnapshotController(Controller[SnapshotState]):
 
     async def _due(self, state: SnapshotState, now: datetime) -> list[object]:
         if state.waiting:
-            return [StartCopy(await self._any_snapshotter())]
+            return [StartCopy(await any_snapshotter(self._store))]
         tick = Tick(new_id(Kind.OPERATION, self._store.region))
         return [tick, *await self._deadlines.due(state, now)]
 
@@ -33,8 +34,9 @@ class SnapshotController(Controller[SnapshotState]):
     async def _find_in_transfer(self) -> list[SnapshotState]:
         return [each for each in await self._find_due(datetime.now(UTC)) if each.active]
 
-    async def _any_snapshotter(self) -> str | None:
-        """A copy takes no slot, so any live worker will do. One that is leaving comes last."""
-        live = [each for each in await workers.list_workers(self._store) if each.live]
-        fit = [each for each in live if not (each.draining or each.status.store_error)]
-        return random.choice(fit or live).id if live else None
+
+async def any_snapshotter(store: Store) -> str | None:
+    """A copy takes no slot, so any live worker will do. One that is leaving comes last."""
+    live = [each for each in await workers.list_workers(store) if each.live]
+    fit = [each for each in live if not (each.draining or each.status.store_error)]
+    return random.choice(fit or live).id if live else None

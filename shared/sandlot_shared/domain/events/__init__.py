@@ -7,6 +7,7 @@ from sandlot_shared.domain.events.batch import *
 from sandlot_shared.domain.events.config import *
 from sandlot_shared.domain.events.operations import *
 from sandlot_shared.domain.events.recorded import *
+from sandlot_shared.domain.events.regions import *
 from sandlot_shared.domain.events.sandbox import *
 from sandlot_shared.domain.events.snapshot import *
 from sandlot_shared.domain.events.template import *

@@ -194,6 +194,18 @@ class RegionRestored(BaseEvent, frozen=True, tag="region.restored"):
     backup_at: datetime | None = None
 
 
+class RegionLost(BaseEvent, frozen=True, tag="region.lost"):
+    """An operator has declared another region lost, so its replicas here become sandboxes."""
+
+    region: str
+
+
+class RegionReturned(BaseEvent, frozen=True, tag="region.returned"):
+    """A region that was declared lost is heard again."""
+
+    region: str
+
+
 ConfigEvent = (
     KeyCreated
     | KeyRevoked
@@ -223,4 +235,6 @@ ConfigEvent = (
     | TenantRemovalStarted
     | TenantRemoved
     | RegionRestored
+    | RegionLost
+    | RegionReturned
 )

@@ -24,6 +24,7 @@ Reason = Literal[
     "pressure",
     "ceiling",
     "duplicate",
+    "move",
 ]
 
 
@@ -100,6 +101,10 @@ class NetworkOptions(Options, frozen=True, kw_only=True):
     network: NetworkPolicy
 
 
+class MoveOptions(Options, frozen=True, kw_only=True):
+    region: str
+
+
 class BuildOptions(Options, frozen=True, kw_only=True):
     """A build has a `recipe`, which runs in a VM of its own, or a `sandbox_id` to capture."""
 
@@ -135,6 +140,7 @@ OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {
     "fork": ForkOptions,
     "rollback": RollbackOptions,
     "network": NetworkOptions,
+    "move": MoveOptions,
     "delete": DeleteOptions,
     "delete_snapshot": Options,
     "copy": CopyOptions,

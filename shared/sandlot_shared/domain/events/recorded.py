@@ -10,12 +10,21 @@ from sandlot_shared.domain.events.base import BaseEvent
 from sandlot_shared.domain.events.batch import BatchEvent
 from sandlot_shared.domain.events.config import ConfigEvent
 from sandlot_shared.domain.events.operations import OperationChanged
+from sandlot_shared.domain.events.regions import RegionEvent
 from sandlot_shared.domain.events.sandbox import SandboxEvent
 from sandlot_shared.domain.events.snapshot import SnapshotEvent
 from sandlot_shared.domain.events.template import TemplateEvent
 from sandlot_shared.domain.events.volume import VolumeEvent
 
-Event = SandboxEvent | SnapshotEvent | TemplateEvent | VolumeEvent | BatchEvent | OperationChanged
+Event = (
+    SandboxEvent
+    | SnapshotEvent
+    | TemplateEvent
+    | VolumeEvent
+    | BatchEvent
+    | RegionEvent
+    | OperationChanged
+)
 """What a decider emits."""
 AnyEvent = Event | Activity | ConfigEvent
 """What the history holds."""

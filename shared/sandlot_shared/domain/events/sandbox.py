@@ -43,12 +43,13 @@ class SandboxCreated(BaseEvent, frozen=True, tag="sandbox.created"):
 
 
 class SandboxUpdated(BaseEvent, frozen=True, tag="sandbox.updated"):
-    """Its metadata, timers or public ports have changed."""
+    """Its metadata, timers, public ports or replica's region have changed."""
 
     metadata: dict[str, str]
     timers: Timers = Timers()
     restarts_timeout: bool = False
     public_ports: tuple[int, ...] = ()
+    replica_region: str | None = None
 
 
 class SandboxNetworkChanged(BaseEvent, frozen=True, tag="sandbox.network_changed"):

@@ -86,6 +86,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     template_version: str | None = None
     recipe: Recipe | None = None
     """Only for a create from an image."""
+    replica_region: str | None = None
     record: bool = False
     entrypoint: bool = True
     """Whether its image's ENTRYPOINT and CMD run."""

@@ -2,9 +2,18 @@
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from sandlot_shared.domain.events import CreateOptions, Options, SnapshotOptions, Spec, Timers
+from sandlot_shared.domain.events import (
+    CreateOptions,
+    Failure,
+    Options,
+    SandboxArrived,
+    SnapshotOptions,
+    Spec,
+    Timers,
+)
+from sandlot_shared.domain.ownership import Holding
 from sandlot_shared.protocol.messages import Report
 from sandlot_shared.protocol.wire import ForkResult, NetworkPolicy, OperationKind
 
@@ -34,6 +43,7 @@ class Update(Struct, frozen=True):
     timers: Timers = Timers()
     changed: tuple[str, ...] = ()
     public_ports: tuple[int, ...] | None = None
+    replica_region: str | UnsetType | None = UNSET
 
 
 class Confine(Struct, frozen=True):
@@ -84,3 +94,33 @@ class Move(Struct, frozen=True):
     worker_id: str
     destination: str | None = None
     """The worker to copy it to while it still runs. Without one, it is suspended at once."""
+
+
+class ObserveReplica(Struct, frozen=True):
+    """The region that is to keep its replica has answered."""
+
+    region: str
+    holding: Holding
+
+
+class MissReplica(Struct, frozen=True):
+    """That region has refused, or cannot be asked."""
+
+    region: str
+    failure: Failure
+
+
+class TakenNames(Struct, frozen=True):
+    """Which of an arriving sandbox's names are in use in this region."""
+
+    sandbox: bool = False
+    volumes: tuple[str, ...] = ()
+
+
+class Arrive(Struct, frozen=True):
+    """From its replica, which becomes the sandbox."""
+
+    event: SandboxArrived
+    taken: TakenNames
+    wake_id: str | None = None
+    is_rescue: bool = False

@@ -7,11 +7,13 @@ from typing import assert_never
 from sandlot_shared.domain import events
 from sandlot_shared.domain.commands import Cancel, Expire, Lose, Observe, ObserveTransfer, Tick
 from sandlot_shared.domain.decider import Decision
+from sandlot_shared.domain.ownership import Claim
 from sandlot_shared.domain.placement import GiveUpWaiting, Place
 from sandlot_shared.domain.sandbox import (
     commands,
     drain,
     failover,
+    moves,
     reports,
     requests,
     timers,
@@ -33,6 +35,10 @@ Command = (
     | commands.Checkpoint
     | commands.Recover
     | commands.Move
+    | commands.ObserveReplica
+    | commands.MissReplica
+    | commands.Arrive
+    | Claim
     | CaptureVolume
     | Cancel
     | Place
@@ -54,6 +60,8 @@ def decide(
     """
     if isinstance(command, commands.Create):
         return [] if sandbox else _create(command)
+    if isinstance(command, commands.Arrive):
+        return moves.arrive(sandbox, command)
     if sandbox is None:
         return []
     draft = SandboxDraft(sandbox, now, snapshots)
@@ -99,6 +107,12 @@ def decide(
             failover.recover(draft, command)
         case commands.Move():
             drain.move(draft, command)
+        case commands.ObserveReplica():
+            moves.observe_replica(draft, command)
+        case commands.MissReplica():
+            moves.miss_replica(draft, command)
+        case Claim():
+            moves.relinquish(draft, command)
         case _:
             assert_never(command)
     drain.cancel_precopy_if_in_the_way(draft)

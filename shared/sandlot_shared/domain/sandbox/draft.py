@@ -10,7 +10,7 @@ from sandlot_shared.domain import events
 from sandlot_shared.domain.decider import CANCELED_BY_CALLER, Draft
 from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure, SnapshotKind, SnapshotOptions
-from sandlot_shared.domain.id_kinds import Kind, numbered_id, sibling_id
+from sandlot_shared.domain.id_kinds import Kind, derived_id, sibling_id
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.sandbox.evolution import evolve
 from sandlot_shared.domain.sandbox.state import Sandbox
@@ -41,7 +41,8 @@ class SandboxDraft(Draft[Sandbox]):
 
         The time is part of it, because versions are used again after a restore from a backup.
         """
-        return numbered_id(Kind.OPERATION, self.state.id, self.state.version, self.now.isoformat())
+        sandbox, at = self.state, self.now.isoformat()
+        return derived_id(Kind.OPERATION, sandbox.region, f"{sandbox.id} {sandbox.version}", at)
 
     def fail(self, failure: Failure) -> None:
         """Fails the first operation. A sandbox whose create fails has failed with it."""

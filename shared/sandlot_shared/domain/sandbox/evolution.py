@@ -5,6 +5,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from sandlot_shared.domain import events
+from sandlot_shared.domain.ownership import Departure, ReplicaStatus
 from sandlot_shared.domain.sandbox.state import MAX_QUICK_RESTORES, Sandbox
 from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.wire import OperationKind, SandboxState
@@ -38,7 +39,9 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
             created_at=at,
             version=1,
         )
-    assert sandbox is not None, "a stream opens with sandbox.requested"
+    if isinstance(event, events.SandboxArrived):
+        return _arrived(event, at)
+    assert sandbox is not None, "a stream opens with sandbox.requested or sandbox.arrived"
     sandbox = replace(sandbox, version=sandbox.version + 1)
     match event:
         case events.SandboxPlaced():
@@ -101,6 +104,8 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
                 sandbox.with_first(started_at=at, stage="worker"), goal_version=sandbox.version
             )
         case events.SandboxSuspended():
+            if sandbox.state == "running" and sandbox.operations[0].options.reason == "move":
+                sandbox = replace(sandbox, wakes_after_move=True)
             return _order_state(
                 replace(_stop_timeout(sandbox, at), state="suspended", instance=None)
             )
@@ -114,9 +119,20 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
             back = replace(sandbox, state=sandbox.failed_from or "running", awake_since=at)
             return _order_state(replace(back, failure=None, newest_snapshot_id=None))
         case events.SandboxDeleted():
-            gone = replace(sandbox, state="deleted", instance=None, layer=None, awake_since=None)
-            gone = replace(gone, held=None)
-            return gone if gone.goal == Phase.GONE else _order_state(gone)
+            return _gone(sandbox)
+        case events.SandboxMoved():
+            to = Departure(
+                event.region, event.ownership_epoch, event.offered_version, event.wake_id
+            )
+            return replace(_gone(sandbox), departure=to)
+        case events.SandboxRelinquished():
+            return replace(_gone(sandbox), departure=Departure(event.region, event.ownership_epoch))
+        case events.SandboxReplicated():
+            status = ReplicaStatus(event.region, event.layer_id, event.saved_at)
+            return replace(sandbox, replica=status)
+        case events.SandboxReplicationFailed():
+            status = sandbox.replica or ReplicaStatus(event.region)
+            return replace(sandbox, replica=replace(status, failure=event.failure))
         case events.OperationRequested():
             return _requested(sandbox, event, at)
         case events.OperationStarted():
@@ -132,6 +148,32 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
     raise ValueError(f"{event.type} does not belong in a sandbox's stream")
 
 
+def _arrived(event: events.SandboxArrived, at: datetime) -> Sandbox:
+    """The event holds the whole state, so nothing of an earlier stay in this region counts."""
+    return Sandbox(
+        id=event.sandbox_id,
+        tenant_id=event.tenant_id,
+        version=event.version,
+        spec=event.spec,
+        created_at=event.created_at,
+        state="suspended",
+        held=event.loss,
+        epoch=event.placement_epoch,
+        layer=event.layer,
+        stopped_at=at,
+        timeout_used_s=event.timeout_used_s,
+        checkpointed_at=at,
+        arrived_in=event.region,
+        ownership_epoch=event.ownership_epoch,
+    )
+
+
+def _gone(sandbox: Sandbox) -> Sandbox:
+    gone = replace(sandbox, state="deleted", instance=None, layer=None, awake_since=None)
+    gone = replace(gone, held=None, replica=None)
+    return gone if gone.goal == Phase.GONE else _order_state(gone)
+
+
 def _gives_way(sandbox: Sandbox, operation_id: str) -> bool:
     """Of running operations, only these two are canceled with no delete to follow them."""
     running = sandbox.default_checkpoint or sandbox.precopying
@@ -139,6 +181,8 @@ def _gives_way(sandbox: Sandbox, operation_id: str) -> bool:
 
 
 def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime) -> Sandbox:
+    if event.options.reason == "move":
+        return _ahead_of_the_queue(sandbox, event, at)
     if event.options.reason == "timeout":
         sandbox = replace(sandbox, timeout_fired_at=at)
     elif event.options.reason == "checkpoint":
@@ -150,8 +194,22 @@ def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime)
     return sandbox.with_requested(event, at)
 
 
+def _ahead_of_the_queue(
+    sandbox: Sandbox, event: events.OperationRequested, at: datetime
+) -> Sandbox:
+    """For the suspend that a move begins with, and the wake after one that has failed."""
+    if event.kind == "suspend":
+        sandbox = sandbox.with_first(requeues=1)
+    *rest, new = sandbox.with_requested(event, at).operations
+    return replace(sandbox, operations=(new, *rest), wakes_after_move=False)
+
+
 def _started(sandbox: Sandbox, at: datetime) -> Sandbox:
     kind = sandbox.operations[0].kind
+    if kind == "move":
+        moving = sandbox.with_first(started_at=at, stage="region")
+        keeps_replica = moving.moving_to == sandbox.spec.replica_region
+        return moving if keeps_replica else replace(moving, replica=None)
     if kind == "fork" and sandbox.state == "suspended":
         return sandbox.with_first(started_at=at, stage="children")
     goal = GOAL_OF_OPERATION.get(kind, PHASE_OF_STATE[sandbox.state])
@@ -219,6 +277,9 @@ def _updated(sandbox: Sandbox, event: events.SandboxUpdated, at: datetime) -> Sa
     spec = replace(
         sandbox.spec, metadata=event.metadata, timers=event.timers, public_ports=event.public_ports
     )
+    if event.replica_region != spec.replica_region:
+        spec = replace(spec, replica_region=event.replica_region)
+        sandbox = replace(sandbox, replica=None)
     if event.restarts_timeout:
         awake_since = sandbox.awake_since and at
         sandbox = replace(sandbox, awake_since=awake_since, timeout_used_s=0, timeout_fired_at=None)

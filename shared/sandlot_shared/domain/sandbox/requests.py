@@ -5,6 +5,7 @@ started, or waits for capacity. A delete cancels all before it. If a caller aske
 only when it cannot store the sandbox's volumes.
 """
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from sandlot_shared.domain import events
@@ -17,7 +18,7 @@ from sandlot_shared.domain.decider import (
 from sandlot_shared.domain.errors import Cause, Code, RequestError
 from sandlot_shared.domain.events import Failure, Options
 from sandlot_shared.domain.operations import Pending
-from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.sandbox import commands, moves
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template.commands import FinishCapture
@@ -36,6 +37,9 @@ _STATE_AFTER: dict[OperationKind, SandboxState] = {
 def wrong_state(sandbox: Sandbox) -> RequestError:
     """Says what state the sandbox is in, and which call changes that."""
     path = f"/v1/sandboxes/{sandbox.id}"
+    if sandbox.departure:
+        why = f"has moved to the region {sandbox.departure.region}; send the call again"
+        return RequestError(Code.UNAVAILABLE, f"sandbox {sandbox.id} {why}")
     if sandbox.ending:
         being = "" if sandbox.state == "deleted" else "being "
         detail = f"is {being}deleted; create another with POST /v1/sandboxes"
@@ -141,9 +145,10 @@ def update(draft: SandboxDraft, command: commands.Update) -> None:
     timers = replace(spec.timers, **{key: getattr(command.timers, key) for key in command.changed})
     restarts_timeout = "timeout_s" in command.changed
     ports = spec.public_ports if command.public_ports is None else command.public_ports
-    changed = (metadata, timers, ports) != (spec.metadata, spec.timers, spec.public_ports)
-    if restarts_timeout or changed:
-        draft.emit(events.SandboxUpdated(metadata, timers, restarts_timeout, ports))
+    region = spec.replica_region if command.replica_region is UNSET else command.replica_region
+    before = spec.metadata, spec.timers, spec.public_ports, spec.replica_region
+    if restarts_timeout or (metadata, timers, ports, region) != before:
+        draft.emit(events.SandboxUpdated(metadata, timers, restarts_timeout, ports, region))
 
 
 def confine(draft: SandboxDraft, command: commands.Confine) -> None:
@@ -165,7 +170,7 @@ def confine(draft: SandboxDraft, command: commands.Confine) -> None:
 
 
 def start_next(draft: SandboxDraft) -> None:
-    while pending := draft.state.waiting:
+    while pending := moves.next_operation(draft):
         sandbox = draft.state
         if pending.kind == "delete":
             _start_delete(draft)
@@ -173,6 +178,8 @@ def start_next(draft: SandboxDraft) -> None:
             draft.cancel(pending.id, Failure(Cause.CANCELED, "the sandbox is running again"))
         elif error := _obstacle(sandbox, pending.kind, pending.options):
             draft.fail(Failure(Cause.WRONG_STATE, error.message))
+        elif pending.kind == "move":
+            moves.start(draft)
         elif _needless(sandbox, pending):
             draft.succeed()
         elif pending.kind == "snapshot" and sandbox.state == "suspended":
@@ -206,7 +213,7 @@ def check_state(sandbox: Sandbox, kind: OperationKind, options: Options) -> None
 
 def _check(draft: SandboxDraft, command: commands.Request) -> None:
     sandbox = draft.state
-    if command.kind != "delete":
+    if command.kind != "delete" or sandbox.departure:
         check_state(sandbox, command.kind, command.options)
     check_operation_count(sandbox, f"sandbox {sandbox.id}")
     if command.kind == "snapshot" and command.options.reason == "caller":
@@ -227,6 +234,9 @@ def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> Reques
     if options.reason == "call_inside" and sandbox.is_suspended_without_memory:
         # The call's sender expects the processes that were running, so only a wake may boot it.
         return wrong_state(sandbox)
+    is_older = sandbox.held is not None and sandbox.held.cause == Cause.REGION_LOST
+    if options.reason == "call_inside" and is_older and sandbox.spec.on_worker_lost != "restore":
+        return wrong_state(sandbox)  # It goes back to older state only if a caller asks for that.
     if isinstance(options, events.SuspendOptions | events.SnapshotOptions) and not options.memory:
         return _obstacle_to_disk_capture(sandbox)
     if sandbox.state == "paused" and from_disk:

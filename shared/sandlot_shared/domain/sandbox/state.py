@@ -11,12 +11,14 @@ from sandlot_shared.domain.events import (
     Failure,
     Layer,
     Mount,
+    MoveOptions,
     NetworkOptions,
     RollbackOptions,
     Spec,
 )
-from sandlot_shared.domain.id_kinds import Kind, numbered_id
+from sandlot_shared.domain.id_kinds import Kind, home_of, numbered_id
 from sandlot_shared.domain.operations import Pending
+from sandlot_shared.domain.ownership import Departure, ReplicaStatus
 from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.wire import NetworkPolicy, OperationKind, SandboxState
 
@@ -34,7 +36,8 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     failed_from: SandboxState | None = None
     newest_snapshot_id: str | None = None
     held: Failure | None = None
-    """Why its worker has paused it. This lasts until it runs again, also through a suspend."""
+    """Why its worker has paused it, or its state is older than it was. This lasts until it runs
+    again, also through a suspend."""
     worker_id: str | None = None
     """The worker of its last placement. It stays after the end, for orders that clean up."""
     epoch: int = 0
@@ -60,6 +63,24 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     """The times of its last few restores."""
     precopies: int = 0
     """How many pre-copies of its present VM were begun."""
+    arrived_in: str | None = None
+    ownership_epoch: int = 0
+    """Each change of its region raises it. This is the number of its stay in this one."""
+    departure: Departure | None = None
+    """Set once another region owns it. To this one it is then as good as deleted."""
+    wakes_after_move: bool = False
+    """A move has suspended it while it ran."""
+    replica: ReplicaStatus | None = None
+
+    @property
+    def region(self) -> str:
+        return self.arrived_in or home_of(self.id)
+
+    @property
+    def moving_to(self) -> str | None:
+        """The destination, while the active operation is a move."""
+        options = self.active.options if self.active else None
+        return options.region if isinstance(options, MoveOptions) else None
 
     @property
     def has_vm(self) -> bool:

@@ -1,9 +1,9 @@
-"""Which events a command leads to in a snapshot's stream, and what its snapshotter should do."""
+"""Which events a command leads to in a snapshot's stream."""
 
 from datetime import datetime, timedelta
 from typing import assert_never
 
-from sandlot_shared.domain import events
+from sandlot_shared.domain import copies, events
 from sandlot_shared.domain.commands import Cancel, Expire, ObserveTransfer, Tick
 from sandlot_shared.domain.decider import Decision, Draft, already_running
 from sandlot_shared.domain.errors import Cause, Code, RequestError
@@ -12,7 +12,6 @@ from sandlot_shared.domain.snapshot import commands
 from sandlot_shared.domain.snapshot.state import SnapshotState, evolve
 from sandlot_shared.domain.template.commands import RemoveVersion
 from sandlot_shared.protocol import wire
-from sandlot_shared.protocol.transfers import Transfer, Transferred
 
 Command = (
     commands.Create
@@ -40,9 +39,10 @@ def decide(state: SnapshotState | None, command: Command, now: datetime) -> Deci
         case commands.StartCopy():
             _start_copy(draft, command.worker_id)
         case ObserveTransfer():
-            is_asked = state.active and state.active.id == command.report.operation_id
-            if is_asked and command.worker_id == state.worker_id:
-                _finish_copy(draft, command.report)
+            if command.worker_id == state.worker_id and (
+                layer := copies.observe(draft, command.report, command.worker_id)
+            ):
+                _finish_copy(draft, layer)
         case Expire():
             if state.active and (failure := command.overdue(state.active, now)):
                 draft.fail(failure)
@@ -61,22 +61,6 @@ def decide(state: SnapshotState | None, command: Command, now: datetime) -> Deci
         case _:
             assert_never(command)
     return draft.decision
-
-
-def transfer_for(state: SnapshotState) -> Transfer | None:
-    """A copy starts a family of its own, so it shares no chunks with the original."""
-    if not (state.active and state.copy):
-        return None
-    return Transfer(
-        direction="store",
-        sandbox_id=state.id,
-        operation_id=state.active.id,
-        tenant_id=state.tenant_id,
-        family=state.id,
-        layer_id=state.active.layer_id,
-        foreign=state.copy.foreign,
-        traceparent=state.active.traceparent,
-    )
 
 
 def _open(command: commands.Create | commands.Copy) -> Decision:
@@ -102,15 +86,9 @@ def _start_copy(draft: Draft[SnapshotState], worker_id: str | None) -> None:
         )
 
 
-def _finish_copy(draft: Draft[SnapshotState], report: Transferred) -> None:
-    if report.failure:
-        draft.fail(report.failure)
-        return
+def _finish_copy(draft: Draft[SnapshotState], layer: events.Layer) -> None:
     state, active = draft.state, draft.first
-    assert state.copy and state.worker_id
-    layer = report.layer(
-        state.id, active.id, state.worker_id, state.copy.foreign.layer.capture, draft.now
-    )
+    assert state.copy
     snapshot = events.Snapshot(
         id=state.id,
         tenant_id=state.tenant_id,

@@ -5,7 +5,7 @@ from datetime import datetime
 import msgspec
 from msgspec.structs import replace
 
-from sandlot_shared.domain import events
+from sandlot_shared.domain import copies, events
 from sandlot_shared.domain.decider import LayerUse, Resource
 from sandlot_shared.domain.events import CopyOptions, Snapshot
 from sandlot_shared.domain.volume.state import describe_mounts
@@ -41,13 +41,7 @@ class SnapshotState(Resource, frozen=True, kw_only=True):
 
     @property
     def layer_uses(self) -> dict[str, LayerUse]:
-        if self.usable:
-            layer = self.usable.layer
-            return {use.id: use for use in (LayerUse.of(layer), *LayerUse.of_mounts(layer.volumes))}
-        if self.active and self.copy:
-            layer_id, beneath = self.active.layer_id, self.copy.foreign.layer.public_layers
-            return {layer_id: LayerUse(layer_id, self.id, beneath, stored=False)}
-        return {}
+        return copies.layer_uses(self, self.usable.layer if self.usable else None)
 
 
 def evolve(state: SnapshotState | None, event: events.Event, at: datetime) -> SnapshotState:
@@ -60,6 +54,8 @@ def evolve(state: SnapshotState | None, event: events.Event, at: datetime) -> Sn
     match event:
         case events.SnapshotCopying():
             return replace(state, worker_id=event.worker_id)
+        case events.VolumeCopied():
+            return copies.with_volume(state, event, at)
         case events.SnapshotCreated():
             return replace(state, snapshot=event.snapshot)
         case events.SnapshotDeleted():

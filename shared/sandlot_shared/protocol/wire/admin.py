@@ -75,6 +75,21 @@ class SandboxPlacement(Struct, kw_only=True):
     failure: str | None
 
 
+class PeerRegion(Struct, kw_only=True):
+    name: str
+    reachable: bool
+    lost: bool
+    replicas: Annotated[int, Meta(description="How many of its sandboxes have a copy here.")]
+
+
+class DeclareLost(Request):
+    force: Annotated[bool, Meta(description="Even if its address still answers.")] = False
+
+
+class Takeover(Struct, kw_only=True):
+    replicas: Annotated[int, Meta(description="How many have become sandboxes of this region.")]
+
+
 class BuildPlacement(Struct, kw_only=True):
     id: Annotated[str, Meta(description="The id of the build's operation.")]
     tenant_id: str

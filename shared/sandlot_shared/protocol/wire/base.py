@@ -42,6 +42,7 @@ OperationKind = Literal[
     "fork",
     "rollback",
     "network",
+    "move",
     "delete",
     "delete_snapshot",
     "copy",

@@ -92,6 +92,13 @@ class ForkResult(Result, frozen=True, kw_only=True):
     errors: list[ChildError]
 
 
+class MoveResult(Result, frozen=True, kw_only=True):
+    region: str
+    wake_id: Annotated[
+        str | None, Meta(description="The operation that wakes it there, if it was running.")
+    ] = None
+
+
 RESULT_OF_KIND: dict[OperationKind, type[Result]] = {
     "create": StartResult,
     "batch": ForkResult,
@@ -102,6 +109,7 @@ RESULT_OF_KIND: dict[OperationKind, type[Result]] = {
     "fork": ForkResult,
     "rollback": RollbackResult,
     "network": Result,
+    "move": MoveResult,
     "delete": Result,
     "delete_snapshot": DeleteSnapshotResult,
     "copy": SnapshotResult,

@@ -30,7 +30,7 @@ from sandlot_shared.protocol.wire.volumes import MAX_MOUNTS, MountInfo, MountVol
 
 
 class UpdateSandbox(Request, kw_only=True):
-    """A field that is left out stays as it is. Null turns a timer off."""
+    """A field that is left out stays as it is. Null turns a timer or the replica off."""
 
     metadata: Annotated[Metadata | None, Meta(description="Replaces all metadata.")] = None
     public_ports: Annotated[Ports | None, Meta(description="Open to anyone; 0 means all.")] = None
@@ -42,6 +42,9 @@ class UpdateSandbox(Request, kw_only=True):
     auto_wake: bool | UnsetType = UNSET
     checkpoint_every_s: Annotated[float, Meta(ge=1, le=MAX_SECONDS)] | UnsetType | None = UNSET
     checkpoints_kept: Annotated[int, Meta(ge=1, le=20)] | UnsetType = UNSET
+    replica_region: Annotated[
+        Name | UnsetType | None, Meta(description="Keep a copy of its stored state in this region.")
+    ] = UNSET
 
 
 class CreateSandbox(UpdateSandbox, kw_only=True):
@@ -104,6 +107,10 @@ class WakeSandbox(Request):
     memory: Annotated[bool, Meta(description="False boots from the disk alone.")] = True
 
 
+class MoveSandbox(Request):
+    region: Name
+
+
 class RollBack(Request):
     snapshot_id: Name
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
@@ -156,6 +163,12 @@ class SandboxInfo(Struct, kw_only=True):
     auto_wake: bool = True
     checkpoint_every_s: float | None = None
     checkpoints_kept: int = DEFAULT_CHECKPOINTS_KEPT
+    replica_region: str | None = None
+    replica_saved_at: Annotated[
+        datetime | None, Meta(description="When the state was stored that its replica has.")
+    ] = None
+    replica_age_s: float | None = None
+    replica_error: Annotated[str | None, Meta(description="Why the last copy has failed.")] = None
 
 
 class SnapshotInfo(Struct, kw_only=True):

@@ -18,6 +18,7 @@ MAX_SECRETS = 1000
 MAX_TRANSIENT_SECRETS = 100_000
 MAX_TRANSIENT_CHARACTERS = 32 * 1024
 
+_TRANSIENT = "transient."
 _SHOWN = "name, version, created_at, updated_at, metadata"
 
 
@@ -63,7 +64,7 @@ async def put_transient(store: Store, key: bytes, tenant_id: str, value: str) ->
     if len(value) > MAX_TRANSIENT_CHARACTERS:
         why = f"a header's value or a password has at most {MAX_TRANSIENT_CHARACTERS} characters"
         raise RequestError(Code.INVALID_REQUEST, why)
-    name = "transient." + keys.derive(key, f"transient:{tenant_id}:{value}").hex()[:32]
+    name = _TRANSIENT + keys.derive(key, f"transient:{tenant_id}:{value}").hex()[:32]
     is_stored = await store.pool.fetchval(
         """
         INSERT INTO secrets (tenant_id, name, sealed, transient) SELECT $1, $2, $3, true
@@ -78,6 +79,10 @@ async def put_transient(store: Store, key: bytes, tenant_id: str, value: str) ->
     return name
 
 
+def is_transient(name: str) -> bool:
+    return name.startswith(_TRANSIENT)
+
+
 async def prune_transient(store: Store) -> None:
     await store.pool.execute(
         """
@@ -87,6 +92,7 @@ async def prune_transient(store: Store) -> None:
             FROM (
                     SELECT document FROM sandboxes WHERE state <> 'deleted'
                     UNION ALL SELECT document FROM templates WHERE is_building
+                    UNION ALL SELECT document FROM replicas WHERE region IS NOT NULL
                 ) AS holders,
                 unnest(ARRAY['$.**.secret', '$.**.registry_secret']::jsonpath[]) AS path,
                 jsonb_path_query(document, path) AS found

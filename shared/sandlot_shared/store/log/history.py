@@ -22,6 +22,13 @@ from sandlot_shared.store.pool import Connection
 
 EVERYTHING = Filter()
 
+_COLUMNS = ", ".join(StoredEvent._fields[:-2])
+WHOLE_HISTORY = f"""(
+    SELECT {_COLUMNS}, NULL AS origin_region, NULL::bigint AS origin_position FROM history
+    UNION ALL SELECT {_COLUMNS}, origin_region, origin_position FROM imported_events
+) AS history"""
+"""In place of the view `history`: with what sandboxes did in other regions."""
+
 _NUMBERED_AT_ONCE = 1000
 _decoder = msgspec.json.Decoder(AnyEvent)
 _EVENT_ID = re.compile(r"([a-z0-9]+)-(?:([0-9]{1,9})(?:r([0-9]{1,18}))?|a([0-9]{1,18}))")
@@ -64,11 +71,14 @@ async def scan(
     limit: int,
     skipped: int = 0,
     max_bytes: int | None = None,
+    with_imported: bool = False,
 ) -> Scan:
+    """`with_imported` adds other regions' events, if the filter names a sandbox or an operation."""
     await number_committed(store, tenant_id)
     where = _matching(tenant_id, wanted, after)
     query = f"""
-        SELECT * FROM history WHERE {where} ORDER BY position LIMIT {limit + 1:d} OFFSET {skipped:d}
+        SELECT * FROM {_source_for(wanted) if with_imported else "history"} WHERE {where}
+        ORDER BY position LIMIT {limit + 1:d} OFFSET {skipped:d}
     """
     if max_bytes:
         query = within_bytes(query, "position", "data", max_bytes)
@@ -102,9 +112,15 @@ async def scan_back(
     await number_committed(store, tenant_id)
     where = _matching(tenant_id, wanted, START)
     where.add("position < {}", before)
-    query = f"SELECT * FROM history WHERE {where} ORDER BY position DESC LIMIT {limit + 1:d}"
+    query = f"""
+        SELECT * FROM {_source_for(wanted)} WHERE {where} ORDER BY position DESC LIMIT {limit + 1:d}
+    """
     query = within_bytes(query, "position DESC", "data", max_bytes)
     return batch_of(await store.pool.fetch(query, *where.values), limit, from_row)
+
+
+def _source_for(wanted: Filter) -> str:
+    return WHOLE_HISTORY if wanted.sandbox or wanted.operation_id else "history"
 
 
 def _matching(tenant_id: str, wanted: Filter, after: Place) -> Conditions:
@@ -151,8 +167,17 @@ async def last_kept(store: Store, position: int) -> int | None:
 async def position_of(store: Store, tenant_id: str, event_id: str) -> int | None:
     if not (parts := _EVENT_ID.fullmatch(event_id)):
         return None
-    if named := parts[3] or parts[4]:
-        return int(named)
+    named = int(digits) if (digits := parts[3] or parts[4]) else None
+    imported: int | None = await store.pool.fetchval(
+        """
+        SELECT min(position) FROM imported_events
+        WHERE tenant_id = $1 AND stream_id = $2 AND version = $3
+            AND origin_position = coalesce($4, origin_position)
+        """,
+        *(tenant_id, parts[1], int(parts[2] or 0), named),
+    )
+    if imported or named is not None:
+        return imported or named
     await number_committed(store, tenant_id)
     position: int | None = await store.pool.fetchval(
         """
@@ -165,7 +190,7 @@ async def position_of(store: Store, tenant_id: str, event_id: str) -> int | None
 
 
 def from_row(row: asyncpg.Record) -> StoredEvent:
-    return StoredEvent._make(row[column] for column in StoredEvent._fields)
+    return StoredEvent._make(row.get(column) for column in StoredEvent._fields)
 
 
 def decoded(stored: StoredEvent) -> Recorded:

@@ -11,7 +11,7 @@ from sandlot_shared.domain.id_kinds import Kind, kind_of
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log.aggregate import Aggregate
-from sandlot_shared.store.log.history import decode_event
+from sandlot_shared.store.log.history import WHOLE_HISTORY, decode_event
 from sandlot_shared.store.pool import Connection
 
 
@@ -29,20 +29,38 @@ async def states(
     A retired event changes nothing, but it does count in the version, which ranks orders.
     """
     async for rows in _streams(connection, where, *values):
-        aggregate = store.aggregates[kind_of(rows[0]["stream_id"])]
-        state, operations = None, dict[str, wire.Operation]()
-        for row in rows:
-            if not row["is_retired"]:
-                state, touched = fold(aggregate.evolve, state, [(decode_event(row), row["at"])])
-                operations |= touched
-            elif state:
-                state = replace(state, version=row["version"])
-        if state:
-            yield Replayed(aggregate, state, operations)
+        if (replayed := _replayed(store, rows)).state:
+            yield replayed
+
+
+def _replayed(store: Store, rows: list[asyncpg.Record]) -> Replayed:
+    aggregate = store.aggregates[kind_of(rows[0]["stream_id"])]
+    state, operations = None, dict[str, wire.Operation]()
+    for row in rows:
+        if not row["is_retired"]:
+            state, touched = fold(aggregate.evolve, state, [(decode_event(row), row["at"])])
+            operations |= touched
+        elif state:
+            state = replace(state, version=row["version"])
+    return Replayed(aggregate, state, operations)
 
 
 async def as_of(store: Store, resource: R, position: int) -> R | None:
     """The resource as it was after the event at this position, if it existed by then."""
+    elsewhere = await store.pool.fetch(
+        f"""
+        SELECT * FROM imported_events
+        WHERE stream_id = $1 AND position <= $2 AND version > 0 AND origin_region = (
+            SELECT origin_region FROM {WHOLE_HISTORY}
+            WHERE subject = $1 AND position <= $2 ORDER BY position DESC LIMIT 1
+        )
+        ORDER BY version
+        """,
+        *(resource.id, position),
+    )
+    if elsewhere:
+        then: R | None = _replayed(store, elsewhere).state
+        return then
     async with store.pool.acquire() as connection, connection.transaction():
         so_far = states(
             store, connection, "stream_id = $1 AND position <= $2", resource.id, position

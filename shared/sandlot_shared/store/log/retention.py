@@ -6,6 +6,7 @@ stays. A template's stream stays too, since a later build of the same name conti
 """
 
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.log.imported import FORGET_DROPPED
 from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.projections.metering import IS_METERED
 
@@ -16,6 +17,10 @@ _ENDED = f"""
     SELECT subject FROM usage_meters
     WHERE ended_at < now() - make_interval(secs => $1)
         AND position <= (SELECT published_position FROM cell)
+        AND NOT EXISTS (SELECT FROM replications WHERE sandbox_id = subject)
+        AND NOT EXISTS (
+            SELECT FROM replicas WHERE id = 'rp' || substr(subject, 3) AND region IS NOT NULL
+        )
         AND NOT EXISTS (SELECT FROM fork_children WHERE sandbox_id = subject)
         AND NOT EXISTS (
             SELECT FROM batches WHERE id = subject AND (is_running OR EXISTS (
@@ -37,6 +42,8 @@ _CHANGED = f"""
 _ROWS = {
     "sandboxes": "id",
     "snapshots": "id",
+    "replicas": "id",
+    "imported_events": "subject",
     "volumes": "id",
     "batches": "id",
     "operations": "document->>'target_id'",
@@ -70,6 +77,11 @@ async def remove_old(store: Store, age_s: float) -> None:
             removed = await _remove_batch(connection, age_s)
 
 
+async def reopen(store: Store, stream_id: str) -> None:
+    """Lets a sandbox come back to this region, although the history of its last stay is removed."""
+    await store.pool.execute("DELETE FROM removed_streams WHERE id = $1", stream_id)
+
+
 async def _remove_batch(connection: Connection, age_s: float) -> int:
     # Taken first, so that this cannot deadlock with a rebuild.
     await connection.execute("LOCK TABLE events IN ROW EXCLUSIVE MODE")
@@ -77,13 +89,14 @@ async def _remove_batch(connection: Connection, age_s: float) -> int:
     subject_of = {row[1]: row[0] for row in await connection.fetch(_STREAMS, ended)}
     # A deleted resource still takes a repeated delete. With its row locked, that append has either
     # committed, and shows as a change, or will be refused.
-    for table in ("sandboxes", "snapshots", "volumes"):
+    for table in ("sandboxes", "snapshots", "volumes", "replicas"):
         lock = f"SELECT FROM {table} WHERE id = ANY($1) ORDER BY id FOR UPDATE"
         await connection.execute(lock, list(subject_of))
     changed = {row[0] for row in await connection.fetch(_CHANGED, list(subject_of))}
     subjects = [each for each in ended if each not in changed]
     streams = [stream for stream, subject in subject_of.items() if subject not in changed]
     await connection.execute("INSERT INTO removed_streams SELECT unnest($1::text[])", streams)
+    await connection.execute(FORGET_DROPPED)
     for table, column in _ROWS.items():
         await connection.execute(f"DELETE FROM {table} WHERE {column} = ANY($1)", streams)
     await connection.execute(_REMOVE_EVENTS, streams, timeout=_DELETE_TIMEOUT_S)

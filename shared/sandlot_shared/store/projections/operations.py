@@ -1,13 +1,14 @@
 """Reads operations from their projection."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
 import msgspec
 
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.database import Store
-from sandlot_shared.store.log import history
+from sandlot_shared.store.log import history, imported
 from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
 
 _decode = msgspec.json.Decoder(wire.Operation).decode
@@ -30,9 +31,11 @@ async def load(store: Store, tenant_id: str, operation_id: str) -> wire.Operatio
     document = await store.pool.fetchval(
         "SELECT document FROM operations WHERE id = $1 AND tenant_id = $2", operation_id, tenant_id
     )
-    if document is None:
-        raise RequestError(Code.NOT_FOUND, f"there is no operation {operation_id}")
-    return _decode(document)
+    if document is not None:
+        return _decode(document)
+    for _, operation in await imported.operations(store, tenant_id, 1, operation_id=operation_id):
+        return operation
+    raise RequestError(Code.NOT_FOUND, f"there is no operation {operation_id}")
 
 
 async def load_many(store: Store, operation_ids: Sequence[str]) -> list[wire.Operation]:
@@ -69,4 +72,15 @@ async def search(
     """
     query = within_bytes(query, "position DESC", "document", wire.MAX_PAGE_BYTES)
     rows = await store.pool.fetch(query, *where.values)
-    return batch_of(rows, limit, lambda row: (row[0], _decode(row[1])))
+    own = batch_of(rows, limit, lambda row: (row[0], _decode(row[1])))
+    if target_id is None or wants_unfinished:
+        return own
+    elsewhere = await imported.operations(
+        store, tenant_id, limit + 1, target_id=target_id, before=before, kinds=kinds, states=states
+    )
+    # What is older than a page that was cut short belongs to the next page.
+    floor = own[-1][0] if own.has_more else 0
+    merged = sorted(
+        (*own, *(e for e in elsewhere if e[0] > floor)), key=itemgetter(0), reverse=True
+    )
+    return Batch(merged[:limit], own.has_more or len(merged) > limit)

@@ -21,13 +21,13 @@ from sandlot_shared.store.grouping import lookup
 from sandlot_shared.store.log.aggregate import Aggregate
 from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
 from sandlot_shared.store.projections import queue, snapshots, volumes
-from sandlot_shared.store.state import checkpoints, variables
+from sandlot_shared.store.state import checkpoints, replications, variables
 from sandlot_shared.store.statements import Statement, for_rows
 
 decode = msgspec.json.Decoder(Sandbox).decode
 
 _CHANGING = """
-    state metadata reserved_on waiting_since active_since document stage due_at at_rest
+    name state metadata reserved_on waiting_since active_since document stage due_at at_rest
     idle_timeout_s checkpoint_every saved_as
 """.split()  # noqa: SIM905
 _UPSERT = f"""
@@ -83,6 +83,7 @@ class SandboxAggregate(Aggregate[Sandbox]):
             for_rows(_UPSERT, [columns]),
             *queue.planned_rows(after.tenant_id, *children),
             *snapshots.reserve_names(after.tenant_id, _wanted_names(before), _wanted_names(after)),
+            *replications.rows(before, after),
             *variables.erase(_env_holders(before) - _env_holders(after)),
         ]
 
@@ -157,12 +158,28 @@ async def search(
         where.add(_HAS_WORD, word)
     if not include_deleted and "deleted" not in states:
         where.add("state <> 'deleted'")
+    else:
+        where.add("document->>'departure' IS NULL")
     clause = where.page(before, limit + 1, oldest_first)
     query = f"SELECT created_at, id, document FROM sandboxes WHERE {clause}"
     order = "created_at, id" if oldest_first else "created_at DESC, id DESC"
     query = within_bytes(query, order, "document", wire.MAX_PAGE_BYTES)
     rows = await store.pool.fetch(query, *where.values)
     return batch_of(rows, limit, lambda row: decode(row["document"]))
+
+
+async def of_all_tenants(store: Store, after_id: str, limit: int) -> list[Sandbox]:
+    """Those that are not deleted, by id."""
+    return await _select(
+        store, "state <> 'deleted' AND id > $1 ORDER BY id LIMIT $2", after_id, limit
+    )
+
+
+async def is_leaving(store: Store, sandbox_id: str) -> bool:
+    """Whether a move, or the suspend that it begins with, is under way."""
+    active = found.active if (found := await _find(store, sandbox_id)) else None
+    is_for_move = active and active.kind == "suspend" and active.options.reason == "move"
+    return bool(is_for_move or (found and found.moving_to))
 
 
 async def metadata_of(store: Store, sandbox_ids: Sequence[str]) -> dict[str, dict[str, str]]:

@@ -57,7 +57,9 @@ async def layers_in_use(connection: Connection) -> Layers:
     rows = await connection.fetch(
         """
         SELECT DISTINCT tenant_id, family, layer_id, public_layers
-        FROM layer_uses JOIN events ON stream_id = holder_id COLLATE "C" AND version = 1
+        FROM layer_uses, LATERAL (
+            SELECT tenant_id FROM events WHERE stream_id = holder_id COLLATE "C" LIMIT 1
+        ) AS holder
         WHERE stored
         """
     )

@@ -48,7 +48,9 @@ async def add(store: Store, layer_id: str) -> None:
         """
         INSERT INTO clear_layers (layer_id, tenant_id, family)
         SELECT layer_id, tenant_id, family
-        FROM layer_uses JOIN events ON stream_id = holder_id COLLATE "C" AND version = 1
+        FROM layer_uses, LATERAL (
+            SELECT tenant_id FROM events WHERE stream_id = holder_id COLLATE "C" LIMIT 1
+        ) AS holder
         WHERE layer_id = $1 AND NOT stored ON CONFLICT DO NOTHING
         """,
         layer_id,

@@ -36,16 +36,17 @@ ROWS = {
     "dropped_commands": f"sandbox_id IN ({_SANDBOXES})",
     "unsaved_changes": f"sandbox_id IN ({_SANDBOXES})",
     "fork_children": f"sandbox_id IN ({_SANDBOXES})",
-    "sandbox_env": f"sandbox_id IN ({_SANDBOXES})",
+    "sandbox_env": f"sandbox_id IN ({_SANDBOXES} UNION ALL SELECT id FROM replicas WHERE {_OWN})",
     "transfer_progress": f"operation_id IN (SELECT id FROM operations WHERE {_OWN})",
     "layer_uses": f"""holder_id IN (
         {_SANDBOXES} UNION ALL SELECT id FROM snapshots WHERE {_OWN}
-        UNION ALL SELECT id FROM volumes WHERE {_OWN}
+        UNION ALL SELECT id FROM volumes WHERE {_OWN} UNION ALL SELECT id FROM replicas WHERE {_OWN}
     )""",
     "capacity": "holder = 'tenant ' || $1",
     **dict.fromkeys(
         ("sandboxes", "snapshots", "templates", "volumes", "batches", "operations", "queue"), _OWN
     ),
+    **dict.fromkeys(("replicas", "replications", "sandbox_claims", "imported_events"), _OWN),
     **dict.fromkeys(("planned_children", "released_layers", "idempotency_keys"), _OWN),
     **dict.fromkeys(("activity", "events", "secrets", "staged", "webhooks", "api_keys"), _OWN),
     **dict.fromkeys(("data_keys", "clear_layers", *metering.TABLES), _OWN),

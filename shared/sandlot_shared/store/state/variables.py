@@ -1,7 +1,7 @@
 """The values of environment variables: encrypted, outside the log, and erased on delete.
 
-Their holder is a sandbox, a build's VM, or a fork until it has made its children. A copy from
-another region keeps the key of its source here in the same way, until it ends.
+Their holder is a sandbox, a replica, a build's VM, or a fork until it has made its children. A copy
+from another region keeps the key of its source here in the same way, until it ends.
 """
 
 from collections.abc import Set
@@ -27,6 +27,10 @@ def save(key: bytes, holder: str, env: dict[str, str]) -> list[Statement]:
 async def load_env(store: Store, key: bytes, holder: str) -> dict[str, str]:
     row = await lookup(store, "SELECT sealed FROM sandbox_env WHERE sandbox_id = $1", holder)
     return keys.open_env(key, holder, row[0]) if row else {}
+
+
+async def discard(store: Store, holder: str) -> None:
+    await store.pool.execute("DELETE FROM sandbox_env WHERE sandbox_id = $1", holder)
 
 
 def erase(holders: Set[str]) -> list[Statement]:

@@ -28,7 +28,7 @@ from sandlot_api.sandbox_client.cells import CellReader
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls, wire
 from sandlot_shared.runtime.background import Background
-from sandlot_shared.runtime.ids import Kind
+from sandlot_shared.runtime.ids import Kind, new_id
 
 PREFIX = "/interpreter"
 
@@ -58,7 +58,7 @@ async def execute(request: HttpRequest) -> Stream:
     caller, sandbox = caller_of(request), tokens.sandbox_of(request)
     inputs.check_env(body.env_vars or {}, "env_vars")
     start = calls.StartCommand(
-        id=caller.new_id(Kind.COMMAND),
+        id=new_id(Kind.COMMAND, caller.store.region),
         fingerprint="",
         shell=body.code,
         env=views.variables(sandbox) | (body.env_vars or {}),
