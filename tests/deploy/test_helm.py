@@ -131,14 +131,21 @@ def test_two_regions_run_and_a_worker_that_is_rolled_loses_nothing(site):
     comes_from_a_pool()
 
     hub = {"hubUrl": f"tls://{pods[0].host.address}:7422", "hubSecret": "hub"}
+    hub["urls"] = {"eu": url, "us": "https://us.test"}
     us = release("us", "us", {"hub": eu.secret("sandlot-leaf")}, hub, nats={"replicas": 1})
     us.start_nats()
     far = f"http://{us.start('api').host.address}:7900"
 
+    headers = {"Authorization": f"Bearer {key}"}
+
     @eventually
     def is_seen_from_afar():
-        headers = {"Authorization": f"Bearer {key}"}
         answer = httpx.get(f"{far}/v1/sandboxes/{box.id}", headers=headers, **DIRECT)
         assert answer.json().get("region") == "eu"
 
     is_seen_from_afar()
+    box.files.write("note", "from afar")
+    note = httpx.get(
+        f"{far}/v1/sandboxes/{box.id}/files?path=note", headers=headers, timeout=60, **DIRECT
+    )
+    assert note.text == "from afar"

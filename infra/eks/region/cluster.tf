@@ -87,7 +87,7 @@ resource "aws_eks_node_group" "this" {
   cluster_name    = aws_eks_cluster.this.name
   node_group_name = each.key
   node_role_arn   = aws_iam_role.this["node"].arn
-  subnet_ids      = aws_subnet.private[*].id
+  subnet_ids      = each.key == "workers" ? aws_subnet.private[*].id : local.control_subnets
   ami_type        = "AL2023_x86_64_STANDARD"
   instance_types  = [each.value.instance_type]
   labels          = each.key == "workers" ? { "sandlot.dev/kvm" = "true" } : {}

@@ -16,8 +16,17 @@ output "store" {
 }
 
 output "egress_cidr" {
-  description = "From where this region, and its sandboxes, reach the internet."
+  description = "From where its sandboxes reach the internet."
   value       = "${aws_eip.egress.public_ip}/32"
+}
+
+output "control_cidrs" {
+  description = "From where its api and NATS reach other regions, and no sandbox does. Empty without `peer_stores`."
+  value       = [for each in aws_eip.control : "${each.public_ip}/32"]
+}
+
+output "zone_id" {
+  value = data.aws_route53_zone.this.zone_id
 }
 
 output "installed_in" {

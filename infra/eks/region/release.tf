@@ -53,7 +53,7 @@ resource "helm_release" "this" {
       service = {
         type         = "LoadBalancer"
         port         = 443
-        sourceRanges = var.caller_cidrs
+        sourceRanges = concat(var.caller_cidrs, var.peer_cidrs)
         annotations = {
           "service.beta.kubernetes.io/aws-load-balancer-type"     = "nlb"
           "service.beta.kubernetes.io/aws-load-balancer-ssl-cert" = aws_acm_certificate_validation.this.certificate_arn

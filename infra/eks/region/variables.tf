@@ -66,9 +66,15 @@ variable "deletion_protection" {
 }
 
 variable "peer_stores" {
-  description = "The other regions' `store` outputs, by their names."
+  description = "The other regions' `store` outputs, by their names. Workers read from them what moves or is copied here."
   type        = map(object({ url = string, arn = string }))
   default     = {}
+}
+
+variable "peer_cidrs" {
+  description = "The other regions' `control_cidrs`. Their apis carry streams to this one's."
+  type        = list(string)
+  default     = []
 }
 
 variable "more_values" {

@@ -10,6 +10,7 @@ resource "random_bytes" "peer_key" {
 }
 
 locals {
+  hub    = "us-hub.${var.domain}"
   peers  = { peers = { "peer.key" = random_bytes.peer_key.hex } }
   joined = { urls = { us = module.us.url, eu = module.eu.url }, peerKeySecret = "peers" }
 }
@@ -25,13 +26,16 @@ module "us" {
   admin_cidrs         = var.admin_cidrs
   deletion_protection = var.deletion_protection
   peer_stores         = { eu = module.eu.store }
+  peer_cidrs          = module.eu.control_cidrs
   more_secrets        = local.peers
   more_values = [yamlencode({
+    nats = { names = [local.hub] }
     regions = merge(local.joined, {
       hub = {
         enabled      = true
+        tls          = true
         annotations  = { "service.beta.kubernetes.io/aws-load-balancer-type" = "nlb" }
-        sourceRanges = [module.eu.egress_cidr]
+        sourceRanges = module.eu.control_cidrs
       }
     })
   })]
@@ -43,6 +47,16 @@ data "kubernetes_service_v1" "hub" {
     name      = "sandlot-hub"
     namespace = module.us.installed_in
   }
+}
+
+# The hub's certificate must name it before its load balancer exists.
+resource "aws_route53_record" "hub" {
+  provider = aws.us
+  zone_id  = module.us.zone_id
+  name     = local.hub
+  type     = "CNAME"
+  records  = [data.kubernetes_service_v1.hub.status[0].load_balancer[0].ingress[0].hostname]
+  ttl      = 60
 }
 
 data "kubernetes_secret_v1" "leaf" {
@@ -63,10 +77,13 @@ module "eu" {
   admin_cidrs         = var.admin_cidrs
   deletion_protection = var.deletion_protection
   peer_stores         = { us = module.us.store }
-  more_secrets        = merge(local.peers, { hub = { "leaf.creds" = data.kubernetes_secret_v1.leaf.data["leaf.creds"] } })
+  peer_cidrs          = module.us.control_cidrs
+  more_secrets = merge(local.peers, {
+    hub = { for name in ["leaf.creds", "ca.pem"] : name => data.kubernetes_secret_v1.leaf.data[name] }
+  })
   more_values = [yamlencode({
     regions = merge(local.joined, {
-      hubUrl    = "nats://${data.kubernetes_service_v1.hub.status[0].load_balancer[0].ingress[0].hostname}:7422"
+      hubUrl    = "tls://${aws_route53_record.hub.name}:7422"
       hubSecret = "hub"
     })
   })]
@@ -74,4 +91,9 @@ module "eu" {
 
 output "urls" {
   value = local.joined.urls
+}
+
+output "url" {
+  description = "For SANDLOT_URL. Clients go to eu when us fails."
+  value       = "${module.us.url},${module.eu.url}"
 }

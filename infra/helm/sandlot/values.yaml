@@ -70,11 +70,13 @@ nats:
   resources: {requests: {cpu: 100m, memory: 256Mi}}
 
 regions:
-  # The API's URL in each region, this one's too.
+  # The API's URL in each region, this one's too. Streams cross there, as WebSockets, so each
+  # region's api pods must be let in: see api.service.sourceRanges.
   urls: {}
   # A secret whose key `peer.key` has 64 hex digits, the same in each region.
   peerKeySecret: ""
-  # The store of each region from which snapshots may be copied.
+  # The store of every other region. Moves, replicas, templates and copies of snapshots are read
+  # from there, so `store` needs s3:GetObject and s3:ListBucket on each.
   stores: {}
   # One region is the hub, and the others' NATS connect to this service of its own.
   # With `tls`, put the service's host name into nats.names.
