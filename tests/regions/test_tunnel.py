@@ -11,7 +11,7 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from sandlot_api.http import server
+from sandlot_api.http import server, tls
 from sandlot_api.http.asgi import respond
 from sandlot_api.http.open_requests import open_request_of
 from sandlot_api.regions import tunnel
@@ -19,6 +19,7 @@ from sandlot_api.regions.peers import Peers, Unreachable
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.settings import ApiSettings
 from tests.bus.conftest import until
+from tests.certificates import PrivateCa
 from tests.limits.conftest import key_file
 from tests.regions.link import Link
 from tests.support import DIRECT
@@ -78,9 +79,9 @@ class FarApp:
 
 
 @asynccontextmanager
-async def serving(app):
+async def serving(app, certificate=None):
     listener = socket.create_server(("127.0.0.1", 0))
-    task = asyncio.create_task(server.serve(app, listener))
+    task = asyncio.create_task(server.serve(app, listener, certificate))
     try:
         yield listener.getsockname()[1]
     finally:
@@ -89,8 +90,8 @@ async def serving(app):
             await task
 
 
-def peers_of(region, port, key):
-    regions = f"eu=http://127.0.0.1:{port},us=http://127.0.0.1:{port}"
+def peers_of(region, port, key, scheme="http"):
+    regions = f"eu={scheme}://127.0.0.1:{port},us={scheme}://127.0.0.1:{port}"
     required = {"nats_url": "", "database_url": "", "encryption_key_file": ""}
     return Peers(ApiSettings(region=region, regions=regions, peer_key_file=key, **required), None)
 
@@ -151,6 +152,15 @@ async def test_only_the_meant_region_with_the_same_key_serves_it(ends, tmp_path)
     assert not ends.far.begun
 
 
+async def test_a_region_with_a_private_certificate_is_reached(ends, tmp_path):
+    (authority := PrivateCa(tmp_path)).issue("us.test")
+    certificate, key = tls.Certificate(authority.cert_file, authority.key_file), key_file(tmp_path)
+    far = partial(tunnel.serve, peers_of("us", 1, key), server.tracked(ends.far))
+    async with serving(far, certificate) as port:
+        ends.peers = peers_of("eu", port, key, "https")
+        assert (await ends.http.put("/echo", content=b"hi")).content == b"hi"
+
+
 async def test_a_slow_reader_slows_the_sender_and_its_hangup_ends_it(ends):
     async with ends.http.stream("GET", "/endless"):
         assert await at_rest(lambda: ends.far.sent_bytes) < ENDLESS_BYTES / 4
@@ -189,7 +199,8 @@ async def test_an_upload_that_is_cut_short_does_not_look_whole(ends):
 
 @pytest.mark.parametrize("fault", ["break", "cut", "stall"])
 async def test_an_answer_that_is_cut_short_does_not_look_whole(ends, fault, monkeypatch):
-    monkeypatch.setattr(tunnel, "_SILENCE_S", 3)
+    if fault == "stall":
+        monkeypatch.setattr(tunnel, "_SILENCE_S", 3)
     with pytest.raises(httpx.TransportError):
         async with ends.http.stream("GET", f"/half?{fault}") as answer:
             if fault != "break":

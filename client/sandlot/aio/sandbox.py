@@ -85,9 +85,7 @@ class AsyncSandbox:
         `on_log` hears what a worker must first build, if that keeps the create waiting.
         """
         check_options(options, CreateOptions.__optional_keys__)
-        call = post(SANDBOXES, with_null_timers({"template": template, **options}))
-        # The first create from another region's template is silent while its bytes are copied.
-        call = replace(call, may_wake=template != DEFAULT_TEMPLATE)
+        call = _create_call(SANDBOXES, {"template": template, **options})
         return AwaitableContext(
             cls._create(client or AsyncClient.default(), call, wait, on_progress, on_log)
         )
@@ -439,5 +437,10 @@ class AsyncSandbox:
 
 def _batch_call(count: int, template: str, options: CreateOptions) -> Call:
     check_options(options, CreateOptions.__optional_keys__)
-    fields = {"count": count, "template": template, **options}
-    return post(f"{SANDBOXES}/batch", with_null_timers(fields))
+    return _create_call(f"{SANDBOXES}/batch", {"count": count, "template": template, **options})
+
+
+def _create_call(path: str, fields: Mapping[str, object]) -> Call:
+    # The first create from another region's template is silent while its bytes are copied.
+    may_be_silent = fields["template"] != DEFAULT_TEMPLATE
+    return replace(post(path, with_null_timers(fields)), may_wake=may_be_silent)

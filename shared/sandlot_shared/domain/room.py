@@ -1,16 +1,27 @@
 """Tells whether new sandboxes would start without waiting for others to end."""
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 
+from sandlot_shared.domain.events import CreateOptions, Spec
 from sandlot_shared.domain.placement import (
     Account,
     Demand,
     NoRoom,
+    Origin,
     Worker,
     after_placing,
     over_quota,
     place,
 )
+from sandlot_shared.domain.sandbox.capacity import built_in_template
+
+
+def demand_for(tenant_id: str, spec: Spec, options: CreateOptions, now: datetime) -> Demand:
+    """What a sandbox that does not exist yet will ask of a worker."""
+    layer = options.origin
+    origin = Origin(layer.id, layer.worker_id, layer.capture, options.memory) if layer else None
+    return Demand("", "", tenant_id, spec.size, now, now, origin, built_in_template(spec))
 
 
 def shortage(

@@ -197,3 +197,28 @@ async def test_nothing_of_a_confined_tenant_passes_through_another_region(cells,
     assert (await tenant.eu.get(f"/sandboxes/{box}")).json()["code"] == 403
     assert (await tenant.eu.get("/v1/sandboxes?regions=all")).json()["items"] == []
     assert (await create(tenant.us, regions=["eu", "us"])).endswith("us")
+
+
+async def batch(api, key=None, **body):
+    headers = {"Idempotency-Key": key} if key else {}
+    answer = await api.post("/v1/sandboxes/batch", params=WAIT, json=body, headers=headers)
+    return set(succeeded(answer)["result"]["sandbox_ids"])
+
+
+async def test_a_batch_goes_whole_to_the_first_region_with_room_for_all(cells, tenant):
+    async with with_free_slots(cells.us, 5):
+        racing = (batch(api, count=3, regions=["us", "eu"]) for api in tenant.api.values())
+        made = await asyncio.gather(*racing)
+    assert sorted("".join(box[-2:] for box in each) for each in made) == ["eueueu", "ususus"]
+    assert all(each.endswith("us") for each in await batch(tenant.eu, count=2, region="us"))
+
+
+async def test_a_batch_that_is_retried_in_another_region_is_made_once(cells, tenant):
+    kept = await batch(tenant.eu, "linked", count=2)
+    assert await batch(tenant.us, "linked", count=2) == kept
+    cells.cut()
+    await batch(tenant.eu, "cut", count=3)
+    kept |= await batch(tenant.us, "cut", count=3)
+    await cells.heal()
+    await until_compared(cells)
+    assert await live(tenant) == kept

@@ -1,5 +1,6 @@
 """Files, streams, ports and E2B's routes of a sandbox in us, all through the api of eu."""
 
+import asyncio
 import base64
 import hashlib
 import io
@@ -13,8 +14,9 @@ import httpx
 import pytest
 from websockets.sync.client import connect
 
-from sandlot import Sandbox
+from sandlot import AsyncClient, AsyncSandbox, Sandbox
 from tests.api_fixtures import Api, refused
+from tests.regions.link import Link
 from tests.stacks import eventually
 from tests.support import DIRECT
 
@@ -102,3 +104,24 @@ def test_e2bs_routes_reach_the_sandbox(stack, box):
         signed = {"path": "note", "signature": f"v1_{base64.b64encode(digest).decode()[:-1]}"}
         assert http.get("/files", params=signed).text == "hi"
         assert http.get("/files", params=signed | {"path": "other"}).status_code == 401
+
+
+@pytest.mark.parametrize("lost", ["its start", "its output"])
+async def test_a_command_runs_once_when_its_address_fails(stack, box, api, lost):
+    script = "echo ran >> runs; echo one; until [ -e go ]; do sleep 0.1; done; echo two"
+    api.run(box.id, "rm -f runs go")
+    async with (
+        Link(httpx.URL(stack.us.url).port).listening() as link,
+        AsyncClient([f"http://127.0.0.1:{link.port}", stack.url], stack.api_key) as client,
+    ):
+        sandbox, heard = await AsyncSandbox.get(box.id, client=client), asyncio.Queue()
+        link.loses_answers = lost == "its start"
+        running = asyncio.ensure_future(sandbox.run(script, on_stdout=heard.put_nowait))
+        if link.loses_answers:
+            await asyncio.to_thread(api.run, box.id, "until [ -e runs ]; do sleep 0.1; done")
+        else:
+            await heard.get()
+        link.cut()
+        await sandbox.files.write("go", "")
+        assert (await running).stdout == "one\ntwo\n"
+        assert await sandbox.files.read("runs") == b"ran\n"

@@ -20,6 +20,7 @@ from sandlot_api.regions.config_sync import ConfigSync
 from sandlot_api.regions.fence import Fence
 from sandlot_api.regions.peers import Peers
 from sandlot_api.usecases.event_waiters import EventWaiters
+from sandlot_api.usecases.readiness import SchedulerProbe
 from sandlot_api.usecases.worker_cache import WorkerCache
 from sandlot_shared.bus.connection import Bus
 from sandlot_shared.domain.egress.ceiling import Bounds
@@ -72,6 +73,10 @@ class Backend:
     @cached_property
     def fence(self) -> Fence:
         return Fence(self.store, self.peers)
+
+    @cached_property
+    def scheduler_probe(self) -> SchedulerProbe:
+        return SchedulerProbe(self.bus)
 
 
 @dataclass

@@ -28,7 +28,6 @@ Deliver = Callable[[str, Headers, Any], Awaitable[None]]
 
 _KEY_HEADER = b"idempotency-key"
 _ATTEMPT_HEADER = wire.ATTEMPT_HEADER.lower().encode()
-_LOOKUP_S = 3.0
 _FULL = HTTPStatus.TOO_MANY_REQUESTS
 # A region may not know a new key yet, or may lack the template or workers of the size.
 _PASSED_OVER = (_FULL, HTTPStatus.UNAUTHORIZED, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -128,9 +127,8 @@ class CreateRouter:
 
     async def _ask(self, region: str, digest: str) -> duplicates.Knowledge | None:
         if region not in self._peers.silent:
-            with suppress(Unreachable, TimeoutError):
-                async with asyncio.timeout(None if region == self._peers.region else _LOOKUP_S):
-                    return (await duplicates.ask(self._peers, region, [digest]))[0]
+            with suppress(Unreachable):
+                return (await duplicates.ask(self._peers, region, [digest]))[0]
         return None
 
     async def _try_in_turn(self, regions: list[str], send: Any) -> None:

@@ -1,7 +1,7 @@
 """Records a create on the terms on which it was sent to this region."""
 
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
 
@@ -9,12 +9,12 @@ import msgspec
 
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.regions.remote import TERMS_HEADER
-from sandlot_api.usecases import operations, readiness
+from sandlot_api.usecases import operations
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain import room
+from sandlot_shared.domain.batch import Start
 from sandlot_shared.domain.errors import Code, NoRoomYet
-from sandlot_shared.domain.placement import Demand, Origin
-from sandlot_shared.domain.sandbox.capacity import built_in_template
+from sandlot_shared.domain.events import CreateOptions, Spec
 from sandlot_shared.domain.sandbox.commands import Create
 from sandlot_shared.protocol import wire
 from sandlot_shared.store import OUTAGES
@@ -45,12 +45,13 @@ async def submit(
     if not (peers.others and claim):
         return await operations.submit_once(caller, plan, wait_s, claim)
     terms = msgspec.json.decode(request.headers.get(TERMS_HEADER.decode(), "{}"), type=Terms)
-    noting = create_keys.noting(claim, peers.digest(body), terms.attempt, terms.doubts)
     planned: list[str] = []
 
     async def noted_plan() -> Intent:
         intent = await plan()
         planned.append(intent.command.operation_id)
+        ids, fingerprint = _sandboxes_of(intent)[0], peers.digest(body)
+        noting = create_keys.noting(claim, fingerprint, ids, terms.attempt, terms.doubts)
         return dataclasses.replace(intent, alongside=[*intent.alongside, noting])
 
     if terms.needs_room:
@@ -77,12 +78,14 @@ async def _submit_if_room(
 
     async def checked_plan() -> Intent:
         intent = await plan()
-        await readiness.require_scheduler(backend)
+        # One slow answer does not make a region down.
+        await backend.scheduler_probe.require(tries=2)
         await turn.enter_async_context(backend.room_turn)
         await turn.enter_async_context(backlog.turn(store))
-        demand, count = _demand_of(intent)
+        ids, spec, options = _sandboxes_of(intent)
+        demand = room.demand_for(caller.tenant_id, spec, options, datetime.now(UTC))
         view = await backlog.view(store, caller.tenant_id)
-        if why := room.shortage(demand, count, view.waiting, view.fleet, view.accounts):
+        if why := room.shortage(demand, len(ids), view.waiting, view.fleet, view.accounts):
             raise NoRoomYet(Code.TOO_MANY, f"the region {store.region} is full: {why}")
         return intent
 
@@ -90,12 +93,8 @@ async def _submit_if_room(
         return await operations.submit_once(caller, checked_plan, None, claim)
 
 
-def _demand_of(intent: Intent) -> tuple[Demand, int]:
-    """What each of its sandboxes will ask of a worker, and how many they are."""
-    create, now = intent.command, datetime.now(UTC)
-    assert isinstance(create, Create)
-    spec, layer = create.spec, create.options.origin
-    memory = create.options.memory
-    origin = Origin(layer.id, layer.worker_id, layer.capture, memory) if layer else None
-    ids = intent.target_id, create.operation_id, create.tenant_id
-    return Demand(*ids, spec.size, now, now, origin, built_in_template(spec)), 1
+def _sandboxes_of(intent: Intent) -> tuple[Sequence[str], Spec, CreateOptions]:
+    if isinstance(command := intent.command, Create):
+        return [command.sandbox_id], command.spec, command.options
+    assert isinstance(command, Start)
+    return command.options.children, command.options.child_spec, command.options.create

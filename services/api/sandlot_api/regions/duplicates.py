@@ -113,6 +113,10 @@ class DuplicateResolver:
             log.warning("two regions keep a sandbox for one Idempotency-Key", other=winner)
             return b""
         caller = Caller(self._backend, given_up.tenant_id)
+        # A batch that still runs would go on creating.
+        with suppress(RequestError):
+            if (await operations.get(caller, given_up.operation_id, None)).kind == "batch":
+                await operations.cancel(caller, given_up.operation_id)
         for sandbox_id in given_up.sandbox_ids:
             # It may be deleted already, or have moved away.
             with suppress(RequestError):

@@ -9,10 +9,11 @@ from sandlot_api.http.caller import HttpRequest, caller_of
 from sandlot_api.http.inputs import IdempotencyKey, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
+from sandlot_api.regions import creates
 from sandlot_api.routes.operations import Commit, delete_sandbox
 from sandlot_api.routes.sandboxes import AsOf, get_sandbox, update_sandbox
 from sandlot_api.usecases import batch_requests
-from sandlot_api.usecases.operations import Accepted, submit_and_respond
+from sandlot_api.usecases.operations import Accepted, accepted
 from sandlot_shared.protocol import wire
 
 _NAME = "batch"
@@ -27,9 +28,8 @@ async def create_batch(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.CreateBatch)
     claim = caller.claim(idempotency_key, "batch", body)
-    return await submit_and_respond(
-        caller, partial(batch_requests.create, caller, body), wait, claim
-    )
+    plan = partial(batch_requests.create, caller, body)
+    return accepted(await creates.submit(request, body, plan, wait, claim), wait)
 
 
 # The router gives a literal path all methods, which would hide a sandbox that has this name.
@@ -54,10 +54,10 @@ async def delete_namesake(
     wait: Wait = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Accepted:
-    accepted: Accepted = await delete_sandbox.fn(
+    answer: Accepted = await delete_sandbox.fn(
         request, _NAME, commit=commit, wait=wait, idempotency_key=idempotency_key
     )
-    return accepted
+    return answer
 
 
 ROUTES = [create_batch, get_namesake, update_namesake, delete_namesake]

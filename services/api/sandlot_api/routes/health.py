@@ -9,7 +9,6 @@ from litestar import get
 
 from sandlot_api.http.caller import HttpRequest, backend_of
 from sandlot_api.http.scopes import READ
-from sandlot_api.usecases import readiness
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.domain.placement import Worker
 from sandlot_shared.protocol import link_tls, wire
@@ -39,7 +38,7 @@ async def readyz(
     if not backend.bus.client.is_connected:
         raise RequestError(Code.UNAVAILABLE, "the bus is not answering")
     if of != "api":
-        await readiness.require_scheduler(backend)
+        await backend.scheduler_probe.require()
         candidates = [each for each in fleet if each.live and not each.draining]
         await _require_worker(_healthy(candidates) if of == "all" else candidates)
     return {"status": "ready"}

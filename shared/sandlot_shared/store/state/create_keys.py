@@ -9,21 +9,16 @@ from msgspec import Struct
 
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log.idempotency import Claim
-from sandlot_shared.store.statements import Statement
+from sandlot_shared.store.statements import Statement, for_rows
 
 ROUTING_S = 10
 
 # Either way, because the clock may have jumped back.
 _IS_RECENT = f"abs(extract(epoch FROM now() - create_routings.began_at)) < {ROUTING_S}"
-_SANDBOX_IDS = """
-    SELECT document->>'target_id' FROM idempotency_keys JOIN operations ON id = operation_id
-    WHERE (idempotency_keys.tenant_id, idempotency_keys.key)
-        = (create_keys.tenant_id, create_keys.key)
-"""
 # A caller has done something that took the sandbox's id. To delete it is not to use it.
-_IS_IN_USE = f"""
+_IS_IN_USE = """
     EXISTS (
-        SELECT FROM ({_SANDBOX_IDS}) AS made (id)
+        SELECT FROM unnest(sandbox_ids) AS made (id)
         WHERE EXISTS (SELECT FROM commands WHERE sandbox_id = made.id AND actor IS NOT NULL)
             OR EXISTS (SELECT FROM links WHERE sandbox_id = made.id)
             OR EXISTS (
@@ -56,21 +51,25 @@ class Standing(Struct, frozen=True):
 class GivenUp(NamedTuple):
     tenant_id: str
     sandbox_ids: list[str]
+    operation_id: str
 
 
 def digest(tenant_id: str, key: str) -> str:
     return hashlib.sha256(f"{tenant_id} {key}".encode()).hexdigest()
 
 
-def noting(claim: Claim, fingerprint: str, attempt: int, doubts: int) -> Statement:
+def noting(
+    claim: Claim, fingerprint: str, sandbox_ids: Sequence[str], attempt: int, doubts: int
+) -> Statement:
     """Goes with the statement that takes the key, which is the one to fail if it is taken."""
-    return Statement(
-        """
-        INSERT INTO create_keys (digest, tenant_id, key, fingerprint, attempt, doubts)
-        VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING
-        """,
-        (_digest_of(claim), claim.tenant_id, claim.key, fingerprint, attempt, doubts),
-    )
+    insert = """
+        INSERT INTO create_keys (digest, tenant_id, key, fingerprint, sandbox_ids, attempt, doubts)
+        SELECT item->>0, item->>1, item->>2, item->>3,
+            ARRAY(SELECT jsonb_array_elements_text(item->4)), (item->5)::integer, (item->6)::integer
+        FROM jsonb_array_elements($1) AS item ON CONFLICT DO NOTHING
+    """
+    names = _digest_of(claim), claim.tenant_id, claim.key
+    return for_rows(insert, [(*names, fingerprint, sandbox_ids, attempt, doubts)])
 
 
 async def note_repeat(store: Store, claim: Claim, attempt: int, doubts: int) -> None:
@@ -139,7 +138,10 @@ async def give_way(store: Store, digest: str, to: str) -> GivenUp | None:
         f"""
         UPDATE create_keys SET gave_way_to = coalesce(gave_way_to, $2)
         WHERE digest = $1 AND $2 <> ALL(kept_against) AND NOT {_IS_IN_USE}
-        RETURNING tenant_id, ARRAY({_SANDBOX_IDS})
+        RETURNING tenant_id, sandbox_ids, (
+            SELECT operation_id FROM idempotency_keys AS taken
+            WHERE (taken.tenant_id, taken.key) = (create_keys.tenant_id, create_keys.key)
+        )
         """,
         *(digest, to),
     )

@@ -6,6 +6,7 @@ CREATE TABLE create_keys (
     key text NOT NULL,
     -- Of the request, and the same in every region.
     fingerprint text NOT NULL,
+    sandbox_ids text[] NOT NULL,
     -- These four are of the last request with this key.
     attempt integer NOT NULL,
     doubts integer NOT NULL,
