@@ -20,7 +20,7 @@ from sandlot_shared.protocol import link_tls
 from sandlot_shared.protocol.layers import LayerCache
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.settings import split_address
-from tests.api_fixtures import WAIT, Api, refused
+from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.chaos.fleet import GRACE_S, REGION, running_fleet
 from tests.chaos.hosts import frozen, send
 from tests.stacks import eventually
@@ -175,8 +175,10 @@ def test_a_drain_moves_memory_and_calls_meanwhile_wait(fleet, api):
 
 
 def test_a_drain_copies_ahead_while_calls_go_on_and_survives_crashes(fleet, api):
-    (source, destination), (box,) = fleet.workers, on_one_worker(fleet, api, {})
-    api.output(box, "echo early > /dev/shm/note")
+    succeeded(api.post("/v1/volumes", json={"name": "moving", "size_mib": 64}, params=WAIT))
+    (box,) = on_one_worker(fleet, api, {"volumes": [{"name": "moving", "path": "/work"}]})
+    source, destination = fleet.workers
+    api.output(box, "echo early | tee /dev/shm/note /work/note")
 
     @eventually
     def recorded(event_type, count=1):
@@ -191,7 +193,7 @@ def test_a_drain_copies_ahead_while_calls_go_on_and_survives_crashes(fleet, api)
             # A caller's operation does not wait for the fetch, and the drain begins again.
             api.do("snapshots", box)
             recorded("sandbox.fetching", 2)
-            api.output(box, "echo late >> /dev/shm/note")
+            api.output(box, "echo late | tee -a /dev/shm/note /work/note")
             for scheduler in fleet.schedulers:
                 scheduler.kill()
                 scheduler.start()
@@ -199,7 +201,7 @@ def test_a_drain_copies_ahead_while_calls_go_on_and_survives_crashes(fleet, api)
         draining.result()
     fleet.admin("drain", source.id, "--undo")
     assert worker_of(fleet, box) is destination
-    assert api.output(box, "cat /dev/shm/note") == "early\nlate"
+    assert api.output(box, "cat /dev/shm/note /work/note").split() == ["early", "late"] * 2
     operations = api.get("/v1/operations", params={"target_id": box}).json()["items"]
     assert [(each["kind"], each["state"]) for each in operations[-2::-1]] == [
         ("snapshot", "canceled"),
