@@ -17,6 +17,7 @@ from sandlot_scheduler.controllers.error_boundary import error_boundary
 from sandlot_scheduler.controllers.orders import OrderSender
 from sandlot_shared.domain.commands import Observe, ObserveTransfer
 from sandlot_shared.domain.decider import R
+from sandlot_shared.protocol.transfers import Transfer
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.crash_points import crash_point
 from sandlot_shared.runtime.retries import PeriodicTask
@@ -101,6 +102,13 @@ class Controller(ABC, Generic[R]):
                 crash_point(f"scheduler.recorded.{each}")
             log.info("recorded", target_id=state.id, events=types)
         return change.state, bool(types)
+
+    async def _send_transfer(
+        self, worker_id: str | None, before: Transfer | None, after: Transfer | None, resend: bool
+    ) -> None:
+        """Like an order, a transfer goes out when a step changes it, or with `resend`."""
+        if worker_id and after and (resend or after != before):
+            await self._orders.send_transfer(worker_id, after)
 
     @abstractmethod
     async def _due(self, state: R, now: datetime) -> list[object]:

@@ -41,9 +41,8 @@ class SandboxController(Controller[Sandbox]):
             has_env = bool(after.spec.env_names)
             if refusal := await self._orders.send_order(after.worker_id, order, has_env):
                 await self.step(after, refusal)
-        transfer = transfer_for(after)
-        if after.transfers_on and transfer and (resend or transfer != transfer_for(before)):
-            await self._orders.send_transfer(after.transfers_on, transfer)
+        transfers = transfer_for(before), transfer_for(after)
+        await self._send_transfer(after.transfers_on, *transfers, resend)
         waits_for_children = after.active is not None and after.active.stage == "children"
         is_finished_child = before.state == "creating" != after.state and (
             after.spec.parent_id or any(e.options.reason == "batch" for e in before.operations)

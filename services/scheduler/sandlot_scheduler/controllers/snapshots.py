@@ -24,9 +24,8 @@ class SnapshotController(Controller[SnapshotState]):
         return [tick, *await self._deadlines.due(state, now)]
 
     async def _act(self, before: SnapshotState, after: SnapshotState, resend: bool) -> None:
-        transfer = transfer_for(after)
-        if after.worker_id and transfer and (resend or transfer != transfer_for(before)):
-            await self._orders.send_transfer(after.worker_id, transfer)
+        transfers = transfer_for(before), transfer_for(after)
+        await self._send_transfer(after.worker_id, *transfers, resend)
 
     async def _find_due(self, now: datetime) -> list[SnapshotState]:
         return await snapshots.due(self._store, now)

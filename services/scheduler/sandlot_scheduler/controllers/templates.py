@@ -22,8 +22,7 @@ class TemplateController(Controller[Template]):
             has_env = after.active is not None and bool(options_of(after.active).env_names)
             if refusal := await self._orders.send_order(vm.worker_id, order, has_env):
                 await self.step(after, refusal)
-        if (transfer := transfer_for(after)) and (resend or transfer != transfer_for(before)):
-            await self._orders.send_transfer(vm.worker_id, transfer)
+        await self._send_transfer(vm.worker_id, transfer_for(before), transfer_for(after), resend)
 
     async def _find_due(self, now: datetime) -> list[Template]:
         return await templates.due(self._store, now - self._deadlines.shortest)
