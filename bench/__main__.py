@@ -35,6 +35,7 @@ from bench import (
     subscribers,
     suspend,
     template,
+    volumes,
 )
 from bench.bare import BareVmm, bare_vmm
 from bench.bucket import distant_bucket
@@ -62,6 +63,7 @@ Section = Literal[
     "idle",
     "egress",
     "io",
+    "volumes",
     "record",
     "e2b",
     "subscribers",
@@ -208,6 +210,8 @@ def _measure(section: Section, samples: Samples, env: Environment, rounds: int) 
             egress.measure(samples, env.stack(), env.internet, rounds)
         case "io":
             sandbox_io.measure(samples, env.bare, env.stack(), rounds)
+        case "volumes":
+            volumes.measure(samples, env.stack(), rounds)
         case "record":
             record.measure(samples, env.stack(), rounds)
         case "e2b":

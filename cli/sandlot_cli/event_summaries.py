@@ -31,6 +31,8 @@ _REASONS = {
     "ceiling": "by the operator's ceiling",
     "duplicate": "since another region has served the same create",
     "move": "for a move",
+    "resize": "for a resize",
+    "resize_failed": "after a failed resize",
 }
 _DONE = {
     "create": "created",
@@ -41,6 +43,7 @@ _DONE = {
     "snapshot": "snapshot taken",
     "fork": "forked",
     "rollback": "rolled back",
+    "resize": "resized",
     "network": "policy replaced",
     "move": "moved",
     "delete": "deleted",
@@ -224,6 +227,13 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     ),
     "sandbox.suspended": "suspended",
     "sandbox.rolled_back": _running("rolled back"),
+    "sandbox.resized": lambda data: _join(
+        *(
+            f"{field} from {data['previous'][field]} to {value}"
+            for field, value in data["size"].items()
+            if value != data["previous"][field]
+        )
+    ),
     "sandbox.paused": "paused",
     "sandbox.held": lambda data: f"paused by its worker: {_failure(data)}",
     "sandbox.woken": _running("running again"),

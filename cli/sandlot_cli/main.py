@@ -44,6 +44,7 @@ SANDBOX_COMMANDS = {
     "fork": ("snapshots:fork", "Make running copies of a sandbox and print their ids."),
     "snapshot": ("snapshots:app", "Take a snapshot of a sandbox; list or delete snapshots."),
     "rollback": ("snapshots:rollback", "Put a sandbox back as it was in a snapshot."),
+    "resize": ("resize:resize", "Change a sandbox's CPUs, memory or disk, and keep its files."),
     "update": ("lifecycle:update", "Change sandboxes' timers and metadata."),
     "network": ("network:network", "Show or replace a sandbox's network policy."),
     "template": ("templates:app", "Build, list, tag or delete templates."),

@@ -139,6 +139,8 @@ class CommandFailedError(SandlotError):
         stderr = result.stderr[-_STDERR_TAIL_CHARS:].strip()
         if isinstance(result, CodeResult) and result.error:
             summary, stderr = f"the cell failed with {result.error.name}", result.error.message
+        if result.outcome == "out_of_memory":
+            summary += "; `resize(memory_mib=..., restart=True)` gives the sandbox more"
         super().__init__(f"{summary}: {stderr}" if stderr else summary)
         self.result = result
         self.code = result.outcome

@@ -14,6 +14,11 @@ def test_a_workspace_is_suspended_rolled_back_and_forked(cli, client, name):
     _, row = cli.text("snapshot", "ls", name).splitlines()
     assert row.split()[:4] == [snapshot["id"], name, "manual", box_id]
 
+    assert "--restart" in cli.error("resize", name, "--memory-mib", "1024")
+    assert cli.text("resize", name, "--disk-mib", "5000") == f"{name}\n"
+    assert cli.json("inspect", name)["disk_mib"] == 5000
+    assert "disk_mib from 4096 to 5000" in cli.text("events", name)
+
     assert cli.text("suspend", "--no-memory", name) == f"{name}\n"
     assert cli.json("inspect", name)["state"] == "suspended"
     assert "without its memory" in cli.error("exec", name, "true", code=125)

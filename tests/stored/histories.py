@@ -226,8 +226,16 @@ async def _live(web):
     await web.report(source="boot")
     first = await snapshots.resolve(web.store, web.tenant_id, "first")
     await web.request(
-        "rollback", origin=first.layer, snapshot_id=first.id, memory=False, is_own=True
+        "rollback",
+        origin=first.layer,
+        snapshot_id=first.id,
+        size=first.size,
+        memory=False,
+        is_own=True,
     )
+    await web.report(source="boot")
+    await web.request("resize", cpus=1, memory_mib=768, disk_mib=20_000, restart=True)
+    await web.place()
     await web.report(source="boot")
 
 

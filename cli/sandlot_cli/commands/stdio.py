@@ -89,7 +89,10 @@ def exit_code_of(output: OutputStream | CommandResult) -> int:
         warn("the command timed out")
         return TIMED_OUT
     if output.outcome == "out_of_memory":
-        warn("the command ran out of memory; a sandbox gets more with --memory-mib")
+        warn(
+            "the command ran out of memory; give a new sandbox more with --memory-mib, or a "
+            "running one with `sandlot resize SANDBOX --memory-mib N --restart`"
+        )
         return output.exit_code or _KILLED
     if output.exit_code is None:
         raise CliError("the sandbox was lost while the command ran; `sandlot events` says why")

@@ -260,6 +260,24 @@ class AsyncSandbox:
         fields |= {"keep_volumes": keep_volumes or None}
         return await self.client._operate(post(f"{self._path}/rollback", fields), wait, on_progress)
 
+    async def resize(
+        self,
+        *,
+        cpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        restart: bool = False,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+    ) -> Operation:
+        """Leaves it running at the new size, with its id, files and variables.
+
+        The disk grows while it runs. `cpus` and `memory_mib` need `restart`, which ends its
+        processes and boots the same disk.
+        """
+        fields = {"cpus": cpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "restart": restart}
+        return await self.client._operate(post(f"{self._path}/resize", fields), wait, on_progress)
+
     async def fork(
         self,
         count: int = 1,

@@ -225,6 +225,32 @@ class Sandbox:
             )
         )
 
+    def resize(
+        self,
+        *,
+        cpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        restart: bool = False,
+        wait: bool = True,
+        on_progress: OnProgress | None = None,
+    ) -> Operation:
+        """Leaves it running at the new size, with its id, files and variables.
+
+        The disk grows while it runs. `cpus` and `memory_mib` need `restart`, which ends its
+        processes and boots the same disk.
+        """
+        return run_sync(
+            self._aio.resize(
+                cpus=cpus,
+                memory_mib=memory_mib,
+                disk_mib=disk_mib,
+                restart=restart,
+                wait=wait,
+                on_progress=on_progress,
+            )
+        )
+
     def fork(
         self,
         count: int = 1,

@@ -72,7 +72,7 @@ class Pending(Struct, frozen=True):
     @property
     def is_rescue(self) -> bool:
         """It restarts a sandbox that we had stopped or lost: first, and despite any quota."""
-        return self.options.reason in ("drain", "worker_lost", "move")
+        return self.options.reason in ("drain", "worker_lost", "move", "resize_failed")
 
     @property
     def is_restore(self) -> bool:

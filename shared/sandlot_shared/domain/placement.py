@@ -43,6 +43,16 @@ class LeftDisk(Struct, frozen=True):
     """Whether another worker will do when that one is silent, draining or incompatible."""
 
 
+class Holding(Struct, frozen=True):
+    """What a sandbox that is to have another size holds already. Its demand takes over from it."""
+
+    worker_id: str | None
+    """None if it has no VM but only a left disk, which counts for the tenant alone."""
+    size: Size
+    memory: bool = False
+    """Whether its memory would move with it to another worker."""
+
+
 class Demand(Struct, frozen=True):
     """All that placement knows of an operation that waits for a worker. It is stored as JSON."""
 
@@ -60,6 +70,7 @@ class Demand(Struct, frozen=True):
     left_disk: LeftDisk | None = None
     disk_is_counted: bool = False
     """Whether the tenant's account already includes the disk."""
+    holding: Holding | None = None
     volume_mib: int | None = None
     """The part of its size's disk that is for volumes. None if it mounts none."""
     traceparent: str | None = None
@@ -151,26 +162,29 @@ def turn_of(demand: Demand, account: Account) -> tuple[bool, int, datetime]:
 
 def after_placing(holder: Holder, demand: Demand) -> Holder:
     """The worker or the account, once it holds this VM too."""
+    slots, memory_mib, disk_mib = _added(demand, holder)
     return replace(
         holder,
-        slots_used=holder.slots_used + 1,
-        memory_used_mib=holder.memory_used_mib + demand.size.memory_mib,
-        disk_used_mib=holder.disk_used_mib + _more_disk_mib(demand, holder),
+        slots_used=holder.slots_used + slots,
+        memory_used_mib=holder.memory_used_mib + memory_mib,
+        disk_used_mib=holder.disk_used_mib + disk_mib,
     )
 
 
 def over_quota(demand: Demand, account: Account) -> NoRoom | None:
     if demand.is_rescue:
         return None
-    quota = account.quota
-    for limit, used, asked, unit in (
-        (quota.sandboxes, account.slots_used, 1, "live sandboxes"),
-        (quota.memory_mib, account.memory_used_mib, demand.size.memory_mib, "MiB of memory"),
-        (quota.disk_mib, account.disk_used_mib, _more_disk_mib(demand, account), "MiB of disk"),
+    quota, (slots, memory_mib, disk_mib) = account.quota, _added(demand, account)
+    size = demand.size
+    for limit, used, asked, whole, unit in (
+        (quota.sandboxes, account.slots_used, slots, 1, "live sandboxes"),
+        (quota.memory_mib, account.memory_used_mib, memory_mib, size.memory_mib, "MiB of memory"),
+        (quota.disk_mib, account.disk_used_mib, disk_mib, size.disk_mib, "MiB of disk"),
     ):
         if limit is not None and used + asked > limit:
             message = f"the tenant's quota is {limit} {unit}; it has {used}, and this needs {asked}"
-            return NoRoom(Failure(Cause.QUOTA_EXCEEDED, message), hopeless=asked > limit)
+            hopeless = (whole if demand.holding else asked) > limit
+            return NoRoom(Failure(Cause.QUOTA_EXCEEDED, message), hopeless)
     return None
 
 
@@ -185,6 +199,11 @@ def place(
     """
     origin = demand.origin
     able = [each for each in workers if not origin or _restores(each, origin)]
+    if (holding := demand.holding) and holding.worker_id:
+        own = next((each for each in workers if each.id == holding.worker_id), None)
+        if own and not _obstacle(demand, own, None):
+            return own
+        able = [each for each in workers if own and _can_take_over(each, own, holding.memory)]
     if origin and workers and not able:
         return NoRoom(_incompatible(origin.capture, workers), hopeless=True)
 
@@ -249,6 +268,12 @@ def _restores(worker: Worker, origin: Origin) -> bool:
     return origin.capture.architecture == worker.status.architecture
 
 
+def _can_take_over(worker: Worker, own: Worker, memory: bool) -> bool:
+    if memory:
+        return loads(own.status, worker.status)
+    return own.status.architecture == worker.status.architecture
+
+
 def _incompatible(capture: Capture, workers: Sequence[Worker]) -> Failure:
     if lacks := [names for each in workers if (names := missing_features(capture, each.status))]:
         fewest = min(lacks, key=len)
@@ -282,7 +307,7 @@ def _binding_disk(demand: Demand, able: Sequence[Worker]) -> LeftDisk | None:
 
 def _obstacle(demand: Demand, worker: Worker, binding_disk: LeftDisk | None) -> str | None:
     if binding_disk and worker.id != binding_disk.worker_id:
-        return "without the failed sandbox's disk"
+        return "without the failed sandbox's disk" if not demand.holding else "without its disk"
     if not worker.live:
         return "not answering"
     if worker.draining:
@@ -293,15 +318,25 @@ def _obstacle(demand: Demand, worker: Worker, binding_disk: LeftDisk | None) -> 
         return "of a release without volumes"
     if (health := worker.status.health) and health.pressure:
         return f"short of {health.pressure} on its host"
-    if worker.slots_used >= worker.status.slots:
+    slots, memory_mib, disk_mib = _added(demand, worker)
+    if worker.slots_used + slots > worker.status.slots:
         return "out of slots"
-    if demand.size.memory_mib > worker.memory_free_mib:
+    if memory_mib > worker.memory_free_mib:
         return "out of memory"
     lent_mib = worker.status.disk_mib
-    if lent_mib is not None and worker.disk_used_mib + demand.size.disk_mib > lent_mib:
+    if lent_mib is not None and worker.disk_used_mib + disk_mib > lent_mib:
         return "out of disk"
     return None
 
 
-def _more_disk_mib(demand: Demand, holder: Worker | Account) -> int:
-    return 0 if demand.disk_is_counted and isinstance(holder, Account) else demand.size.disk_mib
+def _added(demand: Demand, holder: Worker | Account) -> tuple[int, int, int]:
+    """The slots, memory and disk that the demand adds to what the worker or the account holds."""
+    size, holding, is_account = demand.size, demand.holding, isinstance(holder, Account)
+    if (
+        holding
+        and holding.worker_id
+        and (isinstance(holder, Account) or holder.id == holding.worker_id)
+    ):
+        return 0, size.memory_mib - holding.size.memory_mib, size.disk_mib - holding.size.disk_mib
+    counted_mib = (holding or demand).size.disk_mib if is_account and demand.disk_is_counted else 0
+    return 1, size.memory_mib, size.disk_mib - counted_mib

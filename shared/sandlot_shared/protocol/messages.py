@@ -27,7 +27,8 @@ class Phase(StrEnum):
 class Start(Struct, frozen=True, kw_only=True):
     """What a VM starts from: the first that is set of `layer_id`, `disk_of` and `recipe`.
 
-    `disk_of` names an instance that has ended. If none is set, the VM starts from `template`.
+    `disk_of` names an instance that has ended, or that is to sync and make way for a restart. If
+    none is set, the VM starts from `template`.
     """
 
     layer_id: str | None = None

@@ -38,6 +38,7 @@ KINDS = {
     "snapshot": 4,
     "fork": 2,
     "rollback": 3,
+    "resize": 5,
     "network": 2,
     "delete": 0.5,
 }
@@ -48,6 +49,8 @@ SHORTAGES = [events.Failure(each, "") for each in (Cause.HOST_DISK_FULL, Cause.H
 class Worker:
     def __init__(self):
         self.order = self.report = None
+        self.sizes = {}
+        """That of each VM and each layer."""
         self.vms, self.ended, self.started, self.layers = {}, set(), set(), {}
 
     @property
@@ -87,11 +90,16 @@ class Worker:
             start = order.start
             origin = self.layers[start.layer_id] if start.layer_id else self.vms.get(start.disk_of)
             self.vms[order.instance] = set(origin or ())
+            if start.layer_id and start.memory:
+                assert self.sizes[start.layer_id].cpus == order.size.cpus
+                assert self.sizes[start.layer_id].disk_mib <= order.size.disk_mib
         if order.instance not in self.vms:
             return {"phase": Phase.STOPPED}
         if mishap and order.operation_id:
             return {"failure": BROKEN}
+        self.sizes[order.instance] = order.size
         if order.capture:
+            self.sizes[order.capture] = order.size
             assert order.capture not in self.layers
             self.layers[order.capture] = set(self.vms[order.instance])
         return {}
@@ -121,9 +129,19 @@ class World:
         if kind == "rollback":
             if not self.model.snapshots:
                 return
-            options["origin"] = self.random.choice(self.model.snapshots).layer
+            snapshot = self.random.choice(self.model.snapshots)
+            options |= {"origin": snapshot.layer, "size": snapshot.size}
+        if kind == "resize":
+            disk_mib = self.model.sandbox.spec.size.disk_mib + self.random.choice([0, 1])
+            options = {"cpus": self.random.choice([None, 1, 2]), "disk_mib": disk_mib}
+            options["restart"] = self.random.random() < 0.8
         with suppress(RequestError):
             self.model.request(kind, **options)
+
+    def place_elsewhere(self):
+        sandbox = self.model.sandbox
+        if sandbox.instance and sandbox.waiting and sandbox.waiting.kind == "resize":
+            self.model.place("another")
 
     def write(self):
         vm, sandbox = self.worker.open_vm, self.model.sandbox
@@ -189,6 +207,7 @@ class World:
             self.request: 6,
             self.write: 15,
             self.model.place: 10,
+            self.place_elsewhere: 6,
             self.send: 30,
             self.deliver_order: 30,
             self.deliver_report: 30,
@@ -214,11 +233,16 @@ class World:
             self.acknowledged = set(self.worker.layers[after.layer.id])
         assert after.state == before.state or after.state in MOVES[before.state]
         assert not any(pending.started_at for pending in after.operations[1:])
-        assert not after.waiting or (after.starts_vm(after.waiting) and not after.has_vm)
+        assert not after.waiting or after.needs_room(after.waiting)
         if order and model.order.goal != order.goal:
             assert model.order.rank > order.rank
         if model.order and not after.active:
             assert after.goal == PHASE_OF_STATE[after.state]
+        if after.has_vm:
+            assert (
+                self.worker.sizes.get(after.instance, after.spec.size).cpus == after.spec.size.cpus
+            )
+        assert all(self.worker.sizes[each.layer.id] == each.size for each in model.snapshots)
         still_used = model.streams.layers_in_use
         self.released |= used - still_used
         assert not self.released & still_used
@@ -244,13 +268,20 @@ class World:
                 return
 
 
+def _is_step_of_resize(event):
+    return event.type == "operation.requested" and event.options.reason.startswith("resize")
+
+
 def check_end(world):
     model = world.model
     assert not model.sandbox.operations
     assert set(world.worker.vms) <= {model.sandbox.instance}
     requested = [e.operation_id for e, _ in model.history if e.type == "operation.requested"]
     ended = [e.operation_id for e, _ in model.history if isinstance(e, events.OperationEnded)]
-    assert ended == requested
+    # A resize puts its own steps ahead of what is queued.
+    steps = {e.operation_id for e, _ in model.history if _is_step_of_resize(e)}
+    assert sorted(ended) == sorted(requested)
+    assert [e for e in ended if e not in steps] == [e for e in requested if e not in steps]
     assert all(op.state == "succeeded" for op in model.operations.values() if op.kind == "delete")
     assert_replays(model.streams)
 
@@ -276,3 +307,4 @@ def test_random_histories_keep_the_rules():
     assert seen.keys() >= {"canceled", "timed_out", "no_capacity", "wrong_state", "store_full"}
     assert seen.keys() >= {"sandbox.rolled_back", "sandbox.fetched", "snapshot.deleted"}
     assert seen.keys() >= {"sandbox.network_changed", "sandbox.held", "sandbox.restored"}
+    assert "sandbox.resized" in seen

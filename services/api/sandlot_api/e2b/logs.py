@@ -34,6 +34,7 @@ _TYPES_OF_LEVEL: dict[Level, tuple[str, ...]] = {
     "info": (
         *("sandbox.created", "sandbox.paused", "sandbox.suspended", "sandbox.woken"),
         *("sandbox.rolled_back", "sandbox.recovered", "sandbox.network_changed", "sandbox.deleted"),
+        "sandbox.resized",
         *_COMMAND_TYPES,
     ),
     "warn": ("sandbox.held", "sandbox.restored", "egress.denied", "activity.dropped"),

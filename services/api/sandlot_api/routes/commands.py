@@ -43,6 +43,10 @@ _Since = Annotated[
     str | None, Parameter(description="Only those that run, or have changed since this time.")
 ]
 _ENDED = {200: ResponseSpec(wire.Command, description="With `wait`: the command has ended.")}
+_MORE_MEMORY = (
+    "POST /v1/sandboxes/{id}/resize with a larger memory_mib and restart: true gives the sandbox "
+    "more memory, and keeps its files"
+)
 
 
 @post(
@@ -314,6 +318,8 @@ async def collect(
                         command.outcome, command.exit_code = answer.outcome, answer.exit_code
                         command.denied, command.output_open = answer.denied, answer.output_open
                         command.truncated |= answer.truncated
+                        if answer.outcome == "out_of_memory":
+                            command.hint = _MORE_MEMORY
                     break
     command.stdout = tails["stdout"].decode(errors="replace")
     command.stderr = tails["stderr"].decode(errors="replace")

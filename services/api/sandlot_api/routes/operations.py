@@ -197,6 +197,23 @@ async def move_sandbox(
     return operations.accepted(await moving.until_woken(caller, move, wait), wait)
 
 
+@post(
+    "/sandboxes/{sandbox:str}/resize",
+    opt=USE,
+    status_code=202,
+    operation_class=takes(wire.ResizeSandbox),
+)
+async def resize_sandbox(
+    request: HttpRequest, sandbox: str, wait: Wait = None, idempotency_key: IdempotencyKey = None
+) -> Accepted:
+    """Leaves it running, with its files, at the new size. If that fails, it keeps its size."""
+    caller = caller_of(request)
+    body = await inputs.read_body(request, wire.ResizeSandbox)
+    plan = partial(sandbox_requests.resize, caller, sandbox, body)
+    claim = caller.claim(idempotency_key, "resize", sandbox, body)
+    return await submit_and_respond(caller, plan, wait, claim)
+
+
 @delete("/sandboxes/{sandbox:str}", opt=USE, status_code=202)
 async def delete_sandbox(
     request: HttpRequest,
@@ -277,6 +294,7 @@ ROUTES = [
     fork_sandbox,
     roll_back_sandbox,
     move_sandbox,
+    resize_sandbox,
     delete_sandbox,
     delete_sandboxes,
 ]

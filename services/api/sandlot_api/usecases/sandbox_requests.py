@@ -7,8 +7,15 @@ from sandlot_api.http.caller import Caller
 from sandlot_api.regions import moving
 from sandlot_api.usecases import operations, origins, policies, specs, volume_requests
 from sandlot_api.usecases.operations import Intent
-from sandlot_shared.domain.events import CreateOptions, ForkOptions, Options, RollbackOptions
+from sandlot_shared.domain.events import (
+    CreateOptions,
+    ForkOptions,
+    Options,
+    ResizeOptions,
+    RollbackOptions,
+)
 from sandlot_shared.domain.sandbox import commands
+from sandlot_shared.domain.sandbox.capacity import reserved_size
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.ids import Kind, new_id
@@ -80,8 +87,8 @@ async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
 async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Intent:
     sandbox = await caller.sandbox(reference)
     snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
-    if (snapshot.made_from, snapshot.size) != (sandbox.spec.template, sandbox.spec.size):
-        raise inputs.invalid("snapshot_id", "is of a sandbox of another template or size")
+    if snapshot.made_from != sandbox.spec.template:
+        raise inputs.invalid("snapshot_id", "is of a sandbox of another template")
     guards = operations.borrowing(snapshot)
     if not body.keep_volumes:
         volume_requests.check_rollback(sandbox, snapshot.layer)
@@ -91,12 +98,25 @@ async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Inte
         keep_volumes=body.keep_volumes,
         origin=snapshot.layer,
         snapshot_id=snapshot.id,
+        size=snapshot.size,
         memory=body.memory,
         is_own=snapshot.sandbox_id == sandbox.id,
         awaits_entrypoint=snapshot.awaits_entrypoint,
     )
     rollback = command(caller, "rollback", options)
     return Intent(sandbox.id, rollback, guards=guards)
+
+
+async def resize(caller: Caller, reference: str, body: wire.ResizeSandbox) -> Intent:
+    if not (body.cpus or body.memory_mib or body.disk_mib):
+        raise inputs.invalid("cpus, memory_mib, disk_mib", "give at least one")
+    sandbox = await caller.sandbox(reference)
+    options = ResizeOptions(
+        cpus=body.cpus, memory_mib=body.memory_mib, disk_mib=body.disk_mib, restart=body.restart
+    )
+    spec = replace(sandbox.spec, size=options.applied_to(sandbox.spec.size))
+    await caller.backend.worker_cache.require_fit(reserved_size(spec))
+    return Intent(sandbox.id, command(caller, "resize", options), loaded=sandbox)
 
 
 async def request(

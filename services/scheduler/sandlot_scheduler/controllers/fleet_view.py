@@ -52,8 +52,8 @@ class FleetView:
 
     async def _choose(self, demand: Demand, needs: bytes) -> Worker | NoRoom:
         holders, finalists = await self._holders_for(demand), []
-        # Whether a left disk binds a demand depends on its worker, which the other blocks lack.
-        if len(self._blocks) > 1 and not demand.left_disk:
+        # A demand with a left disk or a VM depends on that worker, which the other blocks lack.
+        if len(self._blocks) > 1 and not (demand.left_disk or demand.holding):
             for block, choices in zip(self._blocks, self._choices, strict=True):
                 if needs not in choices:
                     choices[needs] = place(demand, block, holders)

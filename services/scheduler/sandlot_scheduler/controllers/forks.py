@@ -131,7 +131,7 @@ def _child_of(parent: Parent) -> tuple[Spec, CreateOptions, list[str]]:
         return parent.options.child_spec, parent.options.create, list(parent.layer_uses)
     options, layer = parent.operations[0].options, parent.layer
     assert isinstance(options, ForkOptions) and layer
-    spec = replace(options.child_spec, volumes=volumes.inherited(layer))
+    spec = replace(options.child_spec, size=parent.spec.size, volumes=volumes.inherited(layer))
     return spec, CreateOptions(origin=layer), [layer.id]
 
 

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import calls, command_reports, link
+from sandlot_shared.protocol.messages import Order
 from sandlot_shared.runtime import keys, telemetry
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_worker.agent import AgentDisconnected
@@ -140,6 +141,9 @@ class CallServer:
                 await self._relay(connection, runner, machine, call)
             except AgentDisconnected as error:
                 return calls.Moved(in_doubt=not isinstance(error, AgentUnreachable))
+            except RequestError as error:
+                error.message += _advice(error, runner.record.order)
+                raise
         return None
 
     async def _send_reports(
@@ -200,6 +204,18 @@ class CallServer:
                     runner.commands.catch_up(machine, unread.id)
                 else:
                     runner.commands.watch(machine)
+
+
+def _advice(error: RequestError, order: Order) -> str:
+    """How to get more room. The guest's message begins with the path that found none."""
+    if error.code != Code.DISK_FULL or error.message.startswith("/dev/"):
+        return ""
+    if any(error.message.startswith(f"{each.path}/") for each in order.volumes):
+        return "; for more room, make a volume from this one with a larger size_mib"
+    return (
+        f"; grow its disk of {order.size.disk_mib} MiB with a larger disk_mib in "
+        f"POST /v1/sandboxes/{order.sandbox_id}/resize (`sandlot resize`)"
+    )
 
 
 async def _pieces(connection: link.Link, call: calls.Call) -> Pieces:

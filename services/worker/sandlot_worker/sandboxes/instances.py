@@ -86,7 +86,7 @@ class Instances:
             if machine := self.get(start.disk_of if start else order.instance):
                 for number, drive in enumerate(machine.resources.drives):
                     is_new = stored.get(number) not in (None, drive.lineage.ancestry.parent)
-                    if is_new and not order.volumes[number].read_only:
+                    if is_new:
                         await self._host.rebase(machine, stored[number], number)
 
     async def start(self, order: Order, start: Start, instance: str) -> None:
@@ -115,8 +115,7 @@ class Instances:
         A commit on request must have every file. One before a delete takes what it can get.
         """
         is_last = order.goal == Phase.FROZEN
-        is_stopped_short = machine.held or (machine.paused and order.goal == Phase.RUNNING)
-        if machine.has_vm and is_stopped_short and not is_last:
+        if machine.has_vm and machine.held and not is_last:
             why = "its worker has paused the VM, which cannot write out its files until it runs"
             raise Failed(Cause.WRONG_STATE, why)
         if is_last:

@@ -66,6 +66,8 @@ class SandboxRunner:
         self._lease = context.lease
         self._worker_key = context.worker_key
         self._was_fenced = self.is_fenced
+        # The fence has paused the VM, which it does at once, with files still unwritten.
+        self._is_cut_short = False
         self._send = send
         self._converging: asyncio.Task[None] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -181,7 +183,7 @@ class SandboxRunner:
             finally:
                 # An order that fails half way must not keep a fenced VM running.
                 if self.is_fenced and (machine := self._instances.alive(order.instance)):
-                    await machine.pause()
+                    await self._pause(machine)
                     self._was_fenced = True
         except (Failed, LayerMissing, VolumeMissing) as error:
             return error
@@ -217,22 +219,44 @@ class SandboxRunner:
         if order.start and order.start.entrypoint and not machine.paused:
             await start_entrypoint(order, machine, self.commands, self._worker_key)
         self._release_if_asked(order, machine)
-        runs = order.goal == Phase.RUNNING and not machine.paused
-        if runs and order.size.disk_mib > machine.size.disk_mib:
-            await machine.grow_disk(order.size.disk_mib)
+        await self._resume_to_flush(order, machine)
         if order.goal == Phase.PAUSED and not self.is_fenced:
             # A paused guest cannot write out its files for a commit or a delete.
             await try_to_flush_volumes(machine, order)
         saved = await self._capture(order, machine)
         self._was_fenced = self.is_fenced
         if order.goal != Phase.RUNNING or self._was_fenced or machine.held:
-            await machine.pause()
+            await self._pause(machine)
         elif machine.paused or (saved and saved.capture):
             if machine.paused:
+                self._is_cut_short = False
                 await machine.resume()
-            self.idle.renew_watch(machine)
-            self.commands.renew_watch(machine)
+            self._renew_watches(machine)
+        if not machine.paused and order.size.disk_mib > machine.size.disk_mib:
+            await machine.grow_disk(order.size.disk_mib)
         return saved
+
+    async def _pause(self, machine: Machine) -> None:
+        self._is_cut_short |= self.is_fenced and not machine.paused
+        await machine.pause()
+
+    async def _resume_to_flush(self, order: Order, machine: Machine) -> None:
+        """A writer that the fence has paused must run again before its volumes are captured."""
+        captures = any(volume.capture for volume in order.volumes)
+        pauses = order.goal == Phase.PAUSED and not all(each.read_only for each in order.volumes)
+        if not (self._is_cut_short and (captures or pauses)):
+            return
+        if not self.is_fenced:
+            self._is_cut_short = False
+            await machine.resume()
+            self._renew_watches(machine)
+        elif captures:
+            why = "it is frozen until its worker's lease is renewed, so its volumes are not whole"
+            raise Failed(Cause.WORKER_ERROR, why)
+
+    def _renew_watches(self, machine: Machine) -> None:
+        self.idle.renew_watch(machine)
+        self.commands.renew_watch(machine)
 
     def _release_if_asked(self, order: Order, machine: Machine) -> None:
         """Ends a hold, if the order is a wake and the host has room again.
@@ -267,6 +291,11 @@ class SandboxRunner:
         except asyncio.CancelledError:
             if self._converging and self._converging.cancelling():
                 raise
+        except Failed:
+            # The sync before a restart has closed the old VM's connections.
+            if (old := self._instances.alive(start.disk_of)) and not old.paused:
+                self._renew_watches(old)
+            raise
         finally:
             self._starting = None
         crash_point("worker.started")
@@ -310,8 +339,7 @@ class SandboxRunner:
         try:
             await flush_all_files(machine, for_good=order.goal == Phase.FROZEN)
         except Failed:
-            self.idle.renew_watch(machine)
-            self.commands.renew_watch(machine)
+            self._renew_watches(machine)
             raise
 
     def _admit_calls_during(self, order: Order) -> None:

@@ -25,6 +25,8 @@ Reason = Literal[
     "ceiling",
     "duplicate",
     "move",
+    "resize",
+    "resize_failed",
 ]
 
 
@@ -61,10 +63,30 @@ class RollbackOptions(Options, frozen=True, kw_only=True):
     origin: Layer
     snapshot_id: str
     memory: bool = True
+    size: Size | None = None
+    """The snapshot's. Without it, that is the sandbox's own."""
     is_own: bool = False
     """The snapshot was taken of this sandbox, so the guest keeps its hostname and machine id."""
     awaits_entrypoint: bool = False
     keep_volumes: bool = False
+
+
+class ResizeOptions(Options, frozen=True, kw_only=True):
+    cpus: int | None = None
+    memory_mib: int | None = None
+    disk_mib: int | None = None
+    restart: bool = False
+
+    def applied_to(self, size: Size) -> Size:
+        return Size(
+            self.cpus or size.cpus,
+            self.memory_mib or size.memory_mib,
+            self.disk_mib or size.disk_mib,
+        )
+
+    def needs_boot(self, size: Size) -> bool:
+        wanted = self.applied_to(size)
+        return (wanted.cpus, wanted.memory_mib) != (size.cpus, size.memory_mib)
 
 
 class SnapshotOptions(Options, frozen=True, kw_only=True):
@@ -139,6 +161,7 @@ OPTIONS_OF_KIND: dict[OperationKind, type[Options]] = {
     "snapshot": SnapshotOptions,
     "fork": ForkOptions,
     "rollback": RollbackOptions,
+    "resize": ResizeOptions,
     "network": NetworkOptions,
     "move": MoveOptions,
     "delete": DeleteOptions,

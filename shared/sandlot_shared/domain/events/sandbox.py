@@ -10,6 +10,7 @@ from sandlot_shared.domain.events.values import (
     Timers,
     VolumeLayer,
 )
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.wire import NetworkPolicy, Source
 
 
@@ -111,6 +112,13 @@ class SandboxRolledBack(BaseEvent, frozen=True, tag="sandbox.rolled_back"):
     source: Source
 
 
+class SandboxResized(BaseEvent, frozen=True, tag="sandbox.resized"):
+    """It has another size: by a resize, or by going back to a snapshot of that size."""
+
+    size: Size
+    previous: Size
+
+
 class SandboxPaused(BaseEvent, frozen=True, tag="sandbox.paused"):
     """It is frozen in its worker's memory."""
 
@@ -165,6 +173,7 @@ SandboxEvent = (
     | SandboxVolumesChanged
     | SandboxSuspended
     | SandboxRolledBack
+    | SandboxResized
     | SandboxPaused
     | SandboxHeld
     | SandboxWoken

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from sandlot_shared.domain.events import ForkOptions, Spec
 from sandlot_shared.domain.operations import Pending
-from sandlot_shared.domain.placement import Demand, LeftDisk, Origin, Reservation
+from sandlot_shared.domain.placement import Demand, Holding, LeftDisk, Origin, Reservation
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.sizes import Size
 
@@ -22,7 +22,8 @@ def demand_of(sandbox: Sandbox | None) -> Demand | None:
         target_id=sandbox.id,
         operation_id=waiting.id,
         tenant_id=sandbox.tenant_id,
-        size=reserved_size(sandbox.spec),
+        size=_size_during(sandbox, waiting),
+        holding=_holding(sandbox, waiting),
         volume_mib=_volume_mib(sandbox.spec) if sandbox.spec.volumes else None,
         requested_at=waiting.requested_at,
         deadline=deadline,
@@ -39,11 +40,12 @@ def reservation_of(sandbox: Sandbox | None) -> Reservation | None:
     if not (sandbox and sandbox.has_disk):
         return None
     # A VM that comes back with its lost worker already runs, whatever the limits are by now.
-    starting = sandbox.active if sandbox.reserved_on and not sandbox.has_vm else None
+    active = sandbox.active
+    starting = active if active and sandbox.reserved_on and sandbox.needs_room(active) else None
     return Reservation(
         sandbox.tenant_id,
         sandbox.reserved_on,
-        reserved_size(sandbox.spec),
+        _size_during(sandbox, active),
         checks_worker=starting is not None,
         checks_quota=starting is not None and not starting.is_rescue,
     )
@@ -74,11 +76,30 @@ def places_wanted(before: Sandbox | None, after: Sandbox) -> int:
     return joins + len(planned_children(after) - planned_children(before))
 
 
+def _size_during(sandbox: Sandbox, pending: Pending | None) -> Size:
+    """A VM or a disk that it already has stays until the operation has succeeded."""
+    if (size := sandbox.size_after(pending)) == sandbox.spec.size:
+        return reserved_size(sandbox.spec)
+    if sandbox.has_vm:
+        size = size.at_least(sandbox.spec.size)
+    return reserved_size(replace(sandbox.spec, size=size))
+
+
+def _holding(sandbox: Sandbox, waiting: Pending) -> Holding | None:
+    size = reserved_size(sandbox.spec)
+    if sandbox.has_vm:
+        return Holding(sandbox.worker_id, size, sandbox.restores_memory(waiting))
+    is_resized = sandbox.size_after(waiting) != sandbox.spec.size
+    return Holding(None, size) if sandbox.has_disk and is_resized else None
+
+
 def _volume_mib(spec: Spec) -> int:
     return sum(each.size_mib for each in spec.volumes if not each.read_only)
 
 
 def _left_disk(sandbox: Sandbox, waiting: Pending) -> LeftDisk | None:
+    if sandbox.has_vm:
+        return LeftDisk(sandbox.worker_id, may_leave=False) if waiting.kind != "resize" else None
     may_leave = waiting.kind == "rollback" and (waiting.is_restore or sandbox.is_lost)
     if not sandbox.instance or (may_leave and not sandbox.left_disk_on):
         return None

@@ -16,6 +16,7 @@ from sandlot_shared.domain.sandbox import (
     moves,
     reports,
     requests,
+    resize,
     timers,
     volumes,
 )
@@ -137,7 +138,11 @@ def _create(command: commands.Create) -> Decision:
 def _place(draft: SandboxDraft, command: Place) -> None:
     """The worker was chosen for one operation, and may not suit the next."""
     waiting = draft.state.waiting
-    if waiting and waiting.id == command.operation_id:
+    if not (waiting and waiting.id == command.operation_id):
+        return
+    if draft.state.has_vm:
+        resize.place_running(draft, command.worker_id)
+    elif not resize.would_leave_disk(draft.state, command.worker_id):
         epoch = draft.state.epoch + 1
         draft.emit(events.SandboxPlaced(command.worker_id, epoch, operation_id=waiting.id))
         draft.emit(events.OperationStarted(operation_id=waiting.id))

@@ -44,6 +44,11 @@ class SandboxDraft(Draft[Sandbox]):
         sandbox, at = self.state, self.now.isoformat()
         return derived_id(Kind.OPERATION, sandbox.region, f"{sandbox.id} {sandbox.version}", at)
 
+    def request_step(self, kind: wire.OperationKind, options: events.Options) -> None:
+        """For a step of our own. It passes the queue's limits, since no caller could repeat it."""
+        operation_id = self.new_operation_id()
+        self.emit(events.OperationRequested(kind, None, options, operation_id=operation_id))
+
     def fail(self, failure: Failure) -> None:
         """Fails the first operation. A sandbox whose create fails has failed with it."""
         first, active = self.first, self.state.active
@@ -61,6 +66,7 @@ class SandboxDraft(Draft[Sandbox]):
         super().fail(failure)
         self._tell_template(first, failure)
         self._tell_volume(first, failure)
+        self._give_up_resize(first, failure)
 
     def cancel(self, operation_id: str, why: Failure = CANCELED_BY_CALLER) -> None:
         pending = self.state.pending(operation_id)
@@ -128,7 +134,7 @@ class SandboxDraft(Draft[Sandbox]):
             name=options.name if options else None,
             kind=kind,
             layer=sandbox.layer,
-            size=sandbox.spec.size,
+            size=sandbox.layer_size or sandbox.spec.size,
             made_from=sandbox.spec.template,
             created_at=created_at,
             expires_at=None if ttl_s is None else created_at + timedelta(seconds=ttl_s),
@@ -143,6 +149,14 @@ class SandboxDraft(Draft[Sandbox]):
         for checkpoint in newest_first[count:]:
             self.send(checkpoint.id, Discard(operation_id))
             self.snapshots.remove(checkpoint)
+
+    def _give_up_resize(self, failed: Pending, failure: Failure) -> None:
+        """A resize fails with the step ahead of it, and wakes a sandbox that it has suspended."""
+        sandbox = self.state
+        if failed.options.reason == "resize" and sandbox.waiting and self.first.kind == "resize":
+            self.fail(failure)
+        elif failed.kind == "resize" and failed.requeues and sandbox.state == "suspended":
+            self.request_step("wake", events.WakeOptions(reason="resize_failed"))
 
     def _tell_volume(self, ended: Pending, outcome: int | Failure) -> None:
         if isinstance(ended.options, events.CommitOptions) and ended.options.volume_id:

@@ -17,6 +17,7 @@ GOAL_OF_OPERATION: dict[OperationKind, Phase] = {
     "suspend": Phase.FROZEN,
     "wake": Phase.RUNNING,
     "rollback": Phase.RUNNING,
+    "resize": Phase.RUNNING,
     "delete": Phase.GONE,
 }
 
@@ -65,6 +66,9 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
         case events.SandboxRestored():
             moments = (*sandbox.restored_at, at)[-MAX_QUICK_RESTORES:]
             return _order_state(replace(_with_new_vm(sandbox, at), restored_at=moments))
+        case events.SandboxResized():
+            spec, layer_size = replace(sandbox.spec, size=event.size), sandbox.layer_size
+            return replace(sandbox, spec=spec, layer_size=layer_size or event.previous)
         case events.SandboxPaused():
             return replace(sandbox, state="paused")
         case events.SandboxHeld():
@@ -181,7 +185,7 @@ def _gives_way(sandbox: Sandbox, operation_id: str) -> bool:
 
 
 def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime) -> Sandbox:
-    if event.options.reason == "move":
+    if event.options.reason in ("move", "resize", "resize_failed"):
         return _ahead_of_the_queue(sandbox, event, at)
     if event.options.reason == "timeout":
         sandbox = replace(sandbox, timeout_fired_at=at)
@@ -197,9 +201,9 @@ def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime)
 def _ahead_of_the_queue(
     sandbox: Sandbox, event: events.OperationRequested, at: datetime
 ) -> Sandbox:
-    """For the suspend that a move begins with, and the wake after one that has failed."""
+    """For the step that a move or a resize begins with, and the wake after one that has failed."""
     if event.kind == "suspend":
-        sandbox = sandbox.with_first(requeues=1)
+        sandbox = sandbox.with_first(requeues=1, requeued_at=at)
     *rest, new = sandbox.with_requested(event, at).operations
     return replace(sandbox, operations=(new, *rest), wakes_after_move=False)
 
@@ -236,6 +240,8 @@ def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
     if origin := sandbox.origin_of(starter):
         booted_id = None if sandbox.restores_memory(starter) else origin.id
         sandbox = replace(sandbox, booted_layer_id=booted_id)
+    if isinstance(starter.options, events.RollbackOptions):
+        sandbox = replace(sandbox, layer_size=starter.options.size)
     return replace(
         sandbox,
         state="running",
@@ -253,7 +259,7 @@ def _with_new_vm(sandbox: Sandbox, at: datetime) -> Sandbox:
 def _stored(sandbox: Sandbox, event: events.SandboxStored, at: datetime) -> Sandbox:
     """If the VM has ended meanwhile, a restore that is queued goes to this newer state."""
     spec = replace(sandbox.spec, volumes=event.layer.volumes)
-    sandbox = _order_state(replace(sandbox, layer=event.layer, spec=spec))
+    sandbox = _order_state(replace(sandbox, layer=event.layer, layer_size=None, spec=spec))
     if snapshot_id := event.newest_snapshot_id:
         newest = events.RollbackOptions(
             reason="worker_lost", origin=event.layer, snapshot_id=snapshot_id

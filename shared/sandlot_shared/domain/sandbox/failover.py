@@ -95,6 +95,7 @@ def _restore_if_wanted(draft: SandboxDraft, snapshot_id: str | None, operation_i
             reason="worker_lost",
             origin=layer,
             snapshot_id=snapshot_id,
+            size=sandbox.layer_size,
             memory=layer.id != sandbox.booted_layer_id,
         )
         request(draft, commands.Request("rollback", operation_id, None, options))

@@ -47,7 +47,7 @@ def original_of(sandbox: Sandbox) -> events.Original:
     move = sandbox.active if sandbox.moving_to else None
     return events.Original(
         region=sandbox.region,
-        spec=sandbox.spec,
+        spec=replace(sandbox.spec, size=sandbox.layer_size or sandbox.spec.size),
         created_at=sandbox.created_at,
         placement_epoch=sandbox.epoch,
         timeout_used_s=sandbox.timeout_used_s,
@@ -76,9 +76,10 @@ def next_operation(draft: SandboxDraft) -> Pending | None:
         return sandbox.waiting
     lacks_checkpoint = sandbox.spec.replica_region and not sandbox.checkpointed_at
     if sandbox.wakes_after_move and not (sandbox.waiting and sandbox.waiting.kind == "move"):
-        _request(draft, "wake", "move")
+        draft.request_step("wake", Options(reason="move"))
     elif lacks_checkpoint and sandbox.state == "running" and not sandbox.operations:
-        _request(draft, "snapshot", "checkpoint")  # So that there is something to copy.
+        # So that there is something to copy.
+        draft.request_step("snapshot", Options(reason="checkpoint"))
     return draft.state.waiting
 
 
@@ -91,7 +92,7 @@ def start(draft: SandboxDraft) -> None:
     elif sandbox.state == "suspended":
         draft.emit(events.OperationStarted(operation_id=move.id))
     elif not move.requeues:
-        _request(draft, "suspend", "move")
+        draft.request_step("suspend", Options(reason="move"))
     else:
         failures = [e.failure for e in draft.decision if isinstance(e, events.OperationFailed)]
         draft.fail(
@@ -217,9 +218,3 @@ def _fail(draft: SandboxDraft, region: str, failure: Failure) -> None:
         draft.fail(failure)
     else:
         draft.emit(events.SandboxReplicationFailed(region, failure))
-
-
-def _request(draft: SandboxDraft, kind: wire.OperationKind, reason: events.Reason) -> None:
-    """It passes the queue's limits, since no caller could ask for it again."""
-    options, operation_id = Options(reason=reason), draft.new_operation_id()
-    draft.emit(events.OperationRequested(kind, None, options, operation_id=operation_id))

@@ -26,7 +26,7 @@ def order_for(sandbox: Sandbox) -> Order | None:
         epoch=sandbox.epoch,
         version=sandbox.goal_version,
         goal=sandbox.goal,
-        size=sandbox.spec.size,
+        size=sandbox.size_after(active),
         tenant_id=sandbox.tenant_id,
         instance=starting.id if starting else sandbox.instance,
         start=_start(sandbox, starting) if starting else None,

@@ -7,7 +7,7 @@ from sandlot_shared.domain.errors import Cause
 from sandlot_shared.domain.events import Failure
 from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.operations import MAX_FETCHES, Pending
-from sandlot_shared.domain.sandbox import drain, failover, timers, volumes
+from sandlot_shared.domain.sandbox import drain, failover, resize, timers, volumes
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.orders import transfer_for
 from sandlot_shared.domain.sandbox.state import Sandbox
@@ -105,11 +105,15 @@ def _complete(draft: SandboxDraft, active: Pending, report: Report) -> None:
     source = report.source or "boot"
     if source == "snapshot" and active.kind == "create" and draft.state.spec.template_version:
         source = "base_snapshot"
+    size = draft.state.size_after(active)
     if active.kind == "pause":
         draft.emit(events.SandboxPaused(operation_id=active.id))
         draft.succeed()
     elif active.kind == "network":
         draft.finish_network_change()
+    elif active.kind == "resize" and not draft.state.starts_vm(active):
+        resize.record_size(draft, size)
+        draft.succeed()
     elif not draft.state.starts_vm(active):
         draft.emit(events.SandboxWoken(operation_id=active.id))
         draft.succeed()
@@ -128,6 +132,7 @@ def _complete(draft: SandboxDraft, active: Pending, report: Report) -> None:
             started = events.SandboxRolledBack(source, operation_id=active.id)
             result = wire.RollbackResult(source=source, kept_volumes=volumes.revert(draft))
         draft.emit(started)
+        resize.record_size(draft, size)
         draft.succeed(result)
 
 

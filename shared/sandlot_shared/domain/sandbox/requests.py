@@ -18,7 +18,7 @@ from sandlot_shared.domain.decider import (
 from sandlot_shared.domain.errors import Cause, Code, RequestError
 from sandlot_shared.domain.events import Failure, Options
 from sandlot_shared.domain.operations import Pending
-from sandlot_shared.domain.sandbox import commands, moves
+from sandlot_shared.domain.sandbox import commands, moves, resize
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template.commands import FinishCapture
@@ -188,7 +188,9 @@ def start_next(draft: SandboxDraft) -> None:
             draft.finish_commit()
         elif pending.kind == "network" and not sandbox.has_vm:
             draft.finish_network_change()
-        elif sandbox.starts_vm(pending) and not sandbox.has_vm:
+        elif resize.must_wake_first(sandbox):
+            resize.wake_first(draft)
+        elif sandbox.needs_room(pending):
             return
         else:
             draft.emit(events.OperationStarted(operation_id=pending.id))
@@ -226,11 +228,14 @@ def _check(draft: SandboxDraft, command: commands.Request) -> None:
 def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> RequestError | None:
     from_disk = isinstance(options, events.WakeOptions) and not options.memory
     revives = kind == "rollback" or (from_disk and sandbox.instance)
+    revives = revives or (kind == "resize" and sandbox.left_disk_on)
     needs_no_vm = kind == "network" or (kind == "commit" and sandbox.left_disk_on)
     if sandbox.state == "failed" and not (revives or needs_no_vm):
         return wrong_state(sandbox)
-    if sandbox.state == "suspended" and kind == "pause":
+    if (sandbox.state, kind) in (("suspended", "pause"), ("paused", "resize")):
         return wrong_state(sandbox)
+    if isinstance(options, events.ResizeOptions):
+        return resize.obstacle(sandbox, options)
     if options.reason == "call_inside" and sandbox.is_suspended_without_memory:
         # The call's sender expects the processes that were running, so only a wake may boot it.
         return wrong_state(sandbox)
@@ -262,4 +267,6 @@ def _obstacle_to_disk_capture(sandbox: Sandbox) -> RequestError | None:
 def _needless(sandbox: Sandbox, pending: Pending) -> bool:
     if pending.options.reason == "call_inside" and sandbox.state == "paused":
         return True  # It was woken and paused meanwhile, and a call never undoes a pause.
+    if pending.kind == "resize":
+        return sandbox.size_after(pending) == sandbox.spec.size
     return _STATE_AFTER.get(pending.kind) == sandbox.state

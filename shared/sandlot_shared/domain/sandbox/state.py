@@ -13,12 +13,14 @@ from sandlot_shared.domain.events import (
     Mount,
     MoveOptions,
     NetworkOptions,
+    ResizeOptions,
     RollbackOptions,
     Spec,
 )
 from sandlot_shared.domain.id_kinds import Kind, home_of, numbered_id
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.ownership import Departure, ReplicaStatus
+from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.messages import Phase
 from sandlot_shared.protocol.wire import NetworkPolicy, OperationKind, SandboxState
 
@@ -48,6 +50,8 @@ class Sandbox(Resource, frozen=True, kw_only=True):
     """The id of the operation that started its VM. After a failure, that VM's disk is left."""
     layer: Layer | None = None
     """The layer in which it is suspended. Otherwise, the parent of its next capture."""
+    layer_size: Size | None = None
+    """The size of the VM in that layer, if the sandbox may have another by now."""
     booted_layer_id: str | None = None
     """Set if its VM booted from this layer's disk, so a restore must not load the memory."""
     awake_since: datetime | None = None
@@ -221,14 +225,40 @@ class Sandbox(Resource, frozen=True, kw_only=True):
             uses.insert(0, LayerUse(capturing.layer_id, self.family, stored=False))
         return {use.id: use for use in uses}
 
+    def size_after(self, pending: Pending | None) -> Size:
+        """Its size once this operation has succeeded."""
+        size = self.spec.size
+        if pending is None:
+            return size
+        if isinstance(options := pending.options, ResizeOptions):
+            return options.applied_to(size)
+        if not (isinstance(options, RollbackOptions) and options.size):
+            return size
+        # Memory loads only at the size at which it was saved. A disk boots at any that holds it.
+        if self.restores_memory(pending):
+            return options.size
+        return replace(size, disk_mib=max(size.disk_mib, options.size.disk_mib))
+
+    def needs_room(self, pending: Pending) -> bool:
+        """Whether the operation waits for placement."""
+        if self.has_vm:
+            return self.spec.size.at_least(self.size_after(pending)) != self.spec.size
+        return self.starts_vm(pending)
+
     def starts_vm(self, pending: Pending) -> bool:
+        if isinstance(pending.options, ResizeOptions):
+            return not self.has_vm or pending.options.needs_boot(self.spec.size)
         return pending.kind in ("create", "rollback") or (
             pending.kind == "wake" and not self.has_vm
         )
 
     def restores_memory(self, pending: Pending) -> bool:
         """False if the operation's VM boots from a disk alone."""
-        origin = self.origin_of(pending)
+        origin, options = self.origin_of(pending), pending.options
+        if isinstance(options, ResizeOptions) and (
+            options.needs_boot(self.spec.size) or self.state == "failed"
+        ):
+            return False
         if origin is None or not pending.wants_memory:
             return pending.wants_memory
         # A guest whose disk differs from what its memory knows of it would corrupt that disk.
@@ -238,6 +268,6 @@ class Sandbox(Resource, frozen=True, kw_only=True):
 
     def origin_of(self, pending: Pending) -> Layer | None:
         """The layer from which an operation starts its VM."""
-        if pending.kind == "wake":
+        if pending.kind in ("wake", "resize"):
             return self.layer if self.state == "suspended" else None
         return pending.origin

@@ -41,6 +41,7 @@ OperationKind = Literal[
     "snapshot",
     "fork",
     "rollback",
+    "resize",
     "network",
     "move",
     "delete",

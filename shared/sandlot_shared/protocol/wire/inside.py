@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from sandlot_shared.protocol.wire.base import Env, Name, Page, Request, Seconds
 from sandlot_shared.protocol.wire.network import Denial
@@ -61,6 +61,7 @@ class Command(Struct, kw_only=True):
     truncated: bool = False
     output_open: _OutputOpen = False
     denied: Annotated[list[Denial], Meta(description="Egress denied while this call waited.")] = []
+    hint: Annotated[str | UnsetType, Meta(description="What to do about `out_of_memory`.")] = UNSET
 
 
 class CommandInfo(Struct, kw_only=True):

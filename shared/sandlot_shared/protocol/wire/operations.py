@@ -108,6 +108,7 @@ RESULT_OF_KIND: dict[OperationKind, type[Result]] = {
     "snapshot": SnapshotResult,
     "fork": ForkResult,
     "rollback": RollbackResult,
+    "resize": StartResult,
     "network": Result,
     "move": MoveResult,
     "delete": Result,

@@ -28,6 +28,10 @@ from sandlot_shared.protocol.wire.base import (
 from sandlot_shared.protocol.wire.network import NO_NETWORK, NetworkPolicy
 from sandlot_shared.protocol.wire.volumes import MAX_MOUNTS, MountInfo, MountVolume
 
+_Cpus = Annotated[int, Meta(ge=1, le=32)]
+_MemoryMib = Annotated[int, Meta(ge=MIN_MEMORY_MIB, le=1024**2)]
+_DiskMib = Annotated[int, Meta(ge=MIN_DISK_MIB, le=1024**2)]
+
 
 class UpdateSandbox(Request, kw_only=True):
     """A field that is left out stays as it is. Null turns a timer or the replica off."""
@@ -62,9 +66,9 @@ class CreateSandbox(UpdateSandbox, kw_only=True):
     snapshot_id: Name | None = None
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
     name: Name | None = None
-    cpus: Annotated[int, Meta(ge=1, le=32)] | None = None
-    memory_mib: Annotated[int, Meta(ge=MIN_MEMORY_MIB, le=1024**2)] | None = None
-    disk_mib: Annotated[int, Meta(ge=MIN_DISK_MIB, le=1024**2)] | None = None
+    cpus: _Cpus | None = None
+    memory_mib: _MemoryMib | None = None
+    disk_mib: _DiskMib | None = None
     volumes: Annotated[list[MountVolume], Meta(max_length=MAX_MOUNTS)] = []
     env: Env = {}
     queue_timeout_s: QueueTimeout = 60
@@ -116,6 +120,17 @@ class RollBack(Request):
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
     keep_volumes: Annotated[
         bool, Meta(description="Leaves volumes at their last commit, and boots if that is newer.")
+    ] = False
+
+
+class ResizeSandbox(Request, kw_only=True):
+    """A field that is left out stays as it is. A disk can only grow."""
+
+    cpus: _Cpus | None = None
+    memory_mib: _MemoryMib | None = None
+    disk_mib: _DiskMib | None = None
+    restart: Annotated[
+        bool, Meta(description="Allows the boot that `cpus` and `memory_mib` need.")
     ] = False
 
 

@@ -142,6 +142,8 @@ def _shape(demand: Demand) -> str:
     needs: list[object] = [size.cpus, size.memory_mib, size.disk_mib, demand.template]
     needs += [demand.is_rescue, demand.disk_is_counted]
     needs += [disk and disk.worker_id, disk and disk.may_leave]
+    if demand.holding:
+        needs.append(demand.holding)
     if demand.volume_mib is not None:
         needs.append("volumes")
     if origin:

@@ -17,6 +17,7 @@ const DOING = {
   snapshot: "Taking a snapshot",
   fork: "Forking",
   rollback: "Rolling back",
+  resize: "Resizing",
   network: "Changing the network policy",
   delete: "Deleting",
 };
