@@ -46,7 +46,8 @@ async def test_a_worker_joins_is_lost_and_returns_once_each(store):
         return workers.record_heartbeat(store, "w9", STATUS, True, timedelta(seconds=grace_s))
 
     await asyncio.gather(beat(-1), beat(-1), beat(-1))
-    await asyncio.gather(workers.mark_lost(store), workers.mark_lost(store))
+    now = await store.pool.fetchval("SELECT now()")
+    await asyncio.gather(workers.mark_lost(store, now), workers.mark_lost(store, now))
     assert await beat(600)
     for _ in range(2):
         await workers.mark_returned(store, "w9")

@@ -35,6 +35,9 @@ class Lease:
         """The lease counts from `asked_at`, when the heartbeat was sent, not from its reply."""
         if self.has_lapsed:
             self._held_since = reply.answered_at
+        elif self._held_since and reply.answered_at:
+            # If a scheduler's clock has jumped back, its new orders must not all look stale.
+            self._held_since = min(self._held_since, reply.answered_at)
         self.until, self.disowned = asked_at + reply.lease_s, reply.disowned
         if self._lapse:
             self._lapse.cancel()

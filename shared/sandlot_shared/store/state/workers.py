@@ -1,7 +1,7 @@
 """Workers as their heartbeats describe them, with the capacity that is reserved on each."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any
 
@@ -98,35 +98,42 @@ async def with_layer(store: Store, layer_id: str) -> set[str]:
     return {row[0] for row in rows}
 
 
-async def mark_lost(store: Store) -> list[str]:
-    """Marks the workers whose grace period is over as lost.
+async def shorten_grace(store: Store, grace: timedelta) -> None:
+    """After the clock has jumped back, so that a silent worker is not waited for that long."""
+    query = "UPDATE workers SET grace_until = now() + $1 WHERE grace_until > now() + $1::interval"
+    await store.pool.execute(query, grace)
+
+
+async def mark_lost(store: Store, by: datetime) -> list[str]:
+    """Marks as lost the workers whose grace period was over `by` a time of the database's clock.
 
     Returns those that still have capacity reserved.
     """
     rows = await store.pool.fetch(
         """
         SELECT id, lost, slots_used FROM workers LEFT JOIN capacity ON holder = 'worker ' || id
-        WHERE grace_until < now() AND (NOT lost OR slots_used > 0)
-        """
+        WHERE grace_until < $1 AND (NOT lost OR slots_used > 0)
+        """,
+        by,
     )
     mark = """
-        UPDATE workers SET lost = true WHERE id = $1 AND grace_until < now() AND NOT lost
+        UPDATE workers SET lost = true WHERE id = $1 AND grace_until < least($2, now()) AND NOT lost
         RETURNING id
     """
     for worker_id in (row["id"] for row in rows if not row["lost"]):
         lost = events.WorkerLost(worker_id)
-        await audit.commit(store, Statement(mark, (worker_id,)), audit.OPERATOR, lost, None)
+        await audit.commit(store, Statement(mark, (worker_id, by)), audit.OPERATOR, lost, None)
     return [row["id"] for row in rows if row["slots_used"]]
 
 
-def is_lost(worker_id: str) -> Statement:
+def is_lost(worker_id: str, by: datetime) -> Statement:
     """A guard that raises `WorkerReturned` otherwise.
 
     A heartbeat waits for its row lock, so it renews no lease on a VM that is being given up.
     """
-    lost = "SELECT grace_until < now() FROM workers WHERE id = $1 FOR SHARE"
+    lost = "SELECT grace_until < least($2, now()) FROM workers WHERE id = $1 FOR SHARE"
     # A worker that was removed is revoked too, and cannot return.
-    return Statement(f"require(coalesce(({lost}), true), 'worker_is_lost')", (worker_id,))
+    return Statement(f"require(coalesce(({lost}), true), 'worker_is_lost')", (worker_id, by))
 
 
 async def is_empty(store: Store, worker_id: str) -> bool:
