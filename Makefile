@@ -31,7 +31,7 @@ down: venv
 
 test-tools: dev-venv
 	@$(PREPARE_HOST) git ip=iproute2 chromium curl tmux docker-registry busybox=busybox-static \
-		systemd-analyze=systemd redis-cli=redis-tools
+		systemd-analyze=systemd faketime redis-cli=redis-tools
 	@$(AS_ROOT) $(BIN)/python -m scripts.prepare_tests
 
 test: test-tools
@@ -52,7 +52,7 @@ test-kvm: dev-venv
 	$(AS_ROOT) $(BIN)/python -m tests.lab $(ARGS)
 
 chaos: dev-venv
-	@$(PREPARE_HOST) ip=iproute2
+	@$(PREPARE_HOST) ip=iproute2 faketime
 	@$(AS_ROOT) $(BIN)/python -m scripts.tools weed
 	$(AS_ROOT) $(BIN)/python -m tests.chaos $(ARGS)
 

@@ -1,29 +1,34 @@
 """The faults. Each lasts for a while, and then repairs what it broke."""
 
 import asyncio
+import itertools
 import os
 import shutil
 import signal
 import time
 from collections import Counter, deque
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import nats.errors
 
 from sandlot_shared.bus.connection import Bus
-from tests.chaos.fleet import GRACE_S, REGION
+from tests.chaos.fleet import GRACE_S
 from tests.chaos.hosts import frozen, send
 
 # These outlast a worker's grace period. Each runs alone, since another fault would restart it.
-LONG = ("cut_worker_off", "hang_worker", "destroy_worker", "reboot_worker", "stop_all_nats")
+LONG = (
+    *("cut_worker_off", "hang_worker", "destroy_worker", "reboot_worker", "stop_all_nats"),
+    *("fail_over_postgres", "lose_region"),
+)
 SHORT = (
     *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("api", "scheduler", "nats")),
     *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("worker", "snapshotter")),
     *("kill_postgres", "freeze_postgres", "cut_link", "redeliver", "wipe_jetstream"),
-    *("fill_disk", "slow_bucket", "fail_bucket"),
+    *("fill_disk", "slow_bucket", "fail_bucket", "cut_regions", "jump_clock"),
 )
+JUMPS_S = (20, 90, 330)
 _PAST_GRACE_S = GRACE_S + 12
-_LONG_SHARE = 0.06
+_LONG_SHARE = 0.08
 _BALLAST_STEP = 2**24
 
 
@@ -37,9 +42,9 @@ def schedule(random, count, kinds=(*SHORT, *LONG)):
 
 
 class FaultInjector:
-    def __init__(self, fleet, replay):
+    def __init__(self, fleets, replay):
         self.done = Counter()
-        self._fleet, self._replay = fleet, replay
+        self._fleets, self._site, self._replay = fleets, fleets[0].site, replay
 
     def inject(self, kind, random):
         """Blocks until the fault is over. Concurrent faults must have different targets."""
@@ -48,68 +53,113 @@ class FaultInjector:
         if kind in LONG or verb not in ("kill", "freeze"):
             getattr(self, f"_{kind}")(random, span_s)
         elif what in ("worker", "snapshotter"):
-            pid = random.choice(self._fleet.workers).stack.pid(what)
+            pid = random.choice([e for fleet in self._fleets for e in fleet.workers]).stack.pid(
+                what
+            )
             with frozen([pid], may_be_gone=True):
                 send([pid] * (verb == "kill"), signal.SIGKILL)  # Its supervisor starts another.
                 time.sleep(span_s)
         else:
-            daemon = random.choice([e for e in self._fleet.daemons if e.program.name == what])
+            daemons = [each for fleet in self._fleets for each in fleet.daemons]
+            daemon = random.choice([each for each in daemons if each.program.name == what])
             with frozen(daemon.pids, may_be_gone=True) if verb == "freeze" else _dead([daemon]):
                 time.sleep(span_s)
         self.done[kind] += 1
 
     def _cut_link(self, random, span_s):
-        host, *others = random.sample(self._fleet.hosts, len(self._fleet.hosts))
+        host, *others = random.sample(self._site.hosts, len(self._site.hosts))
         with host.cut_from(others[: random.randint(1, len(others))]):
             time.sleep(span_s)
+
+    def _cut_regions(self, _random, span_s):
+        with self._regions_apart():
+            time.sleep(3 * span_s)
+
+    def _jump_clock(self, random, span_s):
+        hosts = self._site.hosts
+        seconds = random.choice((-1, 1)) * random.choice(JUMPS_S)
+        with self._site.clocks.stepped(
+            random.sample(hosts, random.randint(1, len(hosts))), seconds
+        ):
+            time.sleep(2 + 2 * span_s)
 
     def _redeliver(self, random, span_s):
         self._replay(random)
         time.sleep(span_s)
 
-    def _wipe_jetstream(self, _random, span_s):
-        self._fleet.wipe_jetstream()
+    def _wipe_jetstream(self, random, span_s):
+        self._any_fleet(random).wipe_jetstream()
         time.sleep(span_s)
 
     def _fill_disk(self, random, span_s):
-        volume = random.choice([e for e in self._fleet.workers if e.has_own_volume]).volume
-        with _filled(volume):
+        workers = [e for fleet in self._fleets for e in fleet.workers if e.has_own_datastore]
+        with _filled(random.choice(workers).datastore):
             time.sleep(3 * span_s)
 
     def _slow_bucket(self, _random, span_s):
-        proxy = self._fleet.bucket_proxy
+        proxy = self._site.bucket_proxy
         proxy.uplink_bytes_per_s, proxy.stalls = 10**7 / 8, ["^GET .*/tenants/"]
         time.sleep(3 * span_s)
         proxy.uplink_bytes_per_s, proxy.stalls = None, []
 
     def _fail_bucket(self, _random, span_s):
-        self._fleet.bucket_proxy.is_refusing = True
+        self._site.bucket_proxy.is_refusing = True
         time.sleep(3 * span_s)
-        self._fleet.bucket_proxy.is_refusing = False
+        self._site.bucket_proxy.is_refusing = False
 
-    def _busiest_worker(self):
-        self._fleet.wait_until_ready()
-        return max(self._fleet.workers, key=lambda each: len(each.sandbox_ids()))
-
-    def _cut_worker_off(self, _random, _span_s):
-        host = self._busiest_worker().host
-        with host.cut_from([each for each in self._fleet.hosts if each is not host]):
+    def _cut_worker_off(self, random, _span_s):
+        host = _busiest_worker(self._any_fleet(random)).host
+        with host.cut_from([each for each in self._site.hosts if each is not host]):
             time.sleep(_PAST_GRACE_S)
 
-    def _hang_worker(self, _random, _span_s):
-        with frozen([self._busiest_worker().stack.pid("worker")], may_be_gone=True):
+    def _hang_worker(self, random, _span_s):
+        worker = _busiest_worker(self._any_fleet(random))
+        with frozen([worker.stack.pid("worker")], may_be_gone=True):
             time.sleep(_PAST_GRACE_S)
 
-    def _destroy_worker(self, _random, _span_s):
-        self._fleet.destroy(self._busiest_worker())
-        self._fleet.add_worker()
+    def _destroy_worker(self, random, _span_s):
+        fleet = self._any_fleet(random)
+        fleet.destroy(_busiest_worker(fleet))
+        fleet.add_worker()
 
-    def _reboot_worker(self, _random, _span_s):
-        self._fleet.reboot(self._busiest_worker())
+    def _reboot_worker(self, random, _span_s):
+        fleet = self._any_fleet(random)
+        fleet.reboot(_busiest_worker(fleet))
 
-    def _stop_all_nats(self, _random, _span_s):
-        with _dead(self._fleet.nats):
+    def _stop_all_nats(self, random, _span_s):
+        with _dead(self._any_fleet(random).nats):
             time.sleep(GRACE_S + 3)
+
+    def _fail_over_postgres(self, _random, _span_s):
+        self._fleets[0].database.fail_over()
+
+    def _lose_region(self, random, _span_s):
+        """Its VMs live on, and it serves calls again before it can reach the other region."""
+        lost, other = random.sample(self._fleets, 2)
+        for fleet in self._fleets:
+            fleet.wait_until_ready()
+        with self._regions_apart():
+            with _dead(lost.daemons):
+                other.declare_lost(lost)
+                time.sleep(5)
+            lost.wait_until_ready()
+            time.sleep(6)
+
+    def _any_fleet(self, random):
+        return random.choices(self._fleets, [len(each.workers) for each in self._fleets])[0]
+
+    @contextmanager
+    def _regions_apart(self):
+        with ExitStack() as cuts:
+            for fleet, other in itertools.permutations(self._fleets):
+                for host in fleet.hosts:
+                    cuts.enter_context(host.cut_from(other.hosts))
+            yield
+
+
+def _busiest_worker(fleet):
+    fleet.wait_until_ready()
+    return max(fleet.workers, key=lambda each: len(each.sandbox_ids()))
 
 
 def target_of(kind):
@@ -117,14 +167,14 @@ def target_of(kind):
 
 
 @contextmanager
-def _filled(volume):
-    """The ballast is never written, so it takes no room under the volume's image."""
-    ballast = volume / "ballast"
+def _filled(datastore):
+    """The ballast is never written, so it takes no room under the datastore's image."""
+    ballast = datastore / "ballast"
     try:
         with ballast.open("wb") as file, suppress(OSError):
-            for offset in range(0, shutil.disk_usage(volume).total, _BALLAST_STEP):
+            for offset in range(0, shutil.disk_usage(datastore).total, _BALLAST_STEP):
                 os.posix_fallocate(file.fileno(), offset, _BALLAST_STEP)
-        assert shutil.disk_usage(volume).free < 2**28, "the volume did not fill"
+        assert shutil.disk_usage(datastore).free < 2**28, "the datastore did not fill"
         yield
     finally:
         ballast.unlink()
@@ -149,6 +199,7 @@ class MessageReplayer:
 
     def __init__(self, fleet):
         self.redelivered = 0
+        self._region = fleet.region
         self._bus = Bus(fleet.settings, "scheduler")
         self._recorded = deque(maxlen=2000)
 
@@ -160,7 +211,7 @@ class MessageReplayer:
         self._loop = asyncio.get_running_loop()
         await self._bus.connect()
         for kind in ("orders", "reports", "transfers", "transfer-reports", "activity"):
-            await self._bus.client.subscribe(f"sandlot.{REGION}.{kind}.*", cb=keep)
+            await self._bus.client.subscribe(f"sandlot.{self._region}.{kind}.*", cb=keep)
         return self
 
     async def __aexit__(self, *_):

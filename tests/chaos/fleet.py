@@ -1,5 +1,5 @@
-"""One region as it would be deployed: PostgreSQL, three NATS servers with TLS, S3, two hosts with
-an api and a scheduler each, and workers that come in through `sandlot join`.
+"""One region as it would be deployed: PostgreSQL with a standby, three NATS servers with TLS, a
+bucket, two hosts with an api and a scheduler each, and workers that come in through `sandlot join`.
 """
 
 import itertools
@@ -8,9 +8,9 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import cached_property
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -19,32 +19,23 @@ from msgspec.structs import replace
 
 from sandlot_cli.stack.down import shutdown
 from sandlot_cli.stack.host.processes import FOLDER, NATS_USER, Program
-from sandlot_cli.stack.up import nats_server, postgres
+from sandlot_cli.stack.up import nats_server
 from sandlot_cli.stack.up.plan import python_environ
 from sandlot_shared.bus import accounts, subjects
 from sandlot_shared.runtime import authority, keys
 from sandlot_shared.runtime.settings import ControlSettings, load, variable_name
 from sandlot_shared.store.state.workers import list_workers
-from tests.chaos.bucket_proxy import BucketProxy
-from tests.chaos.hosts import BRIDGE_ADDRESS, NETWORK, Daemon, Host, bridged, send
-from tests.prebuilt import claim_on_shared_datastore, copy_empty_cluster
-from tests.s3_fixtures import S3Server
+from tests.chaos.database import Database
+from tests.chaos.hosts import BRIDGE_ADDRESS, NETWORK, send
+from tests.chaos.site import open_site
+from tests.prebuilt import claim_on_shared_datastore
 from tests.stacks import Stack, eventually, with_store
 from tests.support import DIRECT, FRUGAL_GO, vmm_pids
 
 REGION = "fleet"
 GRACE_S = 12
-_VOLUME_GIB = 8
+_DATASTORE_GIB = 8
 _API_PORT, _NATS_PORT, _ROUTE_PORT = 7900, 4222, 6222
-
-
-def postgres_on_the_bridge(folder):
-    """A PostgreSQL that admits the bridge's hosts without a password."""
-    cluster = copy_empty_cluster(folder / "postgres")
-    program = postgres.prepare(cluster, folder / "socket")
-    with (cluster / "pg_hba.conf").open("a") as access:
-        access.write(f"host all sandlot {NETWORK} trust\n")
-    return replace(program, argv=[*program.argv, "--listen_addresses=*"])
 
 
 class Worker:
@@ -56,13 +47,13 @@ class Worker:
         return set(vmm_pids(self.stack))
 
     @property
-    def volume(self):
+    def datastore(self):
         return self.stack.data_dir / "worker" / "volume"
 
     @property
-    def has_own_volume(self):
-        """True if the volume is a small file system that nothing else uses, so it may be filled."""
-        return os.path.ismount(self.volume)
+    def has_own_datastore(self):
+        """True if it is a small file system that nothing else uses, so it may be filled."""
+        return os.path.ismount(self.datastore)
 
     def cut_power(self):
         """Kills everything without warning. Returns the sandboxes whose VMs went with it."""
@@ -74,30 +65,44 @@ class Worker:
 
 
 class Fleet:
-    def __init__(self, folder, cleanup, slots, environ):
-        self.folder, self.slots = folder, slots
-        self.workers, self.destroyed = [], []
+    def __init__(self, site, slots, environ=None, region=REGION, is_redundant=True):
+        """Starts the servers. `environ` goes to every service.
+
+        A region that is not redundant has one of each server and service.
+        """
+        self.site, self.region, self.slots = site, region, slots
+        self.folder = site.folder / region
+        self.folder.mkdir()
+        self.hosts, self.workers, self.destroyed = [], [], []
         self.rebooted = {}
         """For each sandbox that has lost its VM to a reboot, when that last happened."""
-        self.bucket_proxy = BucketProxy()
-        self._cleanup, self._extra = cleanup, environ
-        self._numbers = itertools.count(10)
-        self._seed = accounts.new_account_seed()
-        self.hosts = []
-        self.postgres = self._start_postgres()
-        self.nats = self._start_nats()
-        self.bucket = self._start_s3()
-        keys.write_key(folder / "region.key", keys.new_key())
-        (folder / "account.seed").write_text(self._seed)
+        self.extra_environ = dict(environ or {})
+        self.account_seed = accounts.new_account_seed()
+        self.bucket = site.new_bucket()
+        databases, buses, controls = (2, 3, 2) if is_redundant else (1, 1, 1)
+        self.database = Database(site, self.folder, self._hosts("database", databases))
+        self.bus_hosts, self._controls = (
+            self._hosts("nats", buses),
+            self._hosts("control", controls),
+        )
+        self.urls = [f"http://{each.address}:{_API_PORT}" for each in self._controls]
+        self.nats, self.schedulers, self.apis = [], [], []
+        self._is_redundant, self._worker_numbers = is_redundant, itertools.count(1)
+
+    def start(self, leaf_nodes=None):
+        """`leaf_nodes` is the part of NATS's configuration that links it to other regions."""
+        self.nats = self._start_nats(leaf_nodes)
+        keys.write_key(self.folder / "region.key", keys.new_key())
+        (self.folder / "account.seed").write_text(self.account_seed)
         settings = {
-            "region": REGION,
-            "database_url": f"postgresql://sandlot@{self.postgres.host.address}/sandlot",
+            "region": self.region,
+            "database_url": self.database.url,
             "nats_url": ",".join(f"tls://{e.host.address}:{_NATS_PORT}" for e in self.nats),
-            "nats_ca_file": folder / "ca.pem",
-            "nats_account_seed_file": folder / "account.seed",
-            "encryption_key_file": folder / "region.key",
+            "nats_ca_file": self.folder / "ca.pem",
+            "nats_account_seed_file": self.folder / "account.seed",
+            "encryption_key_file": self.folder / "region.key",
             "store_url": self.bucket["SANDLOT_STORE_URL"],
-            "stream_replicas": 3,
+            "stream_replicas": len(self.nats),
             "worker_grace_s": GRACE_S,
             "pool_size": 1,
             "operation_timeout_s": 90,
@@ -105,14 +110,10 @@ class Fleet:
             "collect_after_s": 2,
         }
         self.environ = {variable_name(name): str(value) for name, value in settings.items()}
-        self.environ |= python_environ(os.environ) | environ
-        self.schedulers, self.apis = [], []
-        for number in (1, 2):
-            host = self._host(f"control{number}")
+        self.environ |= python_environ(os.environ) | self.extra_environ
+        for host in self._controls:
             self.schedulers.append(self._service(host, "scheduler", subjects.scheduler_permissions))
             self.apis.append(self._service(host, "api", subjects.api_permissions))
-        self.urls = [f"http://{each.host.address}:{_API_PORT}" for each in self.apis]
-        self.api_key = self.new_tenant("default")
 
     @property
     def settings(self):
@@ -121,7 +122,7 @@ class Fleet:
 
     @property
     def daemons(self):
-        return [self.postgres, *self.nats, *self.schedulers, *self.apis]
+        return [*self.database.servers, *self.nats, *self.schedulers, *self.apis]
 
     def admin(self, *arguments, check=True):
         argv = [sys.executable, "-m", "sandlot_cli", "admin", *map(str, arguments)]
@@ -131,26 +132,38 @@ class Fleet:
 
     @eventually
     def new_tenant(self, name):
-        self.postgres.revive()
+        self.database.revive()
         self.admin("tenant", "create", name)
         return self.admin("key", "create", name).stdout.strip()
 
+    @cached_property
+    def operator_key(self):
+        return self.admin("operator-key", "create").stdout.strip()
+
+    @eventually
+    def declare_lost(self, other):
+        url = f"{self.urls[0]}/v1/admin/regions/{other.region}/lost"
+        headers = {"Authorization": f"Bearer {self.operator_key}"}
+        answer = httpx.post(url, json={}, headers=headers, timeout=60, **DIRECT)
+        assert answer.is_success, answer.text
+
     def add_worker(self):
-        host = self._host(f"worker{len(self.hosts)}")
+        host = self._host(f"worker{next(self._worker_numbers)}")
         stack = Stack(
             worker_slots=self.slots,
             egress_private_cidrs=NETWORK,
             egress_dns=BRIDGE_ADDRESS,
-            volume_gib=_VOLUME_GIB,
+            volume_gib=_DATASTORE_GIB,
         )
-        stack.environ |= {
-            k: v for k, v in self.bucket.items() if k.startswith("AWS_")
-        } | self._extra
-        self._cleanup.enter_context(stack)
+        stack.environ |= {k: v for k, v in self.bucket.items() if k.startswith("AWS_")}
+        stack.environ |= self.extra_environ | self.site.clocks.for_service(host)
+        self.site.cleanup.enter_context(stack)
+        worker = Worker(host.name, host, stack)
+        self.site.cleanup.callback(self._keep_logs, worker)
         # One worker builds its own base, so that sandboxes move between workers whose bases differ.
-        if any(not each.volume.is_symlink() for each in self.workers):
+        if not self._is_redundant or any(not e.datastore.is_symlink() for e in self.workers):
             claim_on_shared_datastore(stack, host.name)
-        self.join(worker := Worker(host.name, host, stack))
+        self.join(worker)
         self.workers.append(worker)
         return worker
 
@@ -171,6 +184,7 @@ class Fleet:
         self.workers.remove(worker)
         self.destroyed.append(worker.id)
         worker.cut_power()
+        self._keep_logs(worker)
         worker.stack.down(purge=True)
 
     def wipe_jetstream(self):
@@ -182,83 +196,77 @@ class Fleet:
 
     @eventually
     def wait_until_ready(self):
-        self.postgres.revive()
+        self.database.revive()
         for url in self.urls:
             assert httpx.get(f"{url}/readyz", **DIRECT).is_success
         listed = with_store(self.settings, list_workers)
         assert {each.id for each in self.workers} <= {each.id for each in listed if each.live}
 
     def _host(self, name):
-        self.hosts.append(host := Host(name, next(self._numbers)))
-        self._cleanup.callback(host.close)
+        self.hosts.append(host := self.site.host(f"{self.region}-{name}"))
         return host
 
+    def _hosts(self, name, count):
+        return [self._host(f"{name}{number + 1}") for number in range(count)]
+
     def _run(self, host, program):
-        daemon = Daemon(host, program, self.folder / f"{program.name}@{host.name}.log")
-        daemon.start()
-        self._cleanup.callback(daemon.stop)
+        (daemon := self.site.daemon(host, program)).start()
         return daemon
 
-    def _start_postgres(self):
-        program = postgres_on_the_bridge(self.folder)
-        # PostgreSQL's user cannot enter this folder, so it gets no Unix socket.
-        program.argv.append("--unix_socket_directories=")
-        return self._run(self._host("database"), program)
-
-    def _start_nats(self):
-        hosts, key = [self._host(f"nats{number}") for number in (1, 2, 3)], keys.new_key()
+    def _start_nats(self, leaf_nodes):
+        hosts, key = self.bus_hosts, keys.new_key()
         (self.folder / "ca.pem").write_text(authority.root_certificate(key))
         issuer = authority.Issuer(
             authority.signing_seed(keys.worker_key(key, "nats")),
             authority.worker_certificate(key, "nats"),
         )
         routes = ",".join(f'"nats://{each.address}:{_ROUTE_PORT}"' for each in hosts)
-        trust, servers = accounts.server_trust(self._seed), []
+        trust, servers = accounts.server_trust(self.account_seed), []
         for host in hosts:
-            program = nats_server.prepare(folder := self.folder / host.name, 0, self._seed)
+            program = nats_server.prepare(folder := self.folder / host.name, 0, self.account_seed)
             (folder / "tls.pem").write_bytes(issuer.chain_and_key(IPv4Address(host.address)))
-            (folder / "server.conf").write_text(
-                f'{trust}server_name: {host.name}\nlisten: "{host.address}:{_NATS_PORT}"\n'
-                f'ping_interval: "5s"\ntls {{cert_file: $TLS_FILE, key_file: $TLS_FILE}}\n'
-                f'cluster {{name: bus, listen: "{host.address}:{_ROUTE_PORT}", routes: [{routes}]}}'
-            )
+            lines = [
+                f'{trust}server_name: {host.name}\nlisten: "{host.address}:{_NATS_PORT}"',
+                'ping_interval: "5s"\ntls {cert_file: $TLS_FILE, key_file: $TLS_FILE}',
+                f"jetstream {{domain: {self.region}}}",
+            ]
+            if len(hosts) > 1:
+                own = f'listen: "{host.address}:{_ROUTE_PORT}"'
+                lines.append(f"cluster {{name: {self.region}, {own}, routes: [{routes}]}}")
+            if leaf_nodes:
+                lines.append(f"leafnodes {{{leaf_nodes}}}")
+            (folder / "server.conf").write_text("\n".join(lines))
             for path in folder.iterdir():
                 os.chown(path, NATS_USER.uid, NATS_USER.gid)
             environ = {"TLS_FILE": f"{FOLDER}/tls.pem", **FRUGAL_GO}
             servers.append(self._run(host, replace(program, environ=environ)))
         return servers
 
-    def _start_s3(self):
-        folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self.s3 = S3Server(folder, BRIDGE_ADDRESS)
-        self._cleanup.callback(self.s3.close)
-        self.s3.start()
-        endpoint = self._cleanup.enter_context(self.bucket_proxy.serving(self.s3.endpoint))
-        return self.s3.new_bucket() | dict.fromkeys(
-            ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), endpoint
-        )
-
     def _service(self, host, name, permissions):
         credentials = self.folder / f"{name}.creds"
-        credentials.write_text(accounts.issue_credentials(self._seed, name, permissions(REGION)))
-        environ = self.environ | {
+        allowed = permissions(self.region)
+        credentials.write_text(accounts.issue_credentials(self.account_seed, name, allowed))
+        environ = self.environ | self.site.clocks.for_service(host)
+        environ |= {
             "SANDLOT_NATS_CREDENTIALS_FILE": str(credentials),
             "SANDLOT_LISTEN": f"{host.address}:{_API_PORT}",
         }
         argv = [sys.executable, "-m", "sandlot_cli", "serve", name]
         return self._run(host, Program(name=name, argv=argv, environ=environ))
 
+    def _keep_logs(self, worker):
+        if (logs := worker.stack.data_dir / "logs").exists():
+            shutil.copytree(logs, self.site.folder / f"logs-of-{worker.id}", dirs_exist_ok=True)
+
 
 @contextmanager
 def running_fleet(folder, workers, slots, environ=None):
-    """`folder` keeps the logs. `environ` goes to every service."""
-    with bridged(), ExitStack() as cleanup:
-        fleet = Fleet(folder, cleanup, slots, environ or {})
+    """One region alone. `folder` keeps the logs."""
+    with open_site(folder) as site:
+        fleet = Fleet(site, slots, environ)
+        fleet.start()
+        fleet.api_key = fleet.new_tenant("default")
         for _ in range(workers):
             fleet.add_worker()
         fleet.wait_until_ready()
-        try:
-            yield fleet
-        finally:
-            for worker in fleet.workers:
-                shutil.copytree(worker.stack.data_dir / "logs", folder / f"logs-of-{worker.id}")
+        yield fleet

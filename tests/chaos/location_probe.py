@@ -22,6 +22,8 @@ while :; do
     read -t 1 <&4
 done &> /dev/null
 """
+WHERE = f"read -t 3 address < {_DEVICE} && echo $address"
+"""A command that prints the address of the host on which it runs."""
 POLICY = {"allow": [f"{BRIDGE_ADDRESS}:{_PORT}"]}
 
 
@@ -42,7 +44,7 @@ def listening():
         def handle(self):
             with suppress(OSError):
                 asked_at = time.time()
-                self.wfile.write(b"who?\n")
+                self.wfile.write(f"{self.client_address[0]}\n".encode())
                 if name := self.rfile.readline(100).decode().strip():
                     seen.append(Sighting(asked_at, name, self.client_address[0]))
 

@@ -1,8 +1,10 @@
 """One run: injects faults while the workload runs, then gathers the evidence for the checker."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter, defaultdict
+from contextlib import AsyncExitStack
 from random import Random
 
 import httpx
@@ -14,39 +16,50 @@ from sandlot_shared.store.config import tenants
 from sandlot_shared.store.log import history
 from sandlot_shared.store.projections import writes
 from tests.chaos import faults, location_probe
-from tests.chaos.checker import Evidence
-from tests.chaos.workload import Client, Observations
+from tests.chaos.clients.caller import Caller
+from tests.chaos.clients.keys import KeyUser
+from tests.chaos.clients.moves import Mover
+from tests.chaos.clients.observations import Observations
+from tests.chaos.clients.sandboxes import SandboxUser
+from tests.chaos.clients.volumes import VolumeUser
+from tests.chaos.evidence import Evidence, RegionRecord
 from tests.store.samples import projection_rows
 
-_SUBSCRIBERS, _FAULTS_AT_ONCE = 2, 2
+_FAULTS_AT_ONCE = 2
 _WARM_UP_S = 8
-_SETTLING_S = 150
+# What was put off while a clock was ahead is due that much later.
+_SETTLING_S = 150 + max(faults.JUMPS_S)
 
 
-async def run(fleet, seed, kinds):
+async def run(fleets, seed, kinds):
     """Returns the evidence, and how often each fault was injected."""
-    observed, stop = Observations(), asyncio.Event()
-    working_count = len(fleet.workers) * fleet.slots - 1
-    headers = {"Authorization": f"Bearer {fleet.api_key}"}
+    (big, small), observed, stop = fleets, Observations(), asyncio.Event()
+    headers, numbers = {"Authorization": f"Bearer {big.api_key}"}, itertools.count()
     with location_probe.listening() as seen:
         async with (
             httpx.AsyncClient(headers=headers, trust_env=False, timeout=20) as http,
-            faults.MessageReplayer(fleet) as replayer,
+            faults.MessageReplayer(big) as replayer,
             asyncio.TaskGroup() as tasks,
         ):
-            clients = [
-                Client(fleet, http, observed, Random(f"{seed} client {number}"))
-                for number in range(working_count + _SUBSCRIBERS)
-            ]
-            working = [tasks.create_task(each.run(stop)) for each in clients[:working_count]]
-            subscribed = [tasks.create_task(each.subscribe()) for each in clients[working_count:]]
+
+            def client(kind, *regions):
+                return kind(regions, http, observed, Random(f"{seed} client {next(numbers)}"))
+
+            clients = [key_user := client(KeyUser, *fleets), client(VolumeUser, big)]
+            clients += [client(SandboxUser, big) for _ in big.workers]
+            clients += [client(Mover, *fleets) for _ in small.workers]
+            working, subscribed = [tasks.create_task(each.run(stop)) for each in clients], []
+            for fleet in (big, big, small):
+                observed.streams.append((fleet.region, events := []))
+                subscribed.append(tasks.create_task(client(Caller, fleet).follow(events)))
             await asyncio.sleep(_WARM_UP_S)
-            injector = faults.FaultInjector(fleet, replayer.replay)
+            injector = faults.FaultInjector(fleets, replayer.replay)
             await _inject(injector, kinds, seed)
             stop.set()
-            await asyncio.to_thread(fleet.wait_until_ready)
+            for fleet in fleets:
+                await asyncio.to_thread(fleet.wait_until_ready)
             await asyncio.wait(working)
-            evidence = await _gather(fleet, observed, seen)
+            evidence = await _gather(fleets, observed, seen, key_user)
             for each in subscribed:
                 each.cancel()
     return evidence, injector.done + Counter(messages_redelivered=replayer.redelivered)
@@ -73,37 +86,48 @@ async def _inject(injector, kinds, seed):
             tasks.create_task(one(number, kind))
 
 
-async def _gather(fleet, observed, seen):
-    store = await open_store(fleet.settings.database_url, fleet.settings.region)
-    try:
-        tenant_id = await tenants.find_tenant(store, "default")
+async def _gather(fleets, observed, seen, key_user):
+    async with AsyncExitStack() as cleanup:
+        stores = {}
+        for fleet in fleets:
+            stores[fleet] = await open_store(fleet.settings.database_url, fleet.region)
+            cleanup.push_async_callback(stores[fleet].close)
+        tenant_id = await tenants.find_tenant(stores[fleets[0]], "default")
         deadline = time.monotonic() + _SETTLING_S
         while True:
-            await asyncio.sleep(1)
-            leftovers = await _leftovers(fleet, store)
-            scan = await history.scan(store, tenant_id, limit=10**7)
-            recorded = list(map(history.decoded, scan.events))
-            is_behind = any(len(each) < len(recorded) for each in observed.streams)
-            if not (leftovers or is_behind) or time.monotonic() > deadline:
+            await asyncio.sleep(2)
+            leftovers, recorded = [], {}
+            for fleet, store in stores.items():
+                leftovers += [f"{e} in {fleet.region}" for e in await _leftovers(fleet, store)]
+            if leftovers and time.monotonic() < deadline:
+                continue
+            working_keys = await key_user.try_all()
+            for fleet, store in stores.items():
+                scan = await history.scan(store, tenant_id, limit=10**7)
+                recorded[fleet.region] = list(map(history.decoded, scan.events))
+            is_behind = any(len(ids) < len(recorded[name]) for name, ids in observed.streams)
+            if not (working_keys or is_behind) or time.monotonic() > deadline:
                 break
-        live_rows = await projection_rows(store.pool)
-        await writes.rebuild(store)
-        rebuilt_rows = await projection_rows(store.pool)
-    finally:
-        await store.close()
-    workers = {each.address: each.name for each in fleet.hosts}
-    rows = live_rows, rebuilt_rows
-    return Evidence(
-        recorded, observed, seen, workers, fleet.slots, *rows, leftovers, fleet.rebooted
-    )
+        regions = {}
+        for fleet, store in stores.items():
+            true_times = await asyncio.to_thread(fleet.database.true_times)
+            live_rows = await projection_rows(store.pool)
+            await writes.rebuild(store)
+            rows = live_rows, await projection_rows(store.pool)
+            regions[fleet.region] = RegionRecord(recorded[fleet.region], true_times, *rows)
+    hosts = {each.address: (fleet.region, each.name) for fleet in fleets for each in fleet.hosts}
+    rebooted = {box: at for fleet in fleets for box, at in fleet.rebooted.items()}
+    slots = fleets[0].slots
+    return Evidence(regions, observed, seen, hosts, slots, leftovers, working_keys, rebooted)
 
 
 async def _leftovers(fleet, store):
     found = [f"a VM of {box} on {each.id}" for each in fleet.workers for box in each.sandbox_ids()]
     for query in (
         "SELECT 'the sandbox ' || id FROM sandboxes WHERE state <> 'deleted'",
-        "SELECT 'capacity of ' || holder FROM capacity WHERE slots_used <> 0",
+        "SELECT 'capacity of ' || holder FROM capacity GROUP BY holder HAVING sum(slots_used) <> 0",
         "SELECT 'the template ' || name FROM templates WHERE has_versions OR is_building",
+        "SELECT 'the volume ' || name FROM volumes WHERE name IS NOT NULL",
         "SELECT 'the place in the queue of ' || target_id FROM queue",
         "SELECT 'the command ' || id FROM commands WHERE ended_at IS NULL",
         "SELECT 'a use of ' || layer_id FROM layer_uses",

@@ -19,7 +19,7 @@ from sandlot_cli.stack.up.plan import python_environ
 from sandlot_shared.runtime.settings import HostSettings, load
 from sandlot_worker.microvm.release import release_host
 from scripts.tools import ensure_tool
-from tests.chaos.fleet import postgres_on_the_bridge
+from tests.chaos.database import postgres_on_the_bridge
 from tests.chaos.hosts import Daemon, Host, bridged
 from tests.prebuilt import share_datastore
 from tests.stacks import eventually

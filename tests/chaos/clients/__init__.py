@@ -1,0 +1,1 @@
+"""The workload: clients that record every answer for the checker."""
