@@ -15,7 +15,9 @@ import pytest
 from websockets.sync.client import connect
 
 from sandlot import AsyncClient, AsyncSandbox, Sandbox
-from tests.api_fixtures import Api, refused
+from sandlot_shared.store.config import tenants
+from sandlot_shared.store.state import create_keys
+from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.regions.link import Link
 from tests.stacks import eventually
 from tests.support import DIRECT
@@ -125,3 +127,27 @@ async def test_a_command_runs_once_when_its_address_fails(stack, box, api, lost)
         await sandbox.files.write("go", "")
         assert (await running).stdout == "one\ntwo\n"
         assert await sandbox.files.read("runs") == b"ran\n"
+
+
+def test_a_command_or_a_file_marks_a_sandbox_as_in_use(stack, api):
+    """That is what keeps it from being deleted as a duplicate."""
+    tenant_id = stack.with_store(lambda store: tenants.identify(store, stack.api_key)).tenant_id
+
+    def is_in_use(key):
+        digest = create_keys.digest(tenant_id, key)
+        return stack.with_store(lambda store: create_keys.standings(store, [digest]))[
+            digest
+        ].is_in_use
+
+    @eventually
+    def comes_into_use(key):
+        assert is_in_use(key)
+
+    for key, use in (
+        ("a command", lambda box: api.run(box, "true")),
+        ("a file", lambda box: api.put(f"/v1/sandboxes/{box}/files?path=a", content=b"a")),
+    ):
+        made = api.begin_create(headers={"Idempotency-Key": key}, params=WAIT)
+        assert not is_in_use(key)
+        use(succeeded(made)["sandbox_id"])
+        comes_into_use(key)
