@@ -28,6 +28,8 @@ async def test_memory_open_files_and_unsynced_writes_last_through_generations(be
         # The machine must not need the layer cache, neither to run nor to be captured again.
         await bench.host.evict_layers([parent or "", *([layer] if generation == 4 else [])])
         parent = layer
+    (kept,) = map(bench.layer_cache.describe, os.listdir(bench.layer_cache.root))
+    assert kept.public and kept.size is None, "the host's own root disk stays for later fetches"
     machine = await bench.wake(machine, await bench.capture(machine))
     assert (machine.source, machine.instance) == ("snapshot", "woken")
     assert await count(machine) == 5

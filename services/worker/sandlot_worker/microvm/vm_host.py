@@ -289,7 +289,9 @@ class VmHost:
     async def evict_layers(self, discard: list[str]) -> None:
         """Removes the layers in `discard`, then stored layers beyond the cache's limits."""
         if not self.space.is_read_only:
-            await self._cache_manager.evict(discard)
+            # The host's own root disks stay, or a fetch would download them again.
+            with self._cache_manager.pinned(*self._root_disks.layer_ids()):
+                await self._cache_manager.evict(discard)
 
     async def make_room(self, evict_build_steps: Callable[[], None]) -> None:
         """Evicts caches while disk or memory is low, starting with the cheapest to refill."""
