@@ -123,6 +123,10 @@ async def test_a_sandbox_moves_there_and_back_with_all_that_it_has(cells, tenant
     assert (volume["writer_id"], volume["version"]) == (box, 2)
     assert (await get(tenant.eu, f"/snapshots/{snapshot['result']['snapshot_id']}"))["volumes"]
 
+    rollback = {"snapshot_id": snapshot["result"]["snapshot_id"]}
+    refused(
+        await tenant.eu.post(f"/v1{path}/rollback", json=rollback), 400, "invalid_request", "copy"
+    )
     await operate(tenant.us, f"{path}/pause")
     async with AsyncClient(us.url, tenant.key) as client:
         await (await AsyncSandbox.get("dev", client=client)).move("eu")

@@ -28,6 +28,7 @@ BOX = derived_id(Kind.SANDBOX, "eu", "box")
 REPLICA = replica_state.replica_id_of(BOX)
 CAPTURE = events.Capture(frozen_ms=1, architecture="x86_64", compatibility="", platform="")
 FAILURE = events.Failure(Cause.STORE_UNREACHABLE, "")
+_STAYS = ("sandbox.arrived", "sandbox.woken")
 DECIDERS = {
     Kind.SANDBOX: (decide, evolve),
     Kind.REPLICA: (replica_decider.decide, replica_state.evolve),
@@ -99,9 +100,17 @@ class Model:
             region.vm = 0
         elif isinstance(event, events.SandboxWoken) and event.source:
             region.vm = self.contents[region.box.layer.id]
-        elif isinstance(event, events.SandboxArrived) and event.loss:
+        elif isinstance(event, events.SandboxArrived) and self._is_takeover(event):
             self.seen.add("takeover")
             self.written, self.metadata = self.contents[event.layer.id], event.spec.metadata
+
+    def _is_takeover(self, arrival):
+        """One that moves on before it is woken must keep its mark."""
+        left = self.regions[arrival.from_region]
+        if left.name not in self.regions[arrival.region].lost:
+            *_, last_stay = [None, *(e for *_, e in left.log if e.type in _STAYS)]
+            assert bool(arrival.loss) == bool(getattr(last_stay, "loss", None))
+        return arrival.loss and arrival.version - left.box.version > 1
 
     def serving(self):
         def is_sure(region):

@@ -92,6 +92,7 @@ async def list_sandboxes(
     region, wanted = caller.store.region, set(",".join(states or known).split(","))
     if wanted - known:
         raise inputs.invalid("state", "must be running or paused")
+    await caller.backend.fence.after_first_polls()
     found = await sandboxes.search(
         caller.store,
         caller.tenant_id,

@@ -26,7 +26,7 @@ from sandlot_shared.store import Store
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import sandboxes
 from sandlot_shared.store.projections.replicas import REPLICAS
-from sandlot_shared.store.state import ownership
+from sandlot_shared.store.state import ownership, replications
 from sandlot_shared.store.state.ownership import Cursor
 
 _CLAIMS: Topic[tuple[str, Cursor], tuple[list[Claim], Cursor]] = Topic(
@@ -79,16 +79,19 @@ class Fence:
 
     async def require_sure(self, sandbox_id: str, silent: list[str]) -> None:
         for region in await ownership.possible_owners(self._store, sandbox_id, silent):
-            self._polls[region].nudge()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LAST_TRY_S), self._polled:
-                    await self._polled.wait_for(partial(self._is_fresh, region))
+            await self._hear(region, max(_LAST_TRY_S, self._first_poll_s))
             if self._heard_at[region] < self._awake_since:
                 raise RequestError(
                     Code.UNAVAILABLE,
                     f"the region {region} may have taken sandbox {sandbox_id} over while this one "
                     f"was down, and is not answering; wait for it, or declare {region} lost",
                 )
+
+    async def after_first_polls(self) -> None:
+        """For a list, which just after an outage could show what is about to be given up."""
+        for region in self._silent() if self._first_poll_s > 0 else ():
+            if await replications.any_in(self._store, region):
+                await self._hear(region, self._first_poll_s)
 
     def was_heard_since(self, region: str, moment: float) -> bool:
         return self._heard_at[region] >= moment
@@ -104,6 +107,18 @@ class Fence:
         if replica and replica.original:
             offer = Offer(sandbox_id, claim.tenant_id, Stamp(claim.ownership_epoch, 0, 0))
             await append(store, REPLICAS, replica.id, Receive(offer, store.region, ""))
+
+    @property
+    def _first_poll_s(self) -> float:
+        """How much longer a poll after an outage is waited for."""
+        now = self._notice_gap()
+        return self._awake_since + _FRESH_S - now
+
+    async def _hear(self, region: str, timeout_s: float) -> None:
+        self._polls[region].nudge()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s), self._polled:
+                await self._polled.wait_for(partial(self._is_fresh, region))
 
     def _silent(self) -> list[str]:
         return [e for e in self._polls if e not in self.lost and not self._is_fresh(e)]

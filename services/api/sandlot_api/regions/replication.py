@@ -33,7 +33,7 @@ from sandlot_shared.store.state.replications import Replication
 log = structlog.get_logger()
 
 _SWEEP_S = 0.5
-_AT_ONCE = 16
+_AT_ONCE = 32
 _WHILE_COPYING = timedelta(seconds=1)
 _LONGEST_BACKOFF_S = 30
 _EVENTS_AT_ONCE = 500

@@ -68,6 +68,7 @@ async def list_sandboxes(
         return await (await RegionFanout.over(request, regions, cursor)).sandboxes(limit)
     caller = caller_of(request)
     region = caller.store.region
+    await caller.backend.fence.after_first_polls()
     found = await sandboxes.search(
         caller.store,
         caller.tenant_id,

@@ -18,7 +18,7 @@ from sandlot_shared.domain.sandbox import commands
 from sandlot_shared.domain.sandbox.capacity import reserved_size
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime import telemetry
-from sandlot_shared.runtime.ids import Kind, new_id
+from sandlot_shared.runtime.ids import Kind, new_id, region_of
 from sandlot_shared.store.config import defaults
 from sandlot_shared.store.projections import snapshots
 from sandlot_shared.store.state import variables
@@ -85,7 +85,10 @@ async def fork(caller: Caller, sandbox: str, body: wire.ForkSandbox) -> Intent:
 
 
 async def roll_back(caller: Caller, reference: str, body: wire.RollBack) -> Intent:
-    sandbox = await caller.sandbox(reference)
+    sandbox, here = await caller.sandbox(reference), caller.store.region
+    if (home := region_of(body.snapshot_id, Kind.SNAPSHOT)) in caller.backend.peers.others:
+        why = f"is in the region {home}; copy it to {here}, and roll back to the copy"
+        raise inputs.invalid("snapshot_id", why)
     snapshot = await snapshots.resolve(caller.store, caller.tenant_id, body.snapshot_id)
     if snapshot.made_from != sandbox.spec.template:
         raise inputs.invalid("snapshot_id", "is of a sandbox of another template")

@@ -27,6 +27,8 @@ class Original(Struct, frozen=True, kw_only=True):
     timeout_used_s: float
     layer: Layer | None
     """Its newest stored state, in the owner's object store."""
+    loss: Failure | None = None
+    """Set if it was taken over in older state, and no caller has woken it since."""
     is_moving: bool = False
     wakes: bool = False
     """It is moving, and was running."""

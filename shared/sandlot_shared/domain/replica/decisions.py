@@ -157,6 +157,7 @@ def _arrival(replica: Replica, region: str, epoch: int, version: int) -> events.
         created_at=original.created_at,
         timeout_used_s=original.timeout_used_s,
         layer=replace(copy.layer, stored_at=copy.source.stored_at),
+        loss=original.loss,
     )
 
 

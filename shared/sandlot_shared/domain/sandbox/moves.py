@@ -52,6 +52,7 @@ def original_of(sandbox: Sandbox) -> events.Original:
         placement_epoch=sandbox.epoch,
         timeout_used_s=sandbox.timeout_used_s,
         layer=_stored_state(sandbox),
+        loss=sandbox.loss,
         is_moving=move is not None,
         wakes=move is not None and sandbox.wakes_after_move,
         is_rescue=move is not None and move.is_rescue,

@@ -239,8 +239,11 @@ def _obstacle(sandbox: Sandbox, kind: OperationKind, options: Options) -> Reques
     if options.reason == "call_inside" and sandbox.is_suspended_without_memory:
         # The call's sender expects the processes that were running, so only a wake may boot it.
         return wrong_state(sandbox)
-    is_older = sandbox.held is not None and sandbox.held.cause == Cause.REGION_LOST
-    if options.reason == "call_inside" and is_older and sandbox.spec.on_worker_lost != "restore":
+    if (
+        options.reason == "call_inside"
+        and sandbox.loss
+        and sandbox.spec.on_worker_lost != "restore"
+    ):
         return wrong_state(sandbox)  # It goes back to older state only if a caller asks for that.
     if isinstance(options, events.SuspendOptions | events.SnapshotOptions) and not options.memory:
         return _obstacle_to_disk_capture(sandbox)

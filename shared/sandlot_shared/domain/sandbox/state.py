@@ -81,6 +81,11 @@ class Sandbox(Resource, frozen=True, kw_only=True):
         return self.arrived_in or home_of(self.id)
 
     @property
+    def loss(self) -> Failure | None:
+        """Why its state is older than callers have seen, until it runs again."""
+        return self.held if self.held and self.held.cause == Cause.REGION_LOST else None
+
+    @property
     def moving_to(self) -> str | None:
         """The destination, while the active operation is a move."""
         options = self.active.options if self.active else None

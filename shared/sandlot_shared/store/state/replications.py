@@ -54,11 +54,17 @@ async def due(store: Store, limit: int, except_ids: Collection[str]) -> list[str
         """
         SELECT sandbox_id FROM replications
         WHERE (due_at <= now() OR due_at > now() + $1::interval) AND sandbox_id <> ALL($2)
-        ORDER BY due_at LIMIT $3
+        ORDER BY due_at, random() LIMIT $3
         """,
         *(LONGEST_PAUSE, list(except_ids), limit),
     )
     return [row[0] for row in rows]
+
+
+async def any_in(store: Store, region: str) -> bool:
+    return bool(
+        await store.pool.fetchval("SELECT true FROM replications WHERE region = $1 LIMIT 1", region)
+    )
 
 
 async def load(store: Store, sandbox_id: str) -> Replication | None:
