@@ -27,7 +27,7 @@ BY_CASCADE = {"create_keys", "deliveries", "links", "staged_parts", "token_holde
 OF_THE_REGION = {
     *("cell", "epochs", "host_lists", "migrations", "operator_keys", "public_layers", "workers"),
     *("backups", "backup_layers", "erasures", "removed_streams", "revocations", "create_routings"),
-    "sync_cursors",
+    *("sync_cursors", "peer_regions"),
 }
 
 
