@@ -31,18 +31,18 @@ class Volumes:
         self._accounts = accounts
         # By the number of the spare drive. An open root also keeps `umount` from taking it away.
         self._paths: dict[int, bytes] = {}
-        self._roots: dict[int, int] = {}
+        self.roots: dict[int, int] = {}
 
     def mount(self, connection: Connection, fields: list[bytes]) -> None:
         number, size_bytes, path, read_only = int(fields[0]), int(fields[1]), fields[2], fields[3]
-        if number not in self._roots:
+        if number not in self.roots:
             device, target = f"/dev/vd{chr(ord('b') + number)}", os.path.realpath(path)
             self._check_target(path, target)
             try:
                 _make_folders(target)
                 _await_size(device, size_bytes)
                 _mount(device, size_bytes, target, bool(read_only), self._accounts.find(b""))
-                self._roots[number] = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+                self.roots[number] = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
             except OSError as error:
                 raise error_for(error, path) from None
             self._paths[number] = target
@@ -50,7 +50,7 @@ class Volumes:
 
     def flush(self, connection: Connection, fields: list[bytes]) -> None:
         number = int(fields[0])
-        root = self._roots[number]
+        root = self.roots[number]
         Commit(connection, partial(_flush, root), self._paths[number], DONE_FRAME, root)
 
     def _check_target(self, path: bytes, target: bytes) -> None:

@@ -63,7 +63,7 @@ def main() -> None:
         {
             protocol.PREPARE: prepare,
             protocol.SYNC: _sync,
-            protocol.FIND_UNUSED: Unused().find,
+            protocol.FIND_UNUSED: Unused(volumes).find,
             protocol.REPORT_FREE_PAGES: page_reporting.serve,
             protocol.START: commands.start,
             protocol.START_IN_SESSION: commands.start_in_session,

@@ -90,7 +90,7 @@ MOUNT_VOLUME = 33  # a spare drive's number, its size, a path, anything if read-
 FLUSH_VOLUME = 34  # a spare drive's number
 GROW_DISK = 35  # the root disk's size
 # Starts and ends of spans of the root disk, separated by spaces; answered by DONE and UNUSED.
-FIND_UNUSED = 29
+FIND_UNUSED = 29  # a second field may have a spare drive's number, in place of the root disk
 REPORT_FREE_PAGES = 30  # anything to start, nothing to stop; answered by DONE alone
 # A "session" is two fields: SHELL_SESSION or CODE_CONTEXT, and an id or a name.
 OPEN_SESSION = 40  # session, fingerprint, name, user, cwd, NAME=VALUEs; answered as LIST_SESSIONS

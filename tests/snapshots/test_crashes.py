@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.api_fixtures import Api
+from tests.api_fixtures import WAIT, Api, succeeded
 from tests.chaos.hosts import frozen
+from tests.snapshots.test_volumes import NOTES, committed_notes, mount, new_volume
 from tests.snapshots.workspace import Workspace, empty_layer_cache
 from tests.stacks import eventually
 from tests.support import vmm_pids
@@ -117,3 +118,23 @@ def test_the_api_dies_while_an_operation_runs(stack, box, verb):
         stack.kill("api")
     assert box.api.finish(answer)["state"] == "succeeded"
     box.advance()
+
+
+def test_a_volume_stays_whole_through_the_workers_crashes(api, arm):
+    new_volume(api, "crashing")
+    has_crashed = arm("worker.started")
+    box = api.create(volumes=mount("crashing"))
+    has_crashed()
+    api.output(box, NOTES.format("a"))
+
+    # By then the volume's layer is in the cache, and the memory that goes with it is not.
+    has_crashed = arm("worker.capture.written")
+    api.do("suspend", box)
+    has_crashed()
+    api.output(box, NOTES.format("b"))
+
+    # A paused guest cannot sync for the delete, so it has done that before.
+    api.do("pause", box)
+    api.do("delete", box)
+    assert committed_notes(api, "crashing") == ["a", "b"]
+    succeeded(api.delete("/v1/volumes/crashing", params=WAIT))

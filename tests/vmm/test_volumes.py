@@ -84,7 +84,8 @@ async def test_a_version_has_what_was_written_and_no_reader_changes_it(bench):
     first = await bench.commit(writer, empty)
     assert await bench.commit(writer, first) is None
 
-    await output_of(writer.agent, "head -c 4M /dev/urandom > /data/b")
+    scratch = "head -c 6M /dev/urandom > /data/scratch; sync /data/scratch; rm /data/scratch"
+    await output_of(writer.agent, f"head -c 4M /dev/urandom > /data/b; {scratch}")
     digests = await output_of(writer.agent, "md5sum /data/*")
     second = await bench.commit(writer, first)
     assert (

@@ -106,6 +106,8 @@ class Order(Struct, frozen=True, kw_only=True):
     """If set, the worker captures the instance as a layer with this id."""
     captures_memory: bool = True
     is_checkpoint: bool = False
+    is_forced: bool = False
+    """Commit the volumes even if the guest cannot sync them: it must not outlive a timer."""
     min_idle_s: float | None = None
     """Refuse the capture, or the delete, if there has been activity in this time."""
     last_stored: tuple[str, str] | None = None

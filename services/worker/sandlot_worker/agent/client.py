@@ -84,9 +84,9 @@ class AgentClient:
         """Grows the root file system, once the guest sees that its disk has this size."""
         await self._work_on_disk(requests.grow_disk(size_bytes))
 
-    async def find_unused(self, spans: list[Range]) -> unused.Unused:
-        """The free blocks in these spans of the root disk, and where to look up free pages."""
-        connection = await self._request(lambda: requests.find_unused(spans), essential=True)
+    async def find_unused(self, spans: list[Range], drive: int | None = None) -> unused.Unused:
+        """The free blocks in these spans of the root disk or a drive, and where free pages are."""
+        connection = await self._request(lambda: requests.find_unused(spans, drive), essential=True)
         try:
             async with self._deadlines.within(self._answer_timeout_s):
                 found = unused.decode(*await connection.receive())

@@ -63,9 +63,9 @@ def grow_disk(size_bytes: int) -> bytes:
     return _request(protocol.GROW_DISK, [b"%d" % size_bytes])
 
 
-def find_unused(spans: list[Range]) -> bytes:
+def find_unused(spans: list[Range], drive: int | None) -> bytes:
     bounds = b" ".join(b"%d %d" % (start, start + length) for start, length in spans)
-    return _request(protocol.FIND_UNUSED, [bounds])
+    return _request(protocol.FIND_UNUSED, [bounds, b"" if drive is None else b"%d" % drive])
 
 
 def report_free_pages(is_on: bool) -> bytes:

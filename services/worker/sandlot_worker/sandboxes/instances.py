@@ -110,22 +110,16 @@ class Instances:
         await mount_volumes(machine, volumes)
 
     async def commit(self, machine: Machine, order: Order) -> Saved:
-        """Captures the order's volumes alone. The machine may have ended.
-
-        A commit on request must have every file. One before a delete takes what it can get.
-        """
-        is_last = order.goal == Phase.FROZEN
-        if machine.has_vm and machine.held and not is_last:
-            why = "its worker has paused the VM, which cannot write out its files until it runs"
-            raise Failed(Cause.WRONG_STATE, why)
-        if is_last:
+        """Captures the order's volumes alone. The machine may have ended."""
+        if order.is_forced:
             await try_to_flush_volumes(machine, order)
+        elif machine.has_vm and machine.held:
+            why = "its worker has paused it, so it cannot write out its files; wake it first"
+            raise Failed(Cause.WRONG_STATE, why)
         elif machine.has_vm and not machine.paused:
             await flush_volumes(machine, order.volumes)
-        if is_last and machine.has_vm:
-            await machine.pause()
         volumes = self._host.volume_capture(machine, order.volumes)
-        await volumes.commit()
+        await volumes.commit(pauses=order.goal == Phase.FROZEN)
         return Saved(None, volumes.made)
 
     async def capture(

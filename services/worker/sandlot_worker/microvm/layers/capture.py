@@ -89,6 +89,7 @@ class CaptureJob:
             with self._space.promised(max_bytes, is_last_resort=not then_resume):
                 await self._volumes.discard()
                 await in_thread(self._begin, draft)
+                await self._volumes.begin()
                 unused = await find_unused(machine, draft)
                 async with machine.control:
                     frozen_at = time.monotonic()

@@ -43,16 +43,19 @@ _MAX_HOLES = 16384
 log = structlog.get_logger()
 
 
-async def find_unused(machine: Machine, draft: Path) -> Unused | None:
-    """Asks a running guest, before it is paused. Call `trim` with the result."""
-    if machine.paused:
+async def find_unused(machine: Machine, draft: Path, drive: int | None = None) -> Unused | None:
+    """Asks a running guest, before it is paused. Call `trim` with the result.
+
+    `drive` is the number of a spare drive to ask about, in place of the root disk.
+    """
+    if machine.paused or not machine.has_vm:
         return None
-    earlier = draft / _EARLIER_DISK_FILE
-    await in_thread(reflink, machine.resources.files.disk, earlier)
+    earlier, own = draft / _EARLIER_DISK_FILE, machine.resources
+    await in_thread(reflink, own.files.disk if drive is None else own.drives[drive].file, earlier)
     spans = await in_thread(_spans_with_data, earlier)
     try:
         async with asyncio.timeout(_ANSWER_TIMEOUT_S):
-            return await machine.agent.find_unused(spans)
+            return await machine.agent.find_unused(spans, drive)
     except (TimeoutError, AgentDisconnected, RequestError) as error:
         log.info("a capture is not trimmed", sandbox=machine.sandbox_id, why=repr(error))
         await in_thread(earlier.unlink)

@@ -4,6 +4,7 @@ import errno
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,19 +12,28 @@ from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.protocol import layers
 from sandlot_shared.protocol.messages import VolumeOrder
 from sandlot_shared.runtime.files import publish_folder, reflink
+from sandlot_worker.agent.unused import Unused
 from sandlot_worker.microvm.host.blocking import in_thread, uninterrupted
 from sandlot_worker.microvm.host.extents import changed_ranges
 from sandlot_worker.microvm.layers.cache import LayerCacheManager
+from sandlot_worker.microvm.layers.trimming import find_unused, trim
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.volumes import drive_changes
 from sandlot_worker.microvm.volumes.drive import Drive
 
 
+class _Draft(NamedTuple):
+    drive: Drive
+    stored_id: str | None
+    folder: Path
+    unused: Unused | None = None
+
+
 class VolumeCapture:
     """One attempt to capture the volumes that have a `capture` id.
 
-    The steps are `save`, `publish` and, whatever came of those, `clear`. The caller holds the
-    machine's `lineage_lock`.
+    The steps are `begin`, `save`, `publish` and, whatever came of those, `clear`. The caller holds
+    the machine's `lineage_lock`.
     """
 
     def __init__(
@@ -34,21 +44,25 @@ class VolumeCapture:
         self._cache_manager = cache_manager
         self._folder = cache_manager.layer_cache.folder
         self._layer_ids = [each.capture for each in volumes if each.capture]
-        self._drafts: dict[str, Path] = {}
+        self._drafts: dict[str, _Draft] = {}
 
     @property
     def made(self) -> tuple[str, ...]:
         """The layers that exist. A volume that equals its stored version gets none."""
         return tuple(each for each in self._layer_ids if self._folder(each).exists())
 
-    async def commit(self) -> None:
+    async def commit(self, *, pauses: bool = False) -> None:
         """Takes all steps, for volumes alone. Raises `Failed`.
 
-        A reflink is of one moment even while the guest writes, so the VM need not be paused.
+        A reflink is of one moment even while the guest writes, so the VM need not be paused. With
+        `pauses` it is, and stays so, and then nothing is written that the layers lack.
         """
         machine = self._machine
         try:
             async with machine.lineage_lock:
+                await self.begin()
+                if pauses and machine.has_vm:
+                    await machine.pause()
                 await self.save()
                 if why := machine.check_writes():
                     raise Failed(why.cause, why.message)
@@ -60,11 +74,19 @@ class VolumeCapture:
         finally:
             await uninterrupted(self.clear())
 
-    async def save(self) -> None:
-        for volume, drive in self._volumes:
+    async def begin(self) -> None:
+        """Does what can be done before the guest is paused."""
+        for number, (volume, drive) in enumerate(self._volumes):
             if (layer_id := volume.capture) and not self._folder(layer_id).exists():
-                draft = self._drafts[layer_id] = self._cache_manager.new_draft()
-                await in_thread(_save, drive, layer_id, draft)
+                folder = self._cache_manager.new_draft()
+                draft = self._drafts[layer_id] = _Draft(drive, volume.layer_id, folder)
+                await in_thread(_begin, draft, layer_id)
+                unused = await find_unused(self._machine, folder, number)
+                self._drafts[layer_id] = draft._replace(unused=unused)
+
+    async def save(self) -> None:
+        for draft in self._drafts.values():
+            await in_thread(reflink, draft.drive.file, draft.folder / layers.DISK_FILE)
 
     async def save_the_rest(self, draft: Path) -> None:
         """Adds to the draft of a paused VM's memory what its other drives differ by."""
@@ -73,16 +95,14 @@ class VolumeCapture:
             await in_thread(drive_changes.save, rest, draft / layers.DRIVE_CHANGES_FILE)
 
     async def publish(self) -> None:
-        for volume, drive in self._volumes:
-            if volume.capture in self._drafts:
-                draft, folder = self._drafts[volume.capture], self._folder(volume.capture)
-                await in_thread(_publish_if_changed, drive, volume.layer_id, draft, folder)
+        for layer_id, draft in self._drafts.items():
+            await in_thread(_publish_if_changed, draft, self._folder(layer_id))
         if self._drafts:
             self._cache_manager.end_grace(self._layer_ids)
 
     async def clear(self) -> None:
         while self._drafts:
-            await self._cache_manager.remove_draft(self._drafts.popitem()[1])
+            await self._cache_manager.remove_draft(self._drafts.popitem()[1].folder)
 
     async def discard(self) -> None:
         """Removes the layers of an attempt whose memory was not saved, and so is not theirs."""
@@ -93,21 +113,22 @@ class VolumeCapture:
             await self._cache_manager.remove_draft(draft)
 
 
-def _save(drive: Drive, layer_id: str, draft: Path) -> None:
-    if not drive.size_bytes:
+def _begin(draft: _Draft, layer_id: str) -> None:
+    if not draft.drive.size_bytes:
         raise Failed(Cause.VM_LOST, "the worker no longer has the sandbox's copy of a volume")
-    drive.lineage.record_capture(layer_id)
-    draft.mkdir()
-    reflink(drive.file, draft / layers.DISK_FILE)
+    draft.drive.lineage.record_capture(layer_id)
+    draft.folder.mkdir()
 
 
-def _publish_if_changed(drive: Drive, stored_id: str | None, draft: Path, folder: Path) -> None:
-    parent, disk, changed = drive.lineage.ancestry.parent, draft / layers.DISK_FILE, {}
-    if parent_disk := drive.lineage.parent_disk:
+def _publish_if_changed(draft: _Draft, folder: Path) -> None:
+    trim(draft.folder, draft.unused, [])
+    lineage, disk, changed = draft.drive.lineage, draft.folder / layers.DISK_FILE, {}
+    parent = lineage.ancestry.parent
+    if parent_disk := lineage.parent_disk:
         changed[layers.DISK_FILE] = changed_ranges(disk, parent_disk)
         has_grown = disk.stat().st_size != parent_disk.stat().st_size
-        if parent == stored_id and not (changed[layers.DISK_FILE] or has_grown):
+        if parent == draft.stored_id and not (changed[layers.DISK_FILE] or has_grown):
             return
     description = layers.Description(id=folder.name, parent=parent, changed=changed)
-    (draft / layers.DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
-    publish_folder(draft, folder)
+    (draft.folder / layers.DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
+    publish_folder(draft.folder, folder)
