@@ -21,6 +21,7 @@ from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.regions.link import Link
 from tests.stacks import eventually
 from tests.support import DIRECT
+from tests.templates.images import save_image
 
 
 @pytest.fixture(scope="module")
@@ -151,3 +152,11 @@ def test_a_command_or_a_file_marks_a_sandbox_as_in_use(stack, api):
         assert not is_in_use(key)
         use(succeeded(made)["sandbox_id"])
         comes_into_use(key)
+
+
+@pytest.mark.soak_only
+def test_curl_uploads_a_builds_image(stack, curl, us, tmp_path):
+    build = us.post("/v1/templates/uploaded/builds", json={"upload": "image"})
+    path = f"/v1/operations/{build.json()['id']}"
+    curl("-T", save_image(tmp_path / "image.tar"), f"{stack.url}{path}/upload")
+    succeeded(us.get(path, params=WAIT))
