@@ -76,3 +76,4 @@ class ControlPlane:
         """Until each has sent heartbeats for some seconds, so that the start-up load is over."""
         heard = "SELECT count(*) FROM workers WHERE live_until > $1::text::timestamptz + '23 s'"
         assert self.value_of(heard, since) == WORKERS
+        self.client.sandboxes(limit=1)  # The api listens too.

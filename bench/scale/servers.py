@@ -50,12 +50,15 @@ class Servers:
         return subprocess.check_output(argv, env=self._environ, text=True)
 
     def cpu_s(self) -> dict[str, float]:
-        """What each program has used, with its live children."""
+        """What each program has used, with its children."""
         used = {}
         for name, child in self._children.items():
             if child.poll() is None:
-                children = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
-                used[name] = sum(cpu_s([child.pid, *map(int, children)]).values())
+                folder = Path(f"/proc/{child.pid}")
+                live = (folder / f"task/{child.pid}/children").read_text().split()
+                ticks_of_ended = (folder / "stat").read_text().rpartition(") ")[2].split()[13:15]
+                used[name] = sum(cpu_s([child.pid, *map(int, live)]).values())
+                used[name] += sum(map(int, ticks_of_ended)) / os.sysconf("SC_CLK_TCK")
         return used
 
     def start(self, name: str, cleanup: ExitStack) -> None:
