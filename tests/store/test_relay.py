@@ -80,6 +80,25 @@ async def test_racing_relays_store_and_announce_each_event_once(store, publishin
     assert sorted(e.id for e in await stored_events(bus)) == sorted(e.id for e in relayed)
 
 
+async def test_a_relay_hurries_only_for_a_tenant_that_is_followed(store, publishing, bus):
+    relayed, asked, followed = [], [], set()
+
+    def is_followed(tenant_id):
+        asked.append(tenant_id)
+        return tenant_id in followed
+
+    relay = Relay(store, bus, Topology(bus), NEVER_S, [relayed.extend], is_followed)
+    await create(store)
+    async with running(relay.run()):
+        await eventually(lambda: len(relayed) == len(asked) == 2)
+        await create(publishing)
+        await eventually(lambda: len(asked) == 4)
+        assert await store.pool.fetchval("SELECT numbered_position FROM cell") == 2
+        followed.add("tn")
+        await create(publishing)
+        await eventually(lambda: len(relayed) == 6)
+
+
 async def test_an_append_succeeds_without_the_bus(publishing, bus):
     await bus.close()
     sandbox_id = await create(publishing)

@@ -87,7 +87,7 @@ class Scheduler:
         )
         if self._metrics:
             listeners.append(self._metrics.count)
-        self._relay = Relay(store, bus, self._topology, TICK_S, listeners)
+        self._relay = Relay(store, bus, self._topology, TICK_S, listeners, self._is_followed)
         self._collector = Collector(settings, store, bus)
         self._encryption = PeriodicTask(
             "encryption", Encryptor(store, bus, LayerKeys(store, key)).sweep, SLOW_TICK_S
@@ -146,6 +146,12 @@ class Scheduler:
                 ),
             ):
                 tasks.create_task(work)
+
+    def _is_followed(self, tenant_id: str) -> bool:
+        """Those who read events through an api do not wait for the relay."""
+        return self._webhook_dispatcher.follows(tenant_id) or self._tenant_streams.follows(
+            tenant_id
+        )
 
     async def _measure(self) -> None:
         if self._metrics:

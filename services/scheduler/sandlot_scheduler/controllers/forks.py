@@ -23,7 +23,7 @@ from sandlot_shared.store.state import forks, variables
 Parent = Sandbox | Batch
 
 _AT_ONCE = 100
-# If a child is newer than this, another scheduler is taken to be creating the rest.
+# If a child was created so close to now, another scheduler is taken to be creating the rest.
 _STILL_CREATING = timedelta(seconds=1)
 
 
@@ -57,8 +57,8 @@ class Forker:
         found = await self._creates_of(children)
         creates = {operation.target_id: operation for operation in found}
         if missing := [child for child in children if child not in creates]:
-            since = datetime.now(UTC) - _STILL_CREATING
-            if not any(each.created_at > since for each in found):
+            now = datetime.now(UTC)
+            if all(abs(now - each.created_at) > _STILL_CREATING for each in found):
                 await self._create(parent, missing)
         elif all(operation.finished_at for operation in found):
             result = _result([creates[child] for child in children])

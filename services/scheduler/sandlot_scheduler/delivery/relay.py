@@ -5,8 +5,9 @@ the message. The relay follows the log and sends each event that it has not seen
 Activity has no id until it is numbered, so only the relay publishes it. No request waits for any
 of this.
 
-Every scheduler runs a relay, but one that finds its batch done by another stands by: it looks only
-once a period, until it is the first again. So the relays do not all read every event.
+A relay looks once a period, and at once for an event that a listener waits for. Every scheduler
+runs one, but one that finds its batch done by another stands by: it keeps to the period until it is
+the first again. So the relays do not all read every event.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
+import msgspec
 from nats.aio.msg import Msg
 from nats.js.api import Header
 
@@ -27,7 +29,7 @@ from sandlot_shared.runtime.retries import PeriodicTask
 from sandlot_shared.store import Store
 from sandlot_shared.store.log import outbox
 
-_BATCH = 1024
+_BATCH = 256
 # The database shows an event before its committer has published it. So the relay waits this long
 # to see a fresh one stored, before it takes it for lost.
 _ON_ITS_WAY_S = 0.1
@@ -38,6 +40,13 @@ _MAX_REMEMBERED_IDS = 50_000
 Listener = Callable[[list[Recorded]], None]
 
 
+class _Envelope(msgspec.Struct):
+    tenant_id: str
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
 class Relay:
     def __init__(
         self,
@@ -46,8 +55,13 @@ class Relay:
         topology: Topology,
         period_s: float,
         listeners: Sequence[Listener] = (),
+        is_followed: Callable[[str], bool] = lambda _: True,
     ) -> None:
-        """Of all the relays in a region, only one tells its `listeners` of a given event."""
+        """Of all the relays in a region, only one tells its `listeners` of a given event.
+
+        `is_followed` says whether any of them waits for the events of the tenant with this id.
+        """
+        self._is_followed = is_followed
         self._store = store
         self._bus = bus
         self._publisher = EventPublisher(bus)
@@ -113,5 +127,5 @@ class Relay:
         self._awaited_ids.discard(event_id)
         if not self._awaited_ids:
             self._none_awaited.set()
-        if not self._stands_by:
+        if not self._stands_by and self._is_followed(_decode_envelope(message.data).tenant_id):
             self.nudge()

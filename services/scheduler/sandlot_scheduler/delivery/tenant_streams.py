@@ -59,6 +59,9 @@ class TenantStreams:
         self._database_slots = asyncio.Semaphore(2)
         self._task = PeriodicTask("tenants' streams", self._sweep, _SWEEP_EVERY_S)
 
+    def follows(self, tenant_id: str) -> bool:
+        return tenant_id in self._tenants
+
     def notice(self, events: list[Recorded]) -> None:
         self._wake({each.tenant_id for each in events})
 

@@ -65,6 +65,9 @@ class WebhookDispatcher:
         self._database_slots = asyncio.Semaphore(2)
         self.task = PeriodicTask("webhooks", self._sweep, _SWEEP_EVERY_S)
 
+    def follows(self, tenant_id: str) -> bool:
+        return tenant_id in self._tenants
+
     def notice(self, events: list[Recorded]) -> None:
         if any(each.tenant_id in self._tenants for each in events):
             self.task.nudge()

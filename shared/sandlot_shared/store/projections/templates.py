@@ -211,7 +211,8 @@ async def pools(store: Store, operators: dict[str, int]) -> dict[str, int]:
             SELECT tenant_id, name, pool_size, false FROM templates WHERE pool_size > 0
             UNION ALL
             SELECT id, split_part(path, '/', 2), size, true
-            FROM unnest($2::text[], $3::integer[]) AS given (path, size)
+            -- In subqueries, or their lengths would make PostgreSQL plan this at each heartbeat.
+            FROM unnest((SELECT $2::text[]), (SELECT $3::integer[])) AS given (path, size)
             JOIN tenants ON tenants.name = split_part(path, '/', 1)
         )
         SELECT layer_id, pool_size FROM sizes,
