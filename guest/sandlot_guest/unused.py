@@ -25,7 +25,7 @@ _RECORDS_PER_CALL = 1024
 _SPECIAL_OWNER, _OWNER_FREE = 0x10, 1
 _ALL_32, _ALL_64 = 2**32 - 1, 2**64 - 1
 # The agent serves nothing else during the search, so it stops with what it has by then.
-_SEARCH_S = 1
+_SEARCH_S = 2
 
 
 class Unused:

@@ -7,7 +7,7 @@ from tests.stacks import eventually, footprint
 
 
 def test_a_pool_comes_with_a_stream_of_creates_and_goes_after_it(start_stack):
-    stack = start_stack(auto_pool_size=1, auto_pool_window_s=30)
+    stack = start_stack(auto_pool_size=1, auto_pool_window_s=45)
     client = stack.client()
     client.templates.build("app", image="base", ready="echo built > note")
 

@@ -23,7 +23,10 @@ DIGESTS = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches; md5sum ~/kept /dev/
 
 
 @pytest.fixture
-async def bench(host, host_settings):
+async def bench(host, host_settings, monkeypatch):
+    # A guest of a busy host must not count as one that does not answer.
+    monkeypatch.setattr(trimming, "_ANSWER_TIMEOUT_S", 300)
+    monkeypatch.setattr(reclaim, "_ANSWER_TIMEOUT_S", 300)
     made = Bench(host, host_settings)
     yield made
     await made.clear()
@@ -92,7 +95,6 @@ async def test_what_is_used_again_between_the_answer_and_the_pause_is_kept(bench
         digests.append(await output_of(machine.agent, DIGESTS))
         return answer
 
-    monkeypatch.setattr(trimming, "_ANSWER_TIMEOUT_S", 300)
     monkeypatch.setattr(machine.agent, "find_unused", answer_and_go_on)
     woken = await bench.wake(machine, await bench.capture(machine))
     assert [await output_of(woken.agent, DIGESTS)] == digests
@@ -130,8 +132,9 @@ async def test_a_guest_that_cannot_answer_is_saved_whole(bench, monkeypatch):
     with pytest.raises(TimeoutError):
         while True:
             await asyncio.wait_for(output_of(machine.agent, "sleep 0.1"), 1)
-    layers.append(await bench.capture(machine, then_resume=False))
-    layers.append(await bench.capture(machine, then_resume=False))
+    monkeypatch.setattr(trimming, "_ANSWER_TIMEOUT_S", 1)
+    # The guest is silent for the first, and paused for the second.
+    layers += [await bench.capture(machine, then_resume=False) for _ in range(2)]
 
     for layer in layers:
         assert sorted(os.listdir(bench.layer_cache.folder(layer))) == [

@@ -36,6 +36,8 @@ class Reclaimer:
         known = self._is_reporting.get(machine)
         wanted = resident_bytes(machine.pid) >= (_STOP_BYTES if known else _START_BYTES)
         if wanted != known:
+            # A request whose answer is late may still take effect.
+            self._is_reporting.pop(machine, None)
             with suppress(TimeoutError, AgentDisconnected, RequestError):
                 async with asyncio.timeout(_ANSWER_TIMEOUT_S):
                     await machine.agent.report_free_pages(wanted)
