@@ -42,7 +42,7 @@ class Restorer:
         self._cache_manager = cache_manager
         self._layer_cache = cache_manager.layer_cache
         self._memory = LayerMemory(starter.layout.disks)
-        self._pools = Pool(self._clone_for_pool, cpus=starter.cpus)
+        self._pools = Pool(self._clone_for_pool, cpus=starter.cpus, min_starting=2)
 
     async def restore(
         self,

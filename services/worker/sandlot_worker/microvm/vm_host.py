@@ -83,7 +83,9 @@ class VmHost:
         self._root_disks = RootDisks(starter, settings, self.space)
         self._bases = BaseSnapshots(starter, self._root_disks)
         self._pool = Pool(self._bases.clone_for_pool, self.pool_changed.set, starter.cpus)
-        self._built_in_pools = Pool(self._bases.clone_built_in_for_pool, cpus=starter.cpus)
+        self._built_in_pools = Pool(
+            self._bases.clone_built_in_for_pool, cpus=starter.cpus, min_starting=2
+        )
         self._pool_sizer = PoolSizer(
             settings.auto_pool_size, settings.auto_pool_memory_mib, settings.auto_pool_window_s
         )

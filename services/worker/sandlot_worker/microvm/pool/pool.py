@@ -26,11 +26,16 @@ class Pool(Generic[Kind]):
         clone: Callable[[Kind], Awaitable[Machine]],
         on_change: Callable[[], None] = lambda: None,
         cpus: int = 1,
+        min_starting: int = 1,
     ) -> None:
-        """Starts `cpus` clones at a time until the first is taken, and then half as many."""
+        """Starts `cpus` clones at a time until the first is taken.
+
+        After that it starts half as many, but no fewer than `min_starting`.
+        """
         self._clone = clone
         self._on_change = on_change
-        self._cpus = self._max_starting = cpus
+        self._max_starting = cpus
+        self._max_starting_in_use = max(min_starting, cpus // 2)
         self._targets: Mapping[Kind, int] = {}
         # Oldest first.
         self._ready: dict[Machine, Kind] = {}
@@ -58,7 +63,7 @@ class Pool(Generic[Kind]):
     def take(self, kind: Kind) -> Machine | None:
         machine = next((each for each, its in self._ready.items() if its == kind), None)
         if machine:
-            self._max_starting = max(1, self._cpus // 2)
+            self._max_starting = self._max_starting_in_use
             self._remove(machine)
         return machine
 
