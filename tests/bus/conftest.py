@@ -50,9 +50,10 @@ async def until(condition):
 
 
 class SimulatedWorker:
-    """Reports each order done, as the worker `w` and as its snapshotter."""
+    """Reports each order done, as a worker and as its snapshotter."""
 
-    def __init__(self, bus, database_id, slots):
+    def __init__(self, bus, database_id, slots, name="w"):
+        self._name = name
         self._bus, self._database_id = bus, database_id
         self.status = replace(STATUS, slots=slots, memory_mib=2**20, mounts_volumes=True)
         self._held = {}
@@ -67,10 +68,10 @@ class SimulatedWorker:
         bus, names = self._bus, self._bus.subjects
         async with asyncio.TaskGroup() as tasks:
             for stream, consumer, kind, handle in (
-                (names.order_stream, subjects.worker_name("w"), Order, self._obey),
+                (names.order_stream, subjects.worker_name(self._name), Order, self._obey),
                 (
                     names.transfer_stream,
-                    subjects.snapshotter_name("w"),
+                    subjects.snapshotter_name(self._name),
                     SnapshotterOrder,
                     self._move,
                 ),
@@ -84,7 +85,7 @@ class SimulatedWorker:
         held = list(self._held.values())
         heartbeat = Heartbeat(status=self.status, holdings=held, database_id=self._database_id)
         with suppress(nats.errors.Error):
-            subject = self._bus.subjects.heartbeats("w")
+            subject = self._bus.subjects.heartbeats(self._name)
             answer = await self._bus.ask(subject, encode_heartbeat(heartbeat), 10)
             self.reply = msgspec.json.decode(answer, type=HeartbeatReply)
 
@@ -105,7 +106,7 @@ class SimulatedWorker:
         )
         if order.goal == Phase.GONE:
             del self._held[order.sandbox_id]
-        await self._bus.post(self._bus.subjects.reports("w"), report)
+        await self._bus.post(self._bus.subjects.reports(self._name), report)
 
     async def _move(self, _, order):
         self.snapshotter_orders.append(order)
@@ -116,7 +117,7 @@ class SimulatedWorker:
             done = replace(done, is_encrypted=self.status.encrypts_layers)
             if self.has_no_bucket:
                 done = replace(done, failure=Failure(Cause.STORE_UNREACHABLE, "no bucket"))
-            await self._bus.post(self._bus.subjects.transfer_reports("w"), done)
+            await self._bus.post(self._bus.subjects.transfer_reports(self._name), done)
 
 
 @pytest.fixture

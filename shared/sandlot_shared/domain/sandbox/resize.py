@@ -33,10 +33,15 @@ def obstacle(sandbox: Sandbox, options: ResizeOptions) -> RequestError | None:
 
 
 def must_wake_first(sandbox: Sandbox) -> bool:
-    """Its memory may hold files that are not on the disk yet, and a boot would drop them."""
+    """Its memory may hold files that are not on the disk yet, and a boot would drop them.
+
+    A resize that has had the sandbox suspended never wakes it for this, so it cannot go in circles.
+    """
     resize = sandbox.operations[0]
+    if resize.kind != "resize" or resize.requeues:
+        return False
     has_memory = sandbox.state == "suspended" and not sandbox.is_suspended_without_memory
-    return resize.kind == "resize" and has_memory and not sandbox.restores_memory(resize)
+    return has_memory and not sandbox.restores_memory(resize)
 
 
 def wake_first(draft: SandboxDraft) -> None:
