@@ -18,6 +18,7 @@ from sandlot_shared.store.config import (
     confinement,
     defaults,
     host_lists,
+    rekeying,
     secrets,
     sync,
     tenants,
@@ -191,6 +192,28 @@ async def test_a_restored_region_undoes_nothing_and_gets_its_lost_changes_back(r
     await pull(eu, us)
     assert await held(eu, acme) == await held(us, acme)
     assert not await works(eu, acme.key)
+
+
+async def test_secrets_that_a_lost_key_took_come_back(regions, acme):
+    eu, _, ap = regions
+    await put(ap, acme, "token", "value")
+    await meet(*regions)
+    await rekeying.discard_secrets(ap, keys.new_key())
+    assert await held(ap, acme) == {}
+    await pull(ap, eu)
+    assert await held(ap, acme) == {"token": "value"}
+
+
+async def test_both_sides_may_fill_a_limit_and_then_only_rotate(regions, acme, monkeypatch):
+    monkeypatch.setattr(secrets, "MAX_SECRETS", 1)
+    eu, us, _ = regions
+    for store in eu, us:
+        await put(store, acme, store.region, "first")
+    await meet(eu, us)
+    await put(eu, acme, "us", "second")
+    assert await held(eu, acme) == {"eu": "first", "us": "second"}
+    with pytest.raises(RequestError, match="at most"):
+        await put(eu, acme, "third", "first")
 
 
 async def test_a_revocation_also_ends_what_the_key_made_unknown_to_it(regions, acme):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from sandlot_api.e2b import names
 from sandlot_shared.protocol.transfers import Transfer
 from sandlot_shared.runtime.keys import first_operator_key
 from sandlot_shared.store.projections import sandboxes, templates, writes
@@ -152,8 +153,9 @@ async def test_a_template_from_before_the_upgrade_stays_until_it_is_tagged_again
     assert await version_of(cells.eu, await create(tenant.eu, template="app:local")) == old
 
 
-async def test_a_webhook_gets_each_regions_events_once(cells, tenant, receiver):
+async def test_a_webhook_gets_each_regions_events_once(cells, tenant, receiver, monkeypatch):
     await create(tenant.us)
+    monkeypatch.setattr(cells.us.link, "is_tapped", True)
     cells.cut()
     hook = {"url": receiver.url, "types": ["sandbox.created", "secret.set"]}
     (await tenant.eu.put("/v1/webhooks/hook", json=hook)).raise_for_status()
@@ -169,6 +171,10 @@ async def test_a_webhook_gets_each_regions_events_once(cells, tenant, receiver):
     await until(has_lasts)
     subjects = [each["subject"] for each in receiver.got]
     assert sorted(subjects) == sorted([tenant.id, during["id"], *lasts])
+    assert [each["name"] for each in (await tenant.us.get("/v1/secrets")).json()["items"]] == [
+        "token"
+    ]
+    assert cells.us.link.carried and b"hunter2" not in cells.us.link.carried
     assert not [cell for cell in cells if "hunter2" in cell.log("api")]
 
 
@@ -226,7 +232,12 @@ async def test_a_confined_tenant_can_only_clear_out_another_region(cells, tenant
     assert (await tenant.us.get("/v1/templates")).json()["items"] == []
     for route in "/v1/sandboxes", f"/v1/sandboxes/{left['id']}/fork", "/v1/keys":
         refused(await tenant.us.post(route, json={}), 403, "permission_denied", "confined to eu")
-    await create(tenant.eu, template="app")
+    taken = await create(tenant.eu, template="app")
+    snapshot = succeeded(
+        await tenant.eu.post(f"/v1/sandboxes/{taken['id']}/snapshots", params=WAIT)
+    )
+    copy = f"/v1/snapshots/{snapshot['result']['snapshot_id']}/copy"
+    refused(await tenant.eu.post(copy, json={"region": "us"}), 403, "permission_denied")
     for http in tenant.api.values():
         assert (await http.get("/v1/usage")).json()["sandboxes"] == 1
     assert (await admin.get(f"/tenants/{tenant.name}/usage")).json()["sandboxes"] == 2
@@ -234,3 +245,17 @@ async def test_a_confined_tenant_can_only_clear_out_another_region(cells, tenant
     (await admin.put(path, json={"regions": None})).raise_for_status()
     await until_status(tenant.us, "/v1/templates/app", 200)
     assert (await create(tenant.us, template="app"))["region"] == "us"
+
+
+async def test_a_forwarded_create_and_an_e2b_build_find_a_version_just_built(cells, tenant):
+    await build(tenant.eu)
+    for _ in range(3):
+        version = await build(tenant.eu)
+        box = await create(tenant.eu, template="app", region="us")
+        assert await version_of(cells.us, box) == version
+    parent = f"app:{names.build_id(await build(tenant.eu))}"
+    begun = (await tenant.us.post("/v3/templates", json={"name": "child"})).json()
+    path = f"/v2/templates/child/builds/{begun['buildID']}"
+    (await tenant.us.post(path, json={"fromTemplate": parent})).raise_for_status()
+    await until_status(tenant.eu, "/v1/templates/child", 200)
+    assert len(copies(cells.us, tenant)) == 4

@@ -9,7 +9,7 @@ from nacl.exceptions import CryptoError
 from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.settings import SettingsError
-from sandlot_shared.store.config import data_keys, secrets, webhooks
+from sandlot_shared.store.config import data_keys, secrets, sync_log, webhooks
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.state.record import trimming
@@ -104,6 +104,7 @@ async def discard_secrets(store: Store, key: bytes) -> list[str]:
                 await connection.execute(delete, *value.key)
                 erased.append(value.context)
         await trimming.drop_unreadable(connection)
+        await sync_log.ask_again_for_lost(connection)
         await connection.execute(_RECORD, check_value(key))
     return erased
 

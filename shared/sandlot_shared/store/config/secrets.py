@@ -38,8 +38,8 @@ async def put(
         f"""
         INSERT INTO secrets (tenant_id, name, sealed, metadata)
         SELECT $1, $2, $3, coalesce($5, '{{}}'::jsonb) WHERE $4 > (
-            SELECT count(*) FROM secrets WHERE tenant_id = $1 AND name <> $2 AND NOT transient
-        )
+            SELECT count(*) FROM secrets WHERE tenant_id = $1 AND NOT transient
+        ) OR EXISTS (SELECT FROM secrets WHERE tenant_id = $1 AND name = $2)
         ON CONFLICT (tenant_id, name) DO UPDATE
         SET sealed = excluded.sealed, version = secrets.version + 1, updated_at = now(),
             metadata = coalesce($5, secrets.metadata)

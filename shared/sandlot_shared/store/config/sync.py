@@ -150,7 +150,7 @@ async def read(store: Store, key: bytes, reader: str, after: Cursor) -> Page:
         ((same_epoch, end, _),) = await connection.fetch(_END)
     if same_epoch != epoch:
         return Page([], Cursor(), has_more=True)
-    # An entry has no row if that was a deleted version's tag, or a secret whose key was lost.
+    # An entry has no row if that was the tag of a version that has been deleted.
     changes = [_opened(key, row) for row in rows if row["value"] or row["is_deleted"]]
     return Page(changes, Cursor(epoch, stop), has_more=stop < end)
 

@@ -20,6 +20,7 @@ import asyncpg
 from sandlot_shared.domain.events import ConfigEvent
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log import audit
+from sandlot_shared.store.pool import Connection
 from sandlot_shared.store.statements import Statement
 
 EntryKind = Literal[
@@ -69,6 +70,20 @@ def added(tenant_id: str, kind: EntryKind, names: Sequence[str]) -> Statement:
 def deleted(tenant_id: str, kind: EntryKind, names: Sequence[str]) -> Statement:
     """What was never shared gets no entry, so its namesakes in other regions stay."""
     return Statement(DELETED.format(names=_NAMES), (tenant_id, kind, names))
+
+
+async def ask_again_for_lost(connection: Connection) -> None:
+    """After sealed values were discarded. Other regions still have those that were shared."""
+    await connection.execute(
+        """
+        DELETE FROM sync_log WHERE kind IN ('secret', 'webhook') AND NOT is_deleted
+            AND (tenant_id, kind, name) NOT IN (
+                SELECT tenant_id, 'secret', name FROM secrets
+                UNION ALL SELECT tenant_id, 'webhook', name FROM webhooks
+            );
+        UPDATE sync_cursors SET position = 0
+        """
+    )
 
 
 async def commit(

@@ -82,7 +82,8 @@ async def put(
         f"""
         INSERT INTO webhooks (tenant_id, name, url, filter, sealed, key_id, shared_at, position)
         SELECT $1, $2, $3, $4, $5, $8, now(), numbered_position FROM cell
-        WHERE $7 > (SELECT count(*) FROM webhooks WHERE tenant_id = $1 AND name <> $2)
+        WHERE $7 > (SELECT count(*) FROM webhooks WHERE tenant_id = $1)
+            OR EXISTS (SELECT FROM webhooks WHERE tenant_id = $1 AND name = $2)
         ON CONFLICT (tenant_id, name) DO UPDATE
         SET url = $3, filter = $4, sealed = CASE WHEN $6 THEN $5 ELSE webhooks.sealed END,
             key_id = $8, shared_at = coalesce(webhooks.shared_at, now()), {_RESET}
