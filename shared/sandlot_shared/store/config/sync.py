@@ -32,7 +32,7 @@ _STAMP = "generation, is_deleted, clock, nonce"
 _EPOCH = "(SELECT database_id || ' ' || extract(epoch FROM pg_postmaster_start_time()) FROM cell)"
 _END = f"""
     SELECT {_EPOCH}, coalesce((SELECT max(position) FROM sync_log), 0),
-        EXISTS (SELECT FROM sync_log WHERE position IS NULL)
+        (SELECT position IS NULL FROM sync_log ORDER BY position DESC NULLS FIRST LIMIT 1)
 """
 _NUMBER = """
     UPDATE sync_log SET position = nextval('sync_positions') WHERE (tenant_id, kind, name) IN (
@@ -51,13 +51,16 @@ _VALUE = " ".join(
 # A page also has the entries that restrict its own, wherever those are in the log. So no key works
 # in another region before its revocation or its tenant's ceiling does.
 _PAGE = f"""
-    WITH page AS (SELECT * FROM sync_log WHERE position > $1 AND position <= $2), entry AS (
+    WITH page AS (SELECT * FROM sync_log WHERE position > $1 AND position <= $2), chosen AS (
         TABLE page
         UNION SELECT * FROM sync_log
         WHERE tenant_id IN (SELECT tenant_id FROM page) AND kind IN ('confinement', 'ceiling')
         UNION SELECT * FROM sync_log WHERE kind = 'revocation' AND (tenant_id, name) IN (
             SELECT unnest(ARRAY[tenant_id, '{OPERATOR}']), name FROM page WHERE kind = 'key'
         )
+    ), entry AS (
+        -- This collation yields to a column's own, so that each table's index is used.
+        SELECT tenant_id, kind, name COLLATE "default", {_STAMP}, region FROM chosen
     )
     SELECT entry.tenant_id, kind, entry.name, {_STAMP}, region,
         CASE WHEN is_allowed THEN split_part(owner.name, '@', 1) END AS tenant_name,
@@ -145,6 +148,8 @@ async def read(store: Store, key: bytes, reader: str, after: Cursor) -> Page:
         # Held until commit, so positions become visible in order.
         await connection.execute("SELECT pg_advisory_xact_lock(hashtext('sandlot.sync'))")
         await connection.execute(_NUMBER)
+        # The planner expects every entry to be of every kind, and would compile for seconds.
+        await connection.execute("SET LOCAL jit = off")
         stop = await connection.fetchval(_PAGE_END, start, PAGE_SIZE) or start
         rows = await connection.fetch(_PAGE, start, stop, reader, _KINDS)
         ((same_epoch, end, _),) = await connection.fetch(_END)
