@@ -178,6 +178,23 @@ async def test_a_webhook_gets_each_regions_events_once(cells, tenant, receiver, 
     assert not [cell for cell in cells if "hunter2" in cell.log("api")]
 
 
+async def test_a_webhook_gets_a_moved_sandboxs_events_once(tenant, receiver):
+    box = (await create(tenant.eu))["id"]
+    hook = {"url": receiver.url, "sandbox_id": box, "types": ["sandbox.paused", "sandbox.deleted"]}
+    (await tenant.us.put("/v1/webhooks/hook", json=hook)).raise_for_status()
+    await until_status(tenant.eu, "/v1/webhooks/hook", 200)
+    path = f"/v1/sandboxes/{box}"
+    succeeded(await tenant.eu.post(f"{path}/pause", params=WAIT))
+    succeeded(await tenant.eu.post(f"{path}/move", params=WAIT, json={"region": "us"}))
+    succeeded(await tenant.us.delete(path, params=WAIT))
+
+    async def has_both():
+        return {each["type"] for each in receiver.got} == set(hook["types"])
+
+    await until(has_both)
+    assert len({each["id"] for each in receiver.got}) == len(receiver.got)
+
+
 async def test_a_key_is_revoked_while_its_home_is_down(cells, tenant):
     known = (await tenant.eu.post("/v1/keys", json={"scopes": ["use"]})).json()
     headers = {"Authorization": f"Bearer {known['key']}"}
@@ -222,7 +239,7 @@ async def test_a_confined_tenant_can_only_clear_out_another_region(cells, tenant
     path = f"/tenants/{tenant.name}/regions"
     for bad in {}, {"regions": []}, {"regions": ["mars"]}:
         refused(await admin.put(path, json=bad), 400, "invalid_request", "regions")
-    await build(tenant.eu)
+    await until_tagged(tenant, {await build(tenant.eu): ["latest"]})
     left = await create(tenant.us, template="app")
     cells.cut()
     confined = (await admin.put(path, json={"regions": ["eu"]})).json()
@@ -254,6 +271,7 @@ async def test_a_forwarded_create_and_an_e2b_build_find_a_version_just_built(cel
         box = await create(tenant.eu, template="app", region="us")
         assert await version_of(cells.us, box) == version
     parent = f"app:{names.build_id(await build(tenant.eu))}"
+    await until_status(tenant.us, f"/templates/aliases/{parent}", 200)
     begun = (await tenant.us.post("/v3/templates", json={"name": "child"})).json()
     path = f"/v2/templates/child/builds/{begun['buildID']}"
     (await tenant.us.post(path, json={"fromTemplate": parent})).raise_for_status()

@@ -69,7 +69,13 @@ def test_a_template_runs_in_another_region_until_its_tenant_is_confined(stack, c
     finally:
         stack.cli("admin", "tenant", "regions", "default", "all")
     with Client(**vars(stack.us)) as inside:
-        eventually(inside.templates.delete)("travels")
+
+        @eventually
+        def is_back_in_us():
+            assert inside.templates.list()
+
+        is_back_in_us()
+        inside.templates.delete("travels")
 
 
 def test_a_key_of_one_region_is_revoked_in_another(stack):

@@ -28,6 +28,8 @@ _EVERY_S = 1.0
 _DISCARD_EVERY_S = 60.0
 # How long a call waits for other regions, where the next poll would do the same.
 _PATIENCE_S = 2.0
+# Longer, since the forwarded call that follows a push would otherwise find an old version.
+_PUSH_PATIENCE_S = 10.0
 
 
 class ConfigSync:
@@ -143,16 +145,19 @@ class ConfigSync:
 
     async def _answer_push(self, question: bytes) -> bytes:
         # A pull that fails leaves the cursor behind, so the next call pushes again.
-        await _done_in_time({(region := question.decode()): self._pull(region)})
+        region = question.decode()
+        await _done_in_time({region: self._pull(region)}, _PUSH_PATIENCE_S)
         return msgspec.msgpack.encode(await sync.load_cursor(self._store, region))
 
 
-async def _done_in_time(steps: dict[str, Awaitable[None]]) -> set[str]:
+async def _done_in_time(
+    steps: dict[str, Awaitable[None]], limit_s: float = _PATIENCE_S
+) -> set[str]:
     """Runs a step for each region, and returns the regions whose step has succeeded."""
 
     async def attempt(region: str) -> str | None:
         try:
-            await asyncio.wait_for(steps[region], _PATIENCE_S)
+            await asyncio.wait_for(steps[region], limit_s)
         except Exception as error:
             log.info("left to the next poll", peer=region, error=repr(error))
             return None
