@@ -1,12 +1,15 @@
-"""A real VM goes to another region and back."""
+"""A real VM goes to another region and back, and outlives its region."""
 
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import httpx
+import pytest
 
 from sandlot import Client, MountVolume, Sandbox
-from tests.stacks import eventually
+from tests.api_fixtures import refused
+from tests.chaos.hosts import frozen
+from tests.stacks import eventually, footprint
 from tests.support import DIRECT
 
 UNTIL_GO = "echo before; until [ -e go ]; do sleep 0.3; done; echo after"
@@ -68,3 +71,53 @@ def test_it_keeps_its_memory_its_volume_and_its_calls(stack, client, api):
         kinds = [each.type for each in box.events()]
         assert kinds.count("command.started") - kinds.count("command.exited") == 1
     client.volumes.delete("carried")
+
+
+@pytest.mark.soak_only
+def test_a_frozen_region_is_declared_lost_and_gives_its_sandbox_up(stack, client, us):
+    def run(*arguments):
+        return stack.cli(*arguments).stdout.strip()
+
+    def vm_count():
+        return sum(
+            "qemu" in e or "firecracker" in e for e in footprint(stack.us_dir).processes.values()
+        )
+
+    with Sandbox.create(client=client) as source:
+        source.run("echo built > note")
+        client.templates.build("kept", sandbox_id=source.id)
+    box = run(
+        "create", "--template", "kept", "--name", "far", "--region", "us", "--replica-region", "eu"
+    )
+    run("exec", box, "-c", "echo copied >> note; sleep 9999 &> /dev/null &")
+    taken_at = client.snapshot(run("snapshot", box)).created_at
+
+    @eventually
+    def is_copied():
+        assert (us.info(box)["replica_saved_at"] or "") >= f"{taken_at:%FT%T}"
+
+    is_copied()
+    run("exec", box, "-c", "echo never copied >> note")
+    assert vm_count()
+    with frozen(list(footprint(stack.us_dir).processes), may_be_gone=True):
+        assert run("admin", "region", "lost", "us").endswith("taken over: 1.")
+        assert run("admin", "region", "ls").split()[-3:] == ["us", "lost", "0"]
+        assert "region_lost" in stack.cli("exec", "far", "true", check=False).stderr
+        run("wake", "far")
+        assert run("exec", "far", "-c", "cat note; pgrep -c sleep") == "built\ncopied\n1"
+    first = us.post(f"/v1/sandboxes/{box}/commands?wait=60", json={"shell": "cat note"})
+    if first.is_success:
+        assert first.json()["stdout"] == "built\ncopied\n"
+    else:
+        refused(first, 503, "unavailable")
+
+    @eventually
+    def is_given_up():
+        assert us.info(box)["region"] == "eu" and not vm_count()
+
+    is_given_up()
+    assert run("admin", "region", "evacuate", "--to", "us").endswith("moved: 1.")
+    assert run("exec", "far", "-c", "cat note; pgrep -c sleep") == "built\ncopied\n1"
+    assert us.info(box)["region"] == "us"
+    run("rm", "far")
+    client.templates.delete("kept")

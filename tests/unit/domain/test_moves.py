@@ -21,6 +21,7 @@ def run(seed, **options):
     return model
 
 
+@pytest.mark.soak
 def test_one_region_serves_it_whole_and_all_ends_once_the_faults_do():
     seen = set()
     for seed in range(count(60, 3000)):

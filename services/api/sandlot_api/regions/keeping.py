@@ -1,6 +1,7 @@
 """The keeper's side of replicas and moves: it reads the owner's offer, and acts on it."""
 
 import asyncio
+import time
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -25,7 +26,7 @@ from sandlot_shared.store.statements import Statement
 # How long the owner's question about a move waits for the copy's end.
 _LONG_POLL_S = 1.0
 _PROGRESS_HOLDS = timedelta(seconds=10)
-_TAKEOVER_EVERY_S = 2.0
+_POLL_EVERY_S = 2.0
 _AUDIT_EVERY_S = 3600.0
 _PAGE = 100
 
@@ -40,10 +41,19 @@ async def run(backend: Backend) -> None:
         for region in list(backend.fence.lost):
             await take_over(backend, region)
 
+    async def audit_when_due() -> None:
+        for owner in backend.peers.others:
+            if owner not in backend.peers.reachable:
+                next_audit.pop(owner, None)
+            elif owner not in next_audit or time.monotonic() >= next_audit[owner]:
+                await _audit(backend, owner)
+                next_audit[owner] = time.monotonic() + _AUDIT_EVERY_S
+
+    next_audit: dict[str, float] = {}
     if backend.peers.others:
         await asyncio.gather(
-            PeriodicTask("takeovers", take_over_lost, _TAKEOVER_EVERY_S).run(),
-            PeriodicTask("replicas' audit", partial(_audit, backend), _AUDIT_EVERY_S).run(),
+            PeriodicTask("takeovers", take_over_lost, _POLL_EVERY_S).run(),
+            PeriodicTask("replicas' audit", audit_when_due, _POLL_EVERY_S).run(),
         )
 
 
@@ -157,13 +167,12 @@ async def _import_history(backend: Backend, owner: str, subject: Subject) -> Non
             position = page[-1].position
 
 
-async def _audit(backend: Backend) -> None:
+async def _audit(backend: Backend, owner: str) -> None:
     """An owner no longer talks to a region that it has declared lost, nor knows of a restore."""
-    for owner in backend.peers.others:
-        last_id = ""
-        while page := await replicas.of_region(backend.store, owner, last_id, _PAGE):
-            for replica in page:
-                if owner in backend.peers.reachable:
-                    with suppress(RequestError):
-                        await refresh(backend, owner, replica.sandbox_id)
-            last_id = page[-1].id
+    last_id = ""
+    while page := await replicas.of_region(backend.store, owner, last_id, _PAGE):
+        for replica in page:
+            if owner in backend.peers.reachable:
+                with suppress(RequestError):
+                    await refresh(backend, owner, replica.sandbox_id)
+        last_id = page[-1].id
