@@ -75,6 +75,18 @@ async def test_a_caller_that_is_canceled_in_flight_takes_no_other_with_it(store)
     assert not await sandboxes.search(store, "tn", limit=1, name="unsent")
 
 
+async def test_a_statement_whose_callers_have_all_given_up_is_canceled(store):
+    async with store.pool.acquire() as connection, connection.transaction():
+        await connection.execute("LOCK TABLE events")
+        callers = [asyncio.create_task(create(store)) for _ in range(2)]
+        await until(lambda: store.pool.fetchval(LOCK_WAITS))
+        for each in callers:
+            each.cancel()
+        await until(lambda: store.pool.fetchval(f"SELECT ({LOCK_WAITS}) = 0"))
+    later = await create(store)
+    assert [each.id for each in await sandboxes.search(store, "tn", limit=5)] == [later]
+
+
 async def test_an_append_that_waits_for_a_lock_leaves_its_group(store):
     stuck, free = await create(store), await create(store)
     async with store.pool.acquire() as connection, connection.transaction():

@@ -32,12 +32,14 @@ class _Member(NamedTuple):
 class Grouper(Generic[T, R]):
     """`run` gives a result for each item, in one statement that has no effect if it is refused.
 
-    It runs in a task of its own, so a caller that is canceled takes no other with it.
+    It runs in a task of its own, so a caller that is canceled takes no other with it. The
+    statement is canceled with the last of its callers.
     """
 
     def __init__(self, run: Callable[[list[T]], Awaitable[Sequence[R]]]) -> None:
         self._run = run
         self._waiting = deque[_Member]()
+        self._under_way: dict[asyncio.Timeout, list[_Member]] = {}
         self._is_draining = False
         self._background = Background()
 
@@ -47,7 +49,13 @@ class Grouper(Generic[T, R]):
         if not self._is_draining:
             self._is_draining = True
             self._background.start(self._drain())
-        return await result
+        try:
+            return await result
+        except asyncio.CancelledError:
+            for limit, group in self._under_way.items():
+                if not (limit.expired() or _still_awaited(group)):
+                    limit.reschedule(0)
+            raise
 
     async def _drain(self) -> None:
         try:
@@ -68,7 +76,7 @@ class Grouper(Generic[T, R]):
         if not (group := _still_awaited(group)):
             return
         try:
-            results = await self._run([each.item for each in group])
+            results = await self._run_while_awaited(group)
         except Exception as error:
             # After an outage the statement may have committed, so it must not run again.
             is_refusal = isinstance(error, asyncpg.PostgresError) and not isinstance(error, OUTAGES)
@@ -84,6 +92,14 @@ class Grouper(Generic[T, R]):
             for member, result in zip(group, results, strict=True):
                 if not member.result.done():
                     member.result.set_result(result)
+
+    async def _run_while_awaited(self, group: list[_Member]) -> Sequence[R]:
+        async with asyncio.timeout(None) as limit:
+            self._under_way[limit] = group
+            try:
+                return await self._run([each.item for each in group])
+            finally:
+                del self._under_way[limit]
 
 
 def grouper(
