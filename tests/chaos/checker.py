@@ -50,13 +50,16 @@ def builds_versions_and_snapshots_agree(evidence):
 
 
 def every_command_started_and_then_ended(evidence):
+    """A takeover goes back to before a command, so its retry may run it once more."""
     steps, moved = defaultdict(list), evidence.times_of(events.SandboxArrived)
+    taken_over = {sandbox_id for sandbox_id, *_ in region_checks.takeovers(evidence)}
     for each in evidence.of_kind(events.CommandStarted | events.CommandExited):
         steps[each.stream_id, each.event.command_id].append(each.event.type)
     for (sandbox_id, command_id), types in steps.items():
         # The start and the end of a moved sandbox's command may be in different histories.
         ordered = sorted(types, reverse=True) if sandbox_id in moved else types
-        if ordered != ["command.started", "command.exited"]:
+        runs = 2 if sandbox_id in taken_over and len(types) > 2 else 1
+        if ordered != ["command.started"] * runs + ["command.exited"] * runs:
             yield f"{command_id} in {sandbox_id} has {', '.join(types)}"
 
 

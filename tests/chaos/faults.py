@@ -24,11 +24,11 @@ SHORT = (
     *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("api", "scheduler", "nats")),
     *(f"{verb}_{what}" for verb in ("kill", "freeze") for what in ("worker", "snapshotter")),
     *("kill_postgres", "freeze_postgres", "cut_link", "redeliver", "wipe_jetstream"),
-    *("fill_disk", "slow_bucket", "fail_bucket", "cut_regions", "jump_clock"),
+    *("fill_disk", "slow_bucket", "fail_bucket", "cut_regions", "jump_clock", "drain_host"),
 )
 JUMPS_S = (20, 90, 330)
 _PAST_GRACE_S = GRACE_S + 12
-_LONG_SHARE = 0.08
+_LONG_SHARE = 0.06
 _BALLAST_STEP = 2**24
 
 
@@ -82,6 +82,14 @@ class FaultInjector:
             random.sample(hosts, random.randint(1, len(hosts))), seconds
         ):
             time.sleep(2 + 2 * span_s)
+
+    def _drain_host(self, random, span_s):
+        """The drain is undone soon, so that the few slots do not run out."""
+        fleet = self._any_fleet(random)
+        path = f"/workers/{random.choice(fleet.workers).id}"
+        fleet.as_operator(f"{path}/drain")
+        time.sleep(3 * span_s)
+        fleet.as_operator(f"{path}/undrain")
 
     def _redeliver(self, random, span_s):
         self._replay(random)
@@ -140,7 +148,7 @@ class FaultInjector:
             fleet.wait_until_ready()
         with self._regions_apart():
             with _dead(lost.daemons):
-                other.declare_lost(lost)
+                other.as_operator(f"/regions/{lost.region}/lost")
                 time.sleep(5)
             lost.wait_until_ready()
             time.sleep(6)

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from functools import cached_property
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -136,13 +135,9 @@ class Fleet:
         self.admin("tenant", "create", name)
         return self.admin("key", "create", name).stdout.strip()
 
-    @cached_property
-    def operator_key(self):
-        return self.admin("operator-key", "create").stdout.strip()
-
     @eventually
-    def declare_lost(self, other):
-        url = f"{self.urls[0]}/v1/admin/regions/{other.region}/lost"
+    def as_operator(self, path):
+        url = f"{self.urls[0]}/v1/admin{path}"
         headers = {"Authorization": f"Bearer {self.operator_key}"}
         answer = httpx.post(url, json={}, headers=headers, timeout=60, **DIRECT)
         assert answer.is_success, answer.text

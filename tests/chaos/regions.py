@@ -35,6 +35,7 @@ def running_regions(folder, workers, slots, environ):
             for _ in range(count):
                 fleet.add_worker()
             fleet.wait_until_ready()
+            fleet.operator_key = fleet.admin("operator-key", "create").stdout.strip()
             fleet.database.note_true_times()
         yield fleets
 

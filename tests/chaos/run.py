@@ -25,7 +25,7 @@ from tests.chaos.clients.volumes import VolumeUser
 from tests.chaos.evidence import Evidence, RegionRecord
 from tests.store.samples import projection_rows
 
-_FAULTS_AT_ONCE = 2
+_FAULTS_AT_ONCE = 3
 _WARM_UP_S = 8
 # What was put off while a clock was ahead is due that much later.
 _SETTLING_S = 150 + max(faults.JUMPS_S)
@@ -47,7 +47,7 @@ async def run(fleets, seed, kinds):
 
             clients = [key_user := client(KeyUser, *fleets), client(VolumeUser, big)]
             clients += [client(SandboxUser, big) for _ in big.workers]
-            clients += [client(Mover, *fleets) for _ in small.workers]
+            clients += (movers := [client(Mover, *fleets) for _ in small.workers])
             working, subscribed = [tasks.create_task(each.run(stop)) for each in clients], []
             for fleet in (big, big, small):
                 observed.streams.append((fleet.region, events := []))
@@ -59,7 +59,7 @@ async def run(fleets, seed, kinds):
             for fleet in fleets:
                 await asyncio.to_thread(fleet.wait_until_ready)
             await asyncio.wait(working)
-            evidence = await _gather(fleets, observed, seen, key_user)
+            evidence = await _gather(fleets, observed, seen, key_user, movers[0])
             for each in subscribed:
                 each.cancel()
     return evidence, injector.done + Counter(messages_redelivered=replayer.redelivered)
@@ -86,7 +86,7 @@ async def _inject(injector, kinds, seed):
             tasks.create_task(one(number, kind))
 
 
-async def _gather(fleets, observed, seen, key_user):
+async def _gather(fleets, observed, seen, key_user, mover):
     async with AsyncExitStack() as cleanup:
         stores = {}
         for fleet in fleets:
@@ -96,6 +96,7 @@ async def _gather(fleets, observed, seen, key_user):
         deadline = time.monotonic() + _SETTLING_S
         while True:
             await asyncio.sleep(2)
+            await mover.delete_relinquished_state()
             leftovers, recorded = [], {}
             for fleet, store in stores.items():
                 leftovers += [f"{e} in {fleet.region}" for e in await _leftovers(fleet, store)]

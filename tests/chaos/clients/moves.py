@@ -29,6 +29,13 @@ class Mover(SandboxUser):
                 with suppress(TimeoutError):
                     await asyncio.wait_for(subscriber, TIMEOUT_S)
 
+    async def delete_relinquished_state(self):
+        """A region that was lost keeps, as a snapshot, what the takeover did not have."""
+        query = {"type": "sandbox.relinquished", "regions": "all", "limit": 200}
+        for event in (await self._call("GET", "/events", params=query)).json()["items"]:
+            if snapshot_id := event["data"]["snapshot_id"]:
+                await self._operate("DELETE", f"/snapshots/{snapshot_id}")
+
     async def _use(self, sandbox_id, on_worker_lost, stop):
         seen = self._observed.followed[sandbox_id] = []
         following = self.follow(seen, until="sandbox.deleted", sandbox_id=sandbox_id)
