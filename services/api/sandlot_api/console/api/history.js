@@ -10,17 +10,17 @@ const WAIT_S = 5;
 const MAX_LIVE_EVENTS = 1500;
 
 // `events` is oldest first, and undefined until the first page has come. `loadOlder` is null at the
-// start.
-export function useHistory(filter, pageSize) {
+// start. `region` is the one that has this history, if that may be another than the console's.
+export function useHistory(filter, pageSize, region) {
   const [state, setState] = useState({});
   const history = useRef();
   const id = JSON.stringify(filter);
   useTask((signal) => {
     const show = (error) =>
       signal.aborted || setState({ id, error, events: made.events, hasOlder: made.hasOlder });
-    const made = (history.current = new History(filter, pageSize, signal, show));
+    const made = (history.current = new History(filter, pageSize, region, signal, show));
     poll(() => made.advance(), { signal, onError: show, patienceMs: WAIT_S * 1000 + PATIENCE_MS });
-  }, filter);
+  }, [filter, region]);
   if (state.id !== id) return {};
   return { ...state, loadOlder: state.hasOlder ? () => history.current.loadOlder() : null };
 }
@@ -29,8 +29,8 @@ class History {
   #cursor = null;
   #room = MAX_LIVE_EVENTS;
 
-  constructor(filter, pageSize, signal, onChange) {
-    Object.assign(this, { filter, pageSize, signal, onChange });
+  constructor(filter, pageSize, region, signal, onChange) {
+    Object.assign(this, { filter, pageSize, region, signal, onChange });
   }
 
   async advance() {
@@ -51,7 +51,8 @@ class History {
 
   async #start() {
     // The cursor comes first, so that no event falls between the page and what follows it.
-    const { cursor } = await call("events/cursor", { signal: this.signal });
+    const headers = this.region && { "sandlot-region": this.region };
+    const { cursor } = await call("events/cursor", { headers, signal: this.signal });
     const page = await this.#page({ order: "newest", limit: this.pageSize });
     [this.#cursor, this.events, this.hasOlder] = [
       cursor,

@@ -3,7 +3,7 @@
 import { call } from "../api/client.js";
 import { causeOf, messageOf } from "../api/errors.js";
 import { useQuery } from "../api/queries.js";
-import { identity, may } from "../api/session.js";
+import { may } from "../api/session.js";
 import { nameOf, size } from "../lib/format.js";
 import { html, useEffect } from "../lib/preact.js";
 import { link, replace } from "../lib/route.js";
@@ -42,8 +42,7 @@ export function SandboxPage({ id, tab = "", query }) {
   useEffect(() => {
     if (box && box.id !== id) replace(link(["sandboxes", box.id, tab], query));
   }, [box?.id]);
-  const isHere = box?.region === identity.get()?.region;
-  if (box?.id === id && isHere)
+  if (box?.id === id)
     return html`
       <${Sandbox} box=${box} tab=${Object.hasOwn(TABS, tab) ? tab : ""} query=${query} />
     `;
@@ -56,11 +55,7 @@ export function SandboxPage({ id, tab = "", query }) {
         ${
           error?.status === 404
             ? html`<${Empty}><strong>There is no such sandbox.</strong>${deleted}<//>`
-            : box && !isHere
-              ? html`
-                  <${Empty}>It is in the region ${box.region}. Open it in that region's console.<//>
-                `
-              : html`<${Loading} error=${error} />`
+            : html`<${Loading} error=${error} />`
         }
       </div>
     <//>

@@ -31,7 +31,8 @@ const MAX_RUNNING_COMMANDS = 128;
 export function Timeline({ box }) {
   const [view, setView] = useState("All");
   const { types, pageSize = 200, keeps = () => true } = VIEWS[view];
-  const { events, error, loadOlder } = useHistory({ sandbox_id: box.id, type: types }, pageSize);
+  const filter = { sandbox_id: box.id, type: types };
+  const { events, error, loadOlder } = useHistory(filter, pageSize, box.region);
   const inherited = useInherited(box, Boolean(events) && !loadOlder && types.includes("command.*"));
   const rows = useMemo(
     () => rowsOf([...(inherited ?? []), ...(events ?? [])]).filter(keeps),
