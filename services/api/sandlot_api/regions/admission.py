@@ -34,11 +34,7 @@ async def _preflight(backend: Backend, question: _Question) -> None:
 async def check(backend: Backend, tenant_id: str, sandbox_id: str, original: Original) -> None:
     """Nothing is reserved. A replica needs no room, since it starts no VM."""
     store = backend.store
-    if not await store.pool.fetchval("SELECT true FROM tenants WHERE id = $1", tenant_id):
-        raise RequestError(Code.UNAVAILABLE, f"the region {store.region} lacks the tenant so far")
-    if await erasures.among(store, [tenant_id]):
-        raise RequestError(Code.PERMISSION_DENIED, "the tenant is being erased")
-    await confinement.require(store, tenant_id, store.region)
+    await require_tenant(store, tenant_id)
     if not original.is_moving:
         return
     try:
@@ -49,6 +45,16 @@ async def check(backend: Backend, tenant_id: str, sandbox_id: str, original: Ori
     except RequestError as refusal:
         why = f"the region {store.region} cannot take it: {refusal.message}"
         raise RequestError(refusal.code, why) from None
+
+
+async def require_tenant(store: Store, tenant_id: str) -> None:
+    """Whether this region may be given any of the tenant's data."""
+    if await erasures.among(store, [tenant_id]):
+        why = f"the tenant was erased in the region {store.region}"
+        raise RequestError(Code.PERMISSION_DENIED, why)
+    if not await store.pool.fetchval("SELECT true FROM tenants WHERE id = $1", tenant_id):
+        raise RequestError(Code.UNAVAILABLE, f"the region {store.region} lacks the tenant so far")
+    await confinement.require(store, tenant_id, store.region)
 
 
 async def taken_names(store: Store, tenant_id: str, spec: Spec) -> TakenNames:

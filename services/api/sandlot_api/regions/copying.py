@@ -6,6 +6,7 @@ import msgspec
 
 from sandlot_api.http import inputs, problems
 from sandlot_api.http.caller import Backend, Caller
+from sandlot_api.regions import admission
 from sandlot_api.usecases import operations
 from sandlot_api.usecases.operations import Intent
 from sandlot_shared.domain.errors import Code, RequestError
@@ -89,6 +90,7 @@ def serve(backend: Backend) -> None:
 
 
 async def _plan(caller: Caller, offered: _Offer) -> Intent:
+    await admission.require_tenant(caller.store, caller.tenant_id)
     return copy_intent(caller, offered.options, offered.source)
 
 

@@ -20,7 +20,7 @@ from sandlot_shared.store.log import imported, retention
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import replicas, sandboxes
 from sandlot_shared.store.projections.replicas import REPLICAS
-from sandlot_shared.store.state import belongings, ownership, progress, variables
+from sandlot_shared.store.state import belongings, erasures, ownership, progress, variables
 from sandlot_shared.store.statements import Statement
 
 # How long the owner's question about a move waits for the copy's end.
@@ -57,12 +57,14 @@ async def run(backend: Backend) -> None:
         )
 
 
-async def refresh(backend: Backend, owner: str, sandbox_id: str) -> Replica:
+async def refresh(backend: Backend, owner: str, sandbox_id: str) -> Replica | None:
     """Brings the replica in line with the owner's present offer. It is safe to repeat."""
     store, subject = backend.store, Subject(sandbox_id, backend.store.region)
     parcel = await replication.PARCEL.ask(backend.peers, owner, subject)
     offer, replica_id = parcel.offer, replica_id_of(sandbox_id)
     if (before := await REPLICAS.load(store, replica_id)) is None:
+        if not offer.original and await erasures.among(store, [offer.tenant_id]):
+            return None  # Nothing may be written for it, yet the owner must hear that none is kept.
         await retention.reopen(store, replica_id)
     if offer.handover and before and before.copy and offer.stamp > before.stamp:
         return await _arrive(backend, owner, offer, before)
@@ -109,18 +111,23 @@ async def _answer(backend: Backend, subject: Subject) -> Receipt:
         replica = await refresh(backend, subject.asker, sandbox_id)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONG_POLL_S):
-                while replica.operations and replica.original and replica.original.is_moving:
+                while replica and _is_copying_for_move(replica):
                     await changed.wait()
                     changed.clear()
                     replica = await REPLICAS.load(store, replica.id) or replica
     so_far = None
-    if replica.active and await progress.updated_within(store, replica.active.id, _PROGRESS_HOLDS):
-        so_far = await progress.read(store, replica.active.id)
+    active = replica.active if replica else None
+    if active and await progress.updated_within(store, active.id, _PROGRESS_HOLDS):
+        so_far = await progress.read(store, active.id)
     claim = None
     if own := await sandboxes.SANDBOXES.load(store, sandbox_id):
         owner = own.departure or own
         claim = Claim(own.id, own.tenant_id, owner.ownership_epoch, owner.region)
     return Receipt(holding_of(replica), claim, so_far)
+
+
+def _is_copying_for_move(replica: Replica) -> bool:
+    return bool(replica.operations and replica.original and replica.original.is_moving)
 
 
 async def _arrive(backend: Backend, owner: str, offer: Offer, replica: Replica) -> Replica:

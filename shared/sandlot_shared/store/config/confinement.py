@@ -72,6 +72,10 @@ async def enforce(connection: Connection, tenant_id: str) -> None:
     await connection.execute("UPDATE sync_log SET position = NULL WHERE tenant_id = $1", tenant_id)
     restart = "UPDATE webhooks SET shared_at = now() WHERE tenant_id = $1 AND shared_at IS NOT NULL"
     await connection.execute(restart, tenant_id)
+    # Only its owner can have a replica dropped, and it seldom looks at one that is current.
+    await connection.execute(
+        "UPDATE replications SET due_at = now() WHERE tenant_id = $1", tenant_id
+    )
 
 
 def refusal(region: str, confined_to: Iterable[str]) -> RequestError:
