@@ -50,7 +50,12 @@ def ls(
         regions=regions,
         limit=limit,
     )
-    print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
+    if regions or len({each.region for each in found}) > 1:
+        # The end of an id says only where its sandbox was made.
+        heading = (*_COLUMNS[:-1], "REGION", _COLUMNS[-1])
+        print_listing(found, heading, lambda each: _row(each, each.region), quiet=quiet, json=json)
+    else:
+        print_listing(found, _COLUMNS, _row, quiet=quiet, json=json)
 
 
 def inspect(
@@ -93,7 +98,7 @@ def usage(
     print_table([(by.upper(), "SANDBOXES", *map(str.upper, USAGE_FIGURES)), *rows])
 
 
-def _row(info: SandboxInfo) -> tuple[str, ...]:
+def _row(info: SandboxInfo, *more: str) -> tuple[str, ...]:
     return (
         info.id,
         info.name or "-",
@@ -102,5 +107,6 @@ def _row(info: SandboxInfo) -> tuple[str, ...]:
         str(info.cpus),
         f"{info.memory_mib} MiB",
         age(info.created_at),
+        *more,
         describe(info.metadata),
     )

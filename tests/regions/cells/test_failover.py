@@ -118,6 +118,8 @@ async def test_the_blocking_sdk_and_the_cli_work_on_while_a_region_is_down(cells
     await asyncio.to_thread(with_the_sdk)
     assert (box_id := await cli("create", "--region", "eu,us")).endswith("us")
     assert box_id in await cli("ls")
+    heading, *rows = (await cli("ls", "--regions", "us")).splitlines()
+    assert {row[heading.index("REGION") :].split()[0] for row in rows} == {"us"}
 
 
 async def test_an_error_names_every_address(tenant):
