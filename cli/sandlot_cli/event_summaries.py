@@ -281,6 +281,10 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
     "secret.deleted": "secret {name} deleted",
     "link.created": "link {link_id} leads to port {port}",
     "link.revoked": "link {link_id} revoked",
+    "create.duplicated": lambda data: (
+        f"one create made {', '.join(data['sandbox_ids'])}, "
+        f"and in {data['other_region']} also {', '.join(data['other_sandbox_ids'])}"
+    ),
     "quota.changed": lambda data: _join(
         data["tenant_id"], f"quota is {describe(data['quota']) or 'unlimited'}", separator=": "
     ),

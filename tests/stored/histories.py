@@ -381,6 +381,7 @@ async def _configure(store, tenant_id, sandbox_id):
         events.KeyCreated(key_id, "ci", ("use",), expiry),
         events.LinkCreated("link", sandbox_id, 80, expiry),
         events.LinkRevoked("link", sandbox_id),
+        events.CreateDuplicated((sandbox_id,), "us", (derived_id(Kind.SANDBOX, "us", "twin"),)),
         events.KeyRevoked(key_id),
         events.SecretDeleted("old"),
         events.QuotaChanged({"sandboxes": 5}),

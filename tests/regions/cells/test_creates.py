@@ -162,7 +162,8 @@ async def test_duplicates_from_a_cut_end_as_the_sandbox_that_the_caller_has(cell
     await create(eu, "back again", attempt=3)
     kept.add(await use(eu, await create(eu, "used")))
     await create(us, "used")
-    kept |= {await use(api, await create(api, "both used")) for api in (eu, us)}
+    in_eu, in_us = [await use(api, await create(api, "both used")) for api in (eu, us)]
+    kept |= {in_eu, in_us}
     kept |= {await create(eu, "differs"), await create(us, "differs", cpus=2)}
     await create(eu, "done with")
     await us.delete(f"/v1/sandboxes/{await create(us, 'done with')}")
@@ -170,6 +171,13 @@ async def test_duplicates_from_a_cut_end_as_the_sandbox_that_the_caller_has(cell
     await until_compared(cells)
 
     assert await live(tenant) == kept
+    for api, own, other in (eu, in_eu, in_us), (us, in_us, in_eu):
+        (told,) = (await api.get("/v1/events?type=create.duplicated")).json()["items"]
+        assert told["data"] == {
+            "sandbox_ids": [own],
+            "other_region": other[-2:],
+            "other_sandbox_ids": [other],
+        }
     asked = {"sandbox_id": before_the_cut, "type": "operation.requested"}
     last = (await eu.get("/v1/events", params=asked)).json()["items"][-1]["data"]
     assert (last["kind"], last["options"]["reason"]) == ("delete", "duplicate")

@@ -5,6 +5,7 @@ Of two that have served a key, the later to compare therefore finds the other, a
 
 1. The winner's region notes that it keeps its sandbox against the loser's.
 2. The loser's region gives way, unless its sandbox is in use, or is kept against the winner's.
+3. If it does not, each region tells the tenant that both stay.
 
 Both may settle at once, and even disagree. They then keep both sandboxes, and never delete both.
 """
@@ -15,7 +16,6 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-import structlog
 
 from sandlot_api.http.caller import Backend, Caller
 from sandlot_api.regions.peers import Peers, Unreachable
@@ -26,9 +26,8 @@ from sandlot_shared.runtime.retries import PeriodicTask
 from sandlot_shared.store.state import create_keys
 from sandlot_shared.store.state.create_keys import Standing
 
-log = structlog.get_logger()
-
 _ASK, _KEEP, _GIVE_WAY = "create_keys.ask", "create_keys.keep", "create_keys.give_way"
+_BOTH_STAY = "create_keys.both_stay"
 _EVERY_S = 1.0
 _AT_ONCE = 1000
 
@@ -67,6 +66,7 @@ class DuplicateResolver:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._store, self._peers = backend, backend.store, backend.peers
         self._peers.handlers |= {_ASK: self._answer, _KEEP: self._keep, _GIVE_WAY: self._give_way}
+        self._peers.handlers[_BOTH_STAY] = self._both_stay
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -94,8 +94,11 @@ class DuplicateResolver:
         if winner not in (ours.region, theirs.region):
             return
         loser = theirs.region if winner == ours.region else ours.region
-        if await self._peers.ask(winner, _KEEP, msgspec.msgpack.encode((digest, loser))):
-            await self._peers.ask(loser, _GIVE_WAY, msgspec.msgpack.encode((digest, winner)))
+        if not await self._peers.ask(winner, _KEEP, msgspec.msgpack.encode((digest, loser))):
+            return
+        if not await self._peers.ask(loser, _GIVE_WAY, msgspec.msgpack.encode((digest, winner))):
+            await create_keys.note_both_stay(self._store, digest, theirs)
+            await self._peers.ask(theirs.region, _BOTH_STAY, msgspec.msgpack.encode((digest, ours)))
 
     async def _answer(self, question: bytes) -> bytes:
         digests = msgspec.msgpack.decode(question, type=list[str])
@@ -110,7 +113,6 @@ class DuplicateResolver:
     async def _give_way(self, question: bytes) -> bytes:
         digest, winner = msgspec.msgpack.decode(question, type=tuple[str, str])
         if (given_up := await create_keys.give_way(self._store, digest, winner)) is None:
-            log.warning("two regions keep a sandbox for one Idempotency-Key", other=winner)
             return b""
         caller = Caller(self._backend, given_up.tenant_id)
         # A batch that still runs would go on creating.
@@ -123,4 +125,9 @@ class DuplicateResolver:
                 options = Options(reason="duplicate")
                 delete = await sandbox_requests.request(caller, sandbox_id, "delete", options)
                 await operations.submit(caller, delete, None)
+        return b"gave way"
+
+    async def _both_stay(self, question: bytes) -> bytes:
+        digest, theirs = msgspec.msgpack.decode(question, type=tuple[str, Standing])
+        await create_keys.note_both_stay(self._store, digest, theirs)
         return b""

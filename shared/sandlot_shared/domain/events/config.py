@@ -50,6 +50,14 @@ class LinkRevoked(BaseEvent, frozen=True, tag="link.revoked"):
     sandbox_id: str
 
 
+class CreateDuplicated(BaseEvent, frozen=True, tag="create.duplicated"):
+    """Another region has served the same create, and neither's sandboxes were deleted for that."""
+
+    sandbox_ids: tuple[str, ...]
+    other_region: str
+    other_sandbox_ids: tuple[str, ...]
+
+
 class QuotaChanged(BaseEvent, frozen=True, tag="quota.changed"):
     """The tenant's limits, as they are now. One that is absent does not apply."""
 
@@ -213,6 +221,7 @@ ConfigEvent = (
     | SecretDeleted
     | LinkCreated
     | LinkRevoked
+    | CreateDuplicated
     | QuotaChanged
     | CeilingChanged
     | DefaultsChanged

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from sandlot_shared.domain.events import CreateDuplicated
 from sandlot_shared.store.database import Store
+from sandlot_shared.store.log import audit
 from sandlot_shared.store.log.idempotency import Claim
 from sandlot_shared.store.statements import Statement, for_rows
 
@@ -46,6 +48,7 @@ class Standing(Struct, frozen=True):
     was_heard: bool
     gave_way_to: str | None
     is_in_use: bool
+    sandbox_ids: list[str] = []
 
 
 class GivenUp(NamedTuple):
@@ -91,7 +94,8 @@ async def note_unheard(store: Store, claim: Claim) -> None:
 async def standings(store: Store, digests: Sequence[str]) -> dict[str, Standing]:
     rows = await store.pool.fetch(
         f"""
-        SELECT digest, fingerprint, attempt, doubts, asked_at, was_heard, gave_way_to, {_IS_IN_USE}
+        SELECT digest, fingerprint, attempt, doubts, asked_at, was_heard, gave_way_to, {_IS_IN_USE},
+            sandbox_ids
         FROM create_keys WHERE digest = ANY($1)
         """,
         digests,
@@ -146,6 +150,18 @@ async def give_way(store: Store, digest: str, to: str) -> GivenUp | None:
         *(digest, to),
     )
     return GivenUp(*row) if row else None
+
+
+async def note_both_stay(store: Store, digest: str, theirs: Standing) -> None:
+    """Tells the tenant, once for each other region."""
+    query = "SELECT tenant_id, sandbox_ids FROM create_keys WHERE digest = $1"
+    if row := await store.pool.fetchrow(query, digest):
+        update = """
+            UPDATE create_keys SET stays_beside = array_append(stays_beside, $2)
+            WHERE digest = $1 AND $2 <> ALL(stays_beside) RETURNING true
+        """
+        event = CreateDuplicated(tuple(row[1]), theirs.region, tuple(theirs.sandbox_ids))
+        await audit.commit(store, Statement(update, (digest, theirs.region)), row[0], event, None)
 
 
 async def begin_routing(store: Store, digest: str) -> bool:

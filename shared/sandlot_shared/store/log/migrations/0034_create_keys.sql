@@ -16,6 +16,8 @@ CREATE TABLE create_keys (
     compared_with text[] DEFAULT '{}',
     kept_against text[] NOT NULL DEFAULT '{}',
     gave_way_to text,
+    -- The regions whose sandboxes stay too, as the tenant has been told.
+    stays_beside text[] NOT NULL DEFAULT '{}',
     UNIQUE (tenant_id, key),
     FOREIGN KEY (tenant_id, key) REFERENCES idempotency_keys ON DELETE CASCADE
 );
