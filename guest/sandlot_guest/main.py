@@ -16,7 +16,7 @@ from sandlot_guest.commands.keep_awake import KeepAwake
 from sandlot_guest.commands.table import Commands
 from sandlot_guest.connection import DONE_FRAME, Connection
 from sandlot_guest.disks import Volumes, grow_root
-from sandlot_guest.files import folders
+from sandlot_guest.files import folders, in_volume
 from sandlot_guest.files.handlers import file_handlers
 from sandlot_guest.files.watch import KeptWatches
 from sandlot_guest.identity import Identity
@@ -88,6 +88,7 @@ def main() -> None:
             protocol.FLUSH_VOLUME: volumes.flush,
             protocol.GROW_DISK: grow_root,
             protocol.IN_SERVICE: partial(services.serve, commands),
+            protocol.IN_VOLUME: partial(in_volume.serve, volumes, accounts),
             **file_handlers(loop, accounts),
         },
     )

@@ -77,6 +77,7 @@ STAT = 18  # location: ENTRY
 LIST_FOLDER = 19  # location, depth, how many to skip, how many to give: ENTRY
 MAKE_FOLDER = 20  # location, mode: ENTRY
 CHANGE_MODE = 21  # location, mode: ENTRY
+CHANGE_OWNER = 39  # location, uid, gid: ENTRY
 MOVE = 22  # location, new path: ENTRY
 REMOVE_TREE = 23  # location: none
 READ_TREE = 24  # location: ENTRY and CHUNK
@@ -100,6 +101,7 @@ CLOSE_SESSION = 43  # session
 RESTART_CONTEXT = 44  # its id or name, a key under which it is restarted once (empty for none)
 READ_REPORT = 45  # a cell's id; answered as READ_FILE
 IN_SERVICE = 51  # a Compose service, then the kind and the payload of START or of a file request
+IN_VOLUME = 38  # a spare drive's number, then the kind and the payload of a file request
 
 SHELL_SESSION, CODE_CONTEXT = b"session", b"context"
 DEFAULT_CONTEXT = b"default"

@@ -51,11 +51,13 @@ def request_for(method, path, ids):
         r"PUT /v1/webhooks/.*": {"url": "http://stranger.test"},
         r"POST (/v2)?/sandboxes": {"templateID": NAME},
         r"POST .*/(timeout|connect)": {"timeout": 1},
+        r"POST /volumes": {"name": "own"},
         r"POST /templates/tags": {"target": NAME, "tags": ["taken"]},
         r"DELETE /templates/tags": {"name": NAME, "tags": ["latest"]},
     }
     queries = {
         r".* /v1/.*/(files|archive|files/(stat|list|mkdir|events))": {"path": "/etc"},
+        r".* /volumecontent/.*": {"path": "/etc"},
         r".*/files/move": {"path": "/tmp/a", "to": "/tmp/b"},
         r".*/files/chmod": {"path": "/tmp", "mode": "700"},
         r"DELETE /v1/sandboxes": {"metadata": f"test={ids['mark']}"},

@@ -105,6 +105,8 @@ def test_a_backup_survives_a_drill_the_loss_of_its_stack_and_a_new_key(
             rescued = Sandbox.create(
                 client=client, snapshot_id=snapshot.id, on_worker_lost="restore"
             )
+            client.volumes.create("data", size_mib=16)
+            client.volumes.files("data").write("note", "in the volume")
             client.secrets.put("token", "value")
             signing = client.webhooks.put("hook", **HOOK).secret
             old_cursor = client.event_cursor()
@@ -123,6 +125,7 @@ def test_a_backup_survives_a_drill_the_loss_of_its_stack_and_a_new_key(
                 each.delete()
             client.delete_snapshot(snapshot)
             client.templates.delete("mine")
+            client.volumes.delete("data")
             check_collected(unprotected)
             assert stored() == protected
             lost = list(client.events(target_id=box.id, cursor=kept[-1].cursor))
@@ -153,6 +156,7 @@ def test_a_backup_survives_a_drill_the_loss_of_its_stack_and_a_new_key(
             check_awake(box.id, client)
             from_template = Sandbox.create(client=client, template="mine")
             assert from_template.run("cat /dev/shm/note").stdout == "old\n"
+            assert client.volumes.files("data").read("note") == b"in the volume"
             second_lost_cursor = client.event_cursor()
 
     settings["database_url"] = servers.new_database()

@@ -34,6 +34,11 @@ def test_a_build_is_a_native_template_and_keeps_values_out_of_the_log(
     assert f"it's \\\"{value}" not in whole_history(api)
 
 
+@pytest.mark.parametrize("client", ["newest", soak_only("baseline")])
+def test_volumes(run_python, client):
+    run_python(client, "volumes")
+
+
 def test_javascript(run):
     run(ensure_tool("node"), PROGRAMS / "main_calls.mjs", NODE_MODULES=str(node_modules()))
 

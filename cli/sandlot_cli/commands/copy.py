@@ -3,11 +3,12 @@
 import os
 import posixpath
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from sandlot import NotFoundError, Sandbox
+from sandlot import Files, NotFoundError, Sandbox
 from sandlot_cli.commands.options import Service, User
 from sandlot_cli.errors import CliError
 from sandlot_cli.progress_bar import progress_bar
@@ -26,24 +27,36 @@ Location = Annotated[
 def cp(
     source: Location, destination: Location, /, *, user: User = None, service: Service = None
 ) -> None:
-    from_sandbox, source_path = split_location(source)
-    to_sandbox, destination_path = split_location(destination)
-    if from_sandbox and not to_sandbox:
-        box = Sandbox.get(from_sandbox)
+    copy_between(
+        source, destination, "SANDBOX", lambda name: Sandbox.get(name).files, user, service
+    )
+
+
+def copy_between(
+    source: str,
+    destination: str,
+    kind: str,
+    files_of: Callable[[str], Files],
+    user: str | None,
+    service: str | None = None,
+) -> None:
+    """One side is local, and the other is in a sandbox or a volume, as `kind` says."""
+    from_name, source_path = split_location(source)
+    to_name, destination_path = split_location(destination)
+    if from_name and not to_name:
+        files = files_of(from_name)
         if destination == _STANDARD_STREAM:
-            box.files.download(source_path or ".", sys.stdout.buffer, user=user, service=service)
+            files.download(source_path or ".", sys.stdout.buffer, user=user, service=service)
         else:
-            copy_out(box, source_path, destination, user, service)
-    elif to_sandbox and not from_sandbox:
+            copy_out(files, source_path, destination, user, service)
+    elif to_name and not from_name:
         if source == _STANDARD_STREAM:
-            Sandbox.get(to_sandbox).files.write(
-                destination_path, sys.stdin.buffer, user=user, service=service
-            )
+            files_of(to_name).write(destination_path, sys.stdin.buffer, user=user, service=service)
         else:
             os.stat(source)
-            copy_in(Sandbox.get(to_sandbox), source, destination_path, user, service)
+            copy_in(files_of(to_name), source, destination_path, user, service)
     else:
-        raise CliError("exactly one side must be SANDBOX:PATH, as in `sandlot cp a.txt box:/tmp`")
+        raise CliError(f"exactly one side must be {kind}:PATH, as in `cp a.txt NAME:/tmp`")
 
 
 def check_destination(local: str) -> None:
@@ -52,30 +65,28 @@ def check_destination(local: str) -> None:
         raise CliError(f"{folder}: no such folder")
 
 
-def copy_in(box: Sandbox, local: str, remote: str, user: str | None, service: str | None) -> None:
-    if posixpath.basename(remote) in ("", ".", "..") or _is_folder(box, remote, user, service):
+def copy_in(files: Files, local: str, remote: str, user: str | None, service: str | None) -> None:
+    if posixpath.basename(remote) in ("", ".", "..") or _is_folder(files, remote, user, service):
         # Start from "." so that a local file named `~` is not expanded to the home folder.
         remote = posixpath.join(remote or ".", _base_name(local))
-    upload = box.files.upload_folder if os.path.isdir(local) else box.files.upload
+    upload = files.upload_folder if os.path.isdir(local) else files.upload
     with progress_bar() as on_progress:
         upload(local, remote or ".", user=user, service=service, on_progress=on_progress)
 
 
-def copy_out(box: Sandbox, remote: str, local: str, user: str | None, service: str | None) -> None:
+def copy_out(files: Files, remote: str, local: str, user: str | None, service: str | None) -> None:
     check_destination(local)
     if not local or os.path.isdir(local):
         is_home = remote.startswith("~") and "/" not in remote.rstrip("/")
         name = _base_name(
-            box.files.stat(remote, user=user, service=service).path if is_home else remote
+            files.stat(remote, user=user, service=service).path if is_home else remote
         )
         local = os.path.join(local, name)
         # An earlier download from a hostile sandbox may have planted this symlink.
         if os.path.islink(local):
             raise CliError(f"{local} is a symlink, and a download does not follow one")
     remote = remote or "."
-    download = (
-        box.files.download_folder if _is_folder(box, remote, user, service) else box.files.download
-    )
+    download = files.download_folder if _is_folder(files, remote, user, service) else files.download
     with progress_bar() as on_progress:
         download(remote, local or ".", user=user, service=service, on_progress=on_progress)
 
@@ -94,9 +105,9 @@ def _base_name(source: str) -> str:
     return "" if name in (".", "..") else name
 
 
-def _is_folder(box: Sandbox, remote: str, user: str | None, service: str | None) -> bool:
+def _is_folder(files: Files, remote: str, user: str | None, service: str | None) -> bool:
     try:
         # The trailing slash makes the guest follow a symlink.
-        return box.files.stat(f"{remote}/", user=user, service=service).type == "folder"
+        return files.stat(f"{remote}/", user=user, service=service).type == "folder"
     except NotFoundError:
         return False

@@ -31,7 +31,7 @@ def ls(
 ) -> None:
     """List a folder."""
     files, path = _open(place)
-    _show(files.list(path, depth=depth, user=user, service=service), json)
+    show(files.list(path, depth=depth, user=user, service=service), json)
 
 
 @app.command
@@ -41,7 +41,7 @@ def stat(
     """Show one file, folder or symlink."""
     files, path = _open(place)
     found = files.stat(path, user=user, service=service)
-    print_json(found) if json else _show([found], json)
+    print_json(found) if json else show([found], json)
 
 
 @app.command
@@ -116,7 +116,7 @@ def _open(place: str) -> tuple[Files, str]:
     return Sandbox.get(reference).files, path or "."
 
 
-def _show(found: list[FileInfo], json: bool) -> None:
+def show(found: list[FileInfo], json: bool) -> None:
     if json:
         print_json(found)
     else:

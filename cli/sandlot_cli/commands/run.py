@@ -128,7 +128,7 @@ def run(
             warn(f"keeping {box.id}")
         for local, remote in uploads:
             copy.copy_in(
-                box, local, run_options.inside(remote), run_options.user, run_options.service
+                box.files, local, run_options.inside(remote), run_options.user, run_options.service
             )
         output = box.stream(to_run, **options)
         try:
@@ -234,7 +234,9 @@ def _copies(option: str, specs: Sequence[str]) -> list[tuple[str, str]]:
 def _copy_out(box: Sandbox, run_options: RunOptions, remote: str, local: str) -> bool:
     """Reports a failure and goes on, because the sandbox and its other files are about to go."""
     try:
-        copy.copy_out(box, run_options.inside(remote), local, run_options.user, run_options.service)
+        copy.copy_out(
+            box.files, run_options.inside(remote), local, run_options.user, run_options.service
+        )
     except (CliError, SandlotError, OSError) as error:
         warn(f"--copy-out {remote}: {explain(error)}")
         return False

@@ -5,6 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sandlot import Client, VolumeInfo
+from sandlot_cli.commands import volume_files
 from sandlot_cli.commands.batch import remove_named
 from sandlot_cli.commands.options import Json, Limit, Quiet, Wait
 from sandlot_cli.output import age, print_fields, print_json, print_listing, size
@@ -15,6 +16,8 @@ Volume = Annotated[str, Parameter(help="A volume's name or id.")]
 _COLUMNS = ("NAME", "SIZE", "STORED", "VERSION", "WRITER", "COMMITTED")
 
 app = App(name="volume", help="Make, list, commit or delete disks that outlive sandboxes.")
+app.command(volume_files.cp)
+app.command(volume_files.app)
 
 
 @app.command

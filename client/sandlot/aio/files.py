@@ -1,4 +1,4 @@
-"""Files in a sandbox. A relative path starts at the user's home."""
+"""Files in a sandbox, where a relative path starts at the user's home, or in a volume."""
 
 import builtins
 import io
@@ -29,9 +29,9 @@ class AsyncFiles:
     With `service`, a call is about the files of that Compose service's container.
     """
 
-    def __init__(self, session: Session, sandbox_path: str) -> None:
+    def __init__(self, session: Session, owner_path: str) -> None:
         self._session = session
-        self._sandbox_path = sandbox_path
+        self._owner_path = owner_path
 
     async def read(
         self, path: str, *, user: str | None = None, service: str | None = None
@@ -243,7 +243,7 @@ class AsyncFiles:
     ) -> Call:
         query = {"path": _raw(path), "user": user, "service": service, **more}
         headers = {"Content-Type": "application/octet-stream"} if method == "PUT" else {}
-        return Call(method, f"{self._sandbox_path}/{route}", query, headers, may_wake=True)
+        return Call(method, f"{self._owner_path}/{route}", query, headers, may_wake=True)
 
 
 class AsyncWatch:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from sandlot._http import paging
 from sandlot._http.call import Call, path_of, post
+from sandlot.aio.files import AsyncFiles
 from sandlot_shared.protocol.wire import Operation, Page, VolumeInfo
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ class AsyncVolumes:
     async def list(self, *, limit: int | None = None) -> builtins.list[VolumeInfo]:
         """All, or the first `limit`, newest first."""
         return await paging.first(self._session, limit, Call("GET", _VOLUMES), Page[VolumeInfo])
+
+    def files(self, volume: VolumeInfo | str) -> AsyncFiles:
+        """Its files, but for `watch`. A change returns once it is committed."""
+        return AsyncFiles(self._session, volume_path(volume))
 
     async def commit(self, volume: VolumeInfo | str, *, wait: bool = True) -> Operation:
         """Stores what its writer has written. The result has the new `version`."""

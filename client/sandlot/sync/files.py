@@ -1,4 +1,4 @@
-"""Files in a sandbox. A relative path starts at the user's home."""
+"""Files in a sandbox, where a relative path starts at the user's home, or in a volume."""
 
 import builtins
 from collections.abc import Generator

@@ -3,6 +3,7 @@
 import builtins
 
 from sandlot.aio.volumes import AsyncVolumes
+from sandlot.sync.files import Files
 from sandlot.sync.run_sync import run_sync
 from sandlot_shared.protocol.wire import Operation, VolumeInfo
 
@@ -25,6 +26,10 @@ class Volumes:
     def list(self, *, limit: int | None = None) -> builtins.list[VolumeInfo]:
         """All, or the first `limit`, newest first."""
         return run_sync(self._aio.list(limit=limit))
+
+    def files(self, volume: VolumeInfo | str) -> Files:
+        """Its files, but for `watch`. A change returns once it is committed."""
+        return Files(self._aio.files(volume))
 
     def commit(self, volume: VolumeInfo | str, *, wait: bool = True) -> Operation:
         """Stores what its writer has written. The result has the new `version`."""

@@ -57,6 +57,12 @@ def change_mode(location: Location, mode: bytes) -> Steps:
     yield from stat_path(location)
 
 
+def change_owner(location: Location, uid: bytes, gid: bytes) -> Steps:
+    os.chown(location.path, int(uid or -1), int(gid or -1))
+    location.changed.append(location.path)
+    yield from stat_path(location)
+
+
 def move(location: Location, to: bytes) -> Steps:
     path, target = location.path, location.absolute(to)
     os.lstat(path)

@@ -25,6 +25,7 @@ def file_handlers(loop: Loop, accounts: Accounts) -> dict[int, Handler]:
         protocol.LIST_FOLDER: folders.handler(accounts, folders.list_folder),
         protocol.MAKE_FOLDER: folders.handler(accounts, folders.make_folder),
         protocol.CHANGE_MODE: folders.handler(accounts, folders.change_mode),
+        protocol.CHANGE_OWNER: folders.handler(accounts, folders.change_owner),
         protocol.MOVE: folders.handler(accounts, folders.move),
         protocol.REMOVE_TREE: folders.handler(accounts, folders.remove_tree),
         protocol.READ_TREE: folders.handler(accounts, folders.read_tree),

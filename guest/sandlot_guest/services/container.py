@@ -11,6 +11,7 @@ from sandlot_guest import errors, linux
 from sandlot_guest.accounts import Account, Accounts
 from sandlot_guest.cgroups import NestedTree
 from sandlot_guest.errors import printable
+from sandlot_guest.files.chroot import Chroot
 
 _NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWUTS | linux.CLONE_NEWIPC
 _TIOCSCTTY = 0x540E
@@ -18,7 +19,7 @@ _MAX_FD = 2**31 - 1
 _MAX_CAPABILITIES = 64
 
 
-class Container:
+class Container(Chroot):
     """Inside `with container:` the agent has the container's root, so every path and every symlink
     resolves there. Such blocks may nest.
 
@@ -31,7 +32,6 @@ class Container:
         self.service = service
         self._process = process
         self._fds: list[int] = []
-        self._depth, self._own_root = 0, -1
         try:
             self._fds.append(os.pidfd_open(pid))
             self._fds.append(os.open(f"/proc/{pid}/root", os.O_PATH))
@@ -42,24 +42,13 @@ class Container:
         except OSError:
             self.close()
             raise
-        self._pidfd, self._root = self._fds
+        self._pidfd, root = self._fds
+        super().__init__(root)
         self.accounts = _ContainerAccounts(self, user, process)
 
     def close(self) -> None:
         while self._fds:
             os.close(self._fds.pop())
-
-    def __enter__(self) -> None:
-        if self._depth == 0:
-            self._own_root = os.open("/", os.O_PATH)
-            _change_root(self._root)
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            _change_root(self._own_root)
-            os.close(self._own_root)
 
     def start(
         self,
@@ -162,11 +151,6 @@ class _ContainerAccounts(Accounts):
 
     def _refresh(self) -> None:
         self._read_tables()
-
-
-def _change_root(folder: int) -> None:
-    os.fchdir(folder)
-    os.chroot(".")
 
 
 def _field(path: str, prefix: str) -> str:

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     SNAPSHOT = "sn"
     TEMPLATE = "tp"
     VOLUME = "vl"
+    FILE_SERVER = "fs"
     BATCH = "ba"
     REPLICA = "rp"
     OPERATION = "op"
@@ -39,6 +40,11 @@ def format_id(kind: Kind, unique: bytes, region: str) -> str:
 
 def kind_of(an_id: str) -> str:
     return an_id[:_KIND_LENGTH]
+
+
+def is_file_server(an_id: str) -> bool:
+    """Whether it is a VM that serves a volume's files: see `domain.sandbox.file_server`."""
+    return kind_of(an_id) == Kind.FILE_SERVER
 
 
 def without_region(an_id: str) -> str:

@@ -197,6 +197,8 @@ class FileOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A write replaces the file's metadata, and `Details` have it."""
     service: str | None = None
     """The Compose service in whose container the path is."""
+    drive: int | None = None
+    """The drive whose volume stands for `/`. No path and no symlink leads out of it."""
 
 
 class FileCall(Message, frozen=True):
@@ -251,6 +253,11 @@ class MakeFolder(FileCall, frozen=True):
 
 class ChangeMode(FileCall, frozen=True):
     mode: int = 0
+
+
+class ChangeOwner(FileCall, frozen=True):
+    uid: int | None = None
+    gid: int | None = None
 
 
 class Move(FileCall, frozen=True):
@@ -406,7 +413,7 @@ _CommandCall = (
 SessionCall = OpenSession | ListSessions | CloseSession | RestartContext | ReadCellReport
 _FolderCall = ReadTree | WriteTree | RemoveTree | ListFolder | MakeFolder
 _WatchCall = WatchFolder | KeepWatch | TakeChanges
-_FileCall = ReadFile | WriteFile | RemoveFile | StatFile | ChangeMode | Move
+_FileCall = ReadFile | WriteFile | RemoveFile | StatFile | ChangeMode | ChangeOwner | Move
 _WorkerCall = UploadForBuild | ReadReports
 _GuestCall = _CommandCall | SessionCall | _FolderCall | _FileCall | _WatchCall
 Call = _GuestCall | GetMetrics | Connect | _WorkerCall
@@ -415,7 +422,9 @@ Answer = Output | Gap | Exit | Chunk | FileEnd | Done | Entry | Change | _Status
 # Calls after which the caller goes on sending.
 Uploading = WriteFile | WriteTree | Connect | UploadForBuild
 # Calls whose last answer promises that the change is on the disk.
-Changing = WriteFile | WriteTree | RemoveFile | RemoveTree | MakeFolder | ChangeMode | Move
+Changing = (
+    WriteFile | WriteTree | RemoveFile | RemoveTree | MakeFolder | ChangeMode | ChangeOwner | Move
+)
 
 
 def program_of(start: StartCommand) -> str:

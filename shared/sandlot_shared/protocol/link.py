@@ -11,7 +11,7 @@ import msgspec
 
 from sandlot_shared.protocol import calls
 
-VERSION = 3
+VERSION = 4
 # A command may carry a whole request body; all else is far smaller.
 MAX_FRAME_BYTES = 4 * 1024 * 1024
 _LENGTH_BYTES = 4
@@ -32,7 +32,9 @@ def version_for(call: calls.Call) -> int:
     """A worker would ignore a field that it does not know, and do the call in the wrong place."""
     if isinstance(call, calls.StartCommand):
         return 3 if call.service else 2 if call.session else 1
-    return 3 if isinstance(call, calls.FileCall) and call.options.service else 1
+    if isinstance(call, calls.FileCall):
+        return 4 if call.options.drive is not None else 3 if call.options.service else 1
+    return 1
 
 
 OPENING = msgspec.msgpack.Decoder(Opening)

@@ -6,6 +6,7 @@ import asyncpg
 import msgspec
 import tenacity
 
+from sandlot_shared.domain.id_kinds import Kind
 from sandlot_shared.runtime.retries import log_retry
 from sandlot_shared.runtime.settings import SettingsError
 from sandlot_shared.store.database import OUTAGES, Publisher, Store
@@ -60,6 +61,7 @@ async def open_store(
                     f"but SANDLOT_REGION is {region}"
                 )
             aggregates = {each.kind: each for each in AGGREGATES}
+            aggregates[Kind.FILE_SERVER] = SANDBOXES
             store = Store(
                 Pool(pool, database_url), region, cell["database_id"], aggregates, publisher
             )

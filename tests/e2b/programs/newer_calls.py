@@ -195,8 +195,6 @@ async def derived_templates():
 async def refusals():
     box = Sandbox.create()
     for name, call in {
-        "volumes": lambda: e2b.Volume.create("data"),
-        "volumeMounts": lambda: Sandbox.create(volume_mounts={"/data": "data"}),
         "mcp": lambda: Sandbox.create(mcp={"github/example/server": {"run_cmd": "true"}}),
         "egressProxy": lambda: box.update_network({"egress_proxy": {"address": "proxy.test:1"}}),
         "paused-retention": lambda: box.set_paused_retention(86400),

@@ -108,6 +108,7 @@ class Streams:
     def _decide(self, target_id, command, states, operations, new_events):
         """Yields the stream of each new event. As in the store, follow-ups come after the fold."""
         kind, before = kind_of(target_id), states.get(target_id) or self.states.get(target_id)
+        kind = Kind.SANDBOX if kind == Kind.FILE_SERVER else kind
         if kind == Kind.SANDBOX:
             refs = [SnapshotRef(e.id, e.kind, e.layer.id) for e in self.snapshots_of(target_id)]
             decision = sandbox_decisions.decide(before, command, self.now, refs)

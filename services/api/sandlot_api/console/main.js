@@ -13,6 +13,7 @@ import { SignInPage } from "./pages/sign-in.js";
 import { SnapshotsPage } from "./pages/snapshots.js";
 import { TemplatePage, TemplatesPage } from "./pages/templates.js";
 import { UsagePage } from "./pages/usage.js";
+import { VolumesPage } from "./pages/volumes.js";
 import { isEmulated, WorkersPage } from "./pages/workers.js";
 import { SandboxPage } from "./sandbox/page.js";
 import { Empty, Loading, Page } from "./ui/basics.js";
@@ -27,6 +28,7 @@ const ROUTES = {
   templates: { title: "Templates", all: TemplatesPage, one: TemplatePage },
   builds: { under: "templates", all: NewBuildPage, one: BuildPage },
   snapshots: { title: "Snapshots", all: SnapshotsPage },
+  volumes: { title: "Volumes", all: VolumesPage },
   usage: { title: "Usage", all: UsagePage },
   keys: { title: "Keys", all: KeysPage },
   workers: { title: "Workers", all: WorkersPage },

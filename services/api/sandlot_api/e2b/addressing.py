@@ -20,7 +20,7 @@ from sandlot_shared.store.state import token_holders
 
 _TOPIC = "token_holders"
 # E2B's clients delete a snapshot as a template.
-_OF_AN_ID = re.compile(r"(?:/v2)?/(?:sandboxes|templates)/([^/:]+).*", re.DOTALL)
+_OF_AN_ID = re.compile(r"(?:/v2)?/(?:sandboxes|templates|volumes)/([^/:]+).*", re.DOTALL)
 _CREATES = ("/sandboxes", "/v2/sandboxes")
 _INSIDE = ("health", "files", "process.Process", "filesystem.Filesystem", "interpreter")
 
@@ -49,6 +49,8 @@ class Addresser:
             if path == "/files" and not (references or VIA in scope):
                 return await self._of_signed_url(scope)
             return Address(references, render_error=_error)
+        if root == "volumecontent":
+            return Address(tuple(path.split("/")[2:3]), render_error=_error)
         if root not in app.ROOTS:
             return Address() if host else addressing.native(scope)
         key = header(scope, b"x-api-key")

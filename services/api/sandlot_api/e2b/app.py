@@ -19,6 +19,8 @@ from sandlot_api.e2b import (
     templates,
     tokens,
     transfers,
+    volume_content,
+    volumes,
 )
 from sandlot_api.e2b.interpreter import routes as interpreter
 from sandlot_api.http import inputs
@@ -49,6 +51,7 @@ def create_app(backend: Backend) -> Litestar:
             *secrets.ROUTES,
             *templates.ROUTES,
             *builds.ROUTES,
+            *volumes.ROUTES,
         ],
         before_request=_admit_by_key,
     )
@@ -63,8 +66,13 @@ def create_app(backend: Backend) -> Litestar:
         before_request=_admit_by_token,
         exception_handlers={Exception: errors.answer_inside},
     )
+    content = Router(
+        "/volumecontent/{volume:str}",
+        route_handlers=volume_content.ROUTES,
+        before_request=_admit_by_volume_token,
+    )
     return Litestar(
-        [control, inside, *builds.OPEN_ROUTES],
+        [control, inside, content, *builds.OPEN_ROUTES],
         state=State({"backend": backend}),
         middleware=[traced],
         exception_handlers={
@@ -93,6 +101,11 @@ async def _admit_by_token(request: HttpRequest) -> None:
     await tokens.admit(request)
 
 
+async def _admit_by_volume_token(request: HttpRequest) -> None:
+    _check_no_nul(request)
+    await volume_content.admit(request)
+
+
 def _check_no_nul(request: HttpRequest) -> None:
     inputs.check_no_nul(request)
     if b"%00" in request.scope["query_string"]:
@@ -101,6 +114,4 @@ def _check_no_nul(request: HttpRequest) -> None:
 
 def _no_such_route(request: HttpRequest, _: Exception) -> Response[Any]:
     """Answers 501 and not 404, which a client would take to mean that a resource does not exist."""
-    path = request.scope["path"]
-    what = "volumes" if path.startswith("/volume") else f"{request.method} {path}"
-    return errors.respond(errors.unsupported(what))
+    return errors.respond(errors.unsupported(f"{request.method} {request.scope['path']}"))

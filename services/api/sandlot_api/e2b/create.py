@@ -39,6 +39,11 @@ class AutoResume(Body):
     enabled: bool = False
 
 
+class VolumeMount(Body):
+    name: str
+    path: str
+
+
 class Create(Body):
     template_id: str = field(name="templateID")
     timeout: Timeout = DEFAULT_TIMEOUT_S
@@ -51,6 +56,7 @@ class Create(Body):
     network_: network.Network | None = field(default=None, name="network")
     cpu_count: int | None = None
     memory_mb: int | None = field(default=None, name="memoryMB")
+    volume_mounts: list[VolumeMount] | None = None
     secure: bool | None = None
     """Ignored: every sandbox has an access token."""
     mcp: object = None
@@ -147,6 +153,7 @@ async def _plan(caller: Caller, body: Create, reference: str) -> Intent:
         **{"snapshot_id" if is_id(reference, Kind.SNAPSHOT) else "template": reference},
         cpus=body.cpu_count,
         memory_mib=body.memory_mb,
+        volumes=body.volume_mounts,
         env=body.env_vars,
         metadata=body.metadata,
         timeout_s=deadline_s(body.timeout),

@@ -1,7 +1,7 @@
-"""A sandbox's tokens.
+"""The tokens of a sandbox or a volume.
 
-Each is derived from the ids of the sandbox and of the key that asked for it. So none is stored or
-copied by a fork, and it works only while that key does.
+Each is derived from the id of that and of the key that asked for it. So none is stored or copied by
+a fork, and it works only while that key does.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from sandlot_shared.store.config import tenants
 from sandlot_shared.store.projections import sandboxes
 from sandlot_shared.store.state import token_holders
 
-Purpose = Literal["access", "traffic", "upload"]
+Purpose = Literal["access", "traffic", "upload", "volume"]
 
 # Searching for a URL's signer needs no authentication, so all searches share one thread and a short
 # queue.

@@ -86,6 +86,7 @@ def listed(sandbox: Sandbox) -> Json:
         "diskSizeMB": spec.size.disk_mib,
         "state": STATES[sandbox.state],
         "metadata": spec.metadata,
+        "volumeMounts": [{"name": each.name, "path": each.path} for each in spec.volumes],
         "pausedRetentionSeconds": None,
         "expiresAt": None,
     }

@@ -25,6 +25,8 @@ from sandlot_api.http.sse import MEDIA_TYPE as EVENT_STREAM
 from sandlot_shared.protocol import wire
 
 BYTES = "application/octet-stream"
+# The key in a router's `opt` that tells its operations' ids from another's with the same handlers.
+ID_SUFFIX = "operation_id_suffix"
 # Litestar names a generic type after its argument's module, which would show in generated clients.
 _PAGE_NAME = re.compile(r"Page_[\w.]+\.(\w+)_")
 _EVENT = {
@@ -39,7 +41,7 @@ CONFIG = OpenAPIConfig(
     components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
     security=[{"key": []}],
     use_handler_docstrings=True,
-    operation_id_creator=lambda handler, *_: handler.handler_name,
+    operation_id_creator=lambda handler, *_: handler.handler_name + handler.opt.get(ID_SUFFIX, ""),
 )
 
 _described: list[type] = [wire.Problem]

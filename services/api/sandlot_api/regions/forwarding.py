@@ -26,7 +26,6 @@ from sandlot_shared.domain.errors import Code, RequestError
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.ids import Kind, is_id
 from sandlot_shared.store.config import confinement, tenants
-from sandlot_shared.store.projections import sandboxes
 
 _REGION_HEADER = wire.REGION_HEADER.lower().encode()
 # A region that a sandbox has left passes a call on. During a move, two may point at each other.
@@ -193,15 +192,13 @@ class Forwarder:
         opened.admit(backend.loads[admission.tenant_id])
         return Caller(backend, admission.tenant_id, opened, admission.key_id)
 
-    async def _check_way(self, sandbox_id: str, via: list[str]) -> None:
-        """Those regions could not tell whose sandbox this is, and so whether they may carry it."""
+    async def _check_way(self, an_id: str, via: list[str]) -> None:
+        """Those regions could not tell whose it is, and so whether they may carry the call."""
         store = self._backend.store
-        try:
-            tenant_id = (await sandboxes.load(store, sandbox_id)).tenant_id
-        except RequestError:
-            return
-        if await confinement.allowed(store, tenant_id, via) != via:
-            why = f"this sandbox cannot be reached through the region {', '.join(via)}"
+        kind = Kind.VOLUME if is_id(an_id, Kind.VOLUME) else Kind.SANDBOX
+        found = await store.aggregates[kind].load(store, an_id)
+        if found and await confinement.allowed(store, found.tenant_id, via) != via:
+            why = f"this {kind.name.lower()} cannot be reached through the region {', '.join(via)}"
             raise RequestError(Code.PERMISSION_DENIED, why)
 
     def _naming_home(self, address: Address, home: str, send: Any) -> Any:

@@ -1,22 +1,25 @@
-"""Files inside a sandbox.
+"""Files inside a sandbox or a volume. Both have the same routes.
 
 Each route reads `path` from the raw query, because it may be any bytes.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Annotated
 
-from litestar import Response, delete, get, post, put
+from litestar import Response, Router, delete, get, post, put
 from litestar.params import Parameter
 from litestar.response import Stream
+from litestar.types import ControllerRouterHandler
 
 from sandlot_api import sandbox_client
 from sandlot_api.http import cursors, paths, sse
 from sandlot_api.http.caller import HttpRequest, caller_of
-from sandlot_api.http.openapi import BYTES, takes
+from sandlot_api.http.inputs import invalid
+from sandlot_api.http.openapi import BYTES, ID_SUFFIX, takes
 from sandlot_api.http.scopes import USE
-from sandlot_api.sandbox_client import archives
+from sandlot_api.sandbox_client import archives, volumes
+from sandlot_api.sandbox_client.file_system import FileSystem
 from sandlot_shared.protocol import calls, wire
 
 Path = Annotated[str, Parameter(min_length=1, description="Absolute, relative, or from `~`.")]
@@ -35,66 +38,56 @@ Depth = Annotated[int, Parameter(ge=1, le=1000, description="1 gives the folder'
 TAR = "application/x-tar"
 
 
-@get("/sandboxes/{sandbox:str}/files", opt=USE, media_type=BYTES)
+@get("/files", opt=USE, media_type=BYTES)
 async def read_file(
-    request: HttpRequest, sandbox: str, path: Path, user: User = None, service: Service = None
+    request: HttpRequest, path: Path, user: User = None, service: Service = None
 ) -> Stream:
-    read = calls.ReadFile(paths.from_query(request), user, _in(service))
-    return Stream(
-        sandbox_client.file_chunks(await sandbox_client.call(caller_of(request), sandbox, read)),
-        media_type=BYTES,
-    )
+    answers = await _download(request, service, calls.ReadFile(paths.from_query(request), user))
+    return Stream(sandbox_client.file_chunks(answers), media_type=BYTES)
 
 
-@put("/sandboxes/{sandbox:str}/files", opt=USE, operation_class=takes(bytes))
+@put("/files", opt=USE, operation_class=takes(bytes))
 async def write_file(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     user: User = None,
     service: Service = None,
     mode: OptionalMode = None,
 ) -> wire.FileWritten:
     """Creates missing folders. An existing file is replaced only after the whole body arrives."""
-    write = calls.WriteFile(
-        paths.from_query(request), user, _in(service), mode=int(mode, 8) if mode else None
-    )
-    return await _upload(request, sandbox, write, request.stream())
+    write = calls.WriteFile(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
+    async with _open(request, service, write) as files:
+        return await _upload(files, write, request.stream())
 
 
-@delete("/sandboxes/{sandbox:str}/files", opt=USE)
+@delete("/files", opt=USE)
 async def remove_file(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     user: User = None,
     service: Service = None,
     recursive: bool = False,
 ) -> None:
     """Removes a file, or with `recursive` a folder."""
-    caller, target = caller_of(request), paths.from_query(request)
+    target = paths.from_query(request)
     if recursive:
-        await sandbox_client.collect(
-            caller, sandbox, calls.RemoveTree(target, user, _in(service)), calls.Entry
-        )
+        await _entries(request, service, calls.RemoveTree(target, user))
     else:
-        await sandbox_client.send(caller, sandbox, calls.RemoveFile(target, user, _in(service)))
+        async with _open(request, service, remove := calls.RemoveFile(target, user)) as files:
+            await files.send(remove)
 
 
-@get("/sandboxes/{sandbox:str}/files/stat", opt=USE)
+@get("/files/stat", opt=USE)
 async def stat_file(
-    request: HttpRequest, sandbox: str, path: Path, user: User = None, service: Service = None
+    request: HttpRequest, path: Path, user: User = None, service: Service = None
 ) -> wire.FileInfo:
     """Describes a file. For a symlink, it describes the link itself."""
-    return await _one(
-        request, sandbox, calls.StatFile(paths.from_query(request), user, _in(service))
-    )
+    return await _one(request, service, calls.StatFile(paths.from_query(request), user))
 
 
-@get("/sandboxes/{sandbox:str}/files/list", opt=USE)
+@get("/files/list", opt=USE)
 async def list_folder(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     user: User = None,
     service: Service = None,
@@ -106,58 +99,51 @@ async def list_folder(
     caller = caller_of(request)
     skipped = cursors.number(caller.store.region, cursor) or 0
     listing = calls.ListFolder(
-        paths.from_query(request), user, _in(service), depth=depth, skipped=skipped, most=limit + 1
+        paths.from_query(request), user, depth=depth, skipped=skipped, most=limit + 1
     )
-    found = await sandbox_client.collect(caller, sandbox, listing, calls.Entry)
+    found = await _entries(request, service, listing)
     shown = cursors.fit_page([paths.describe(entry) for entry in found[:limit]])
     is_last = len(shown) == len(found)
     more = None if is_last else cursors.encode(caller.store.region, skipped + len(shown))
     return wire.Page(shown, more)
 
 
-@post("/sandboxes/{sandbox:str}/files/mkdir", opt=USE, status_code=200)
+@post("/files/mkdir", opt=USE, status_code=200)
 async def make_folder(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     user: User = None,
     service: Service = None,
     mode: OptionalMode = None,
 ) -> wire.FileInfo:
     """Creates a folder and its parents. It is not an error if the folder exists."""
-    make = calls.MakeFolder(
-        paths.from_query(request), user, _in(service), mode=int(mode, 8) if mode else None
-    )
-    return await _one(request, sandbox, make)
+    make = calls.MakeFolder(paths.from_query(request), user, mode=int(mode, 8) if mode else None)
+    return await _one(request, service, make)
 
 
-@post("/sandboxes/{sandbox:str}/files/move", opt=USE, status_code=200)
+@post("/files/move", opt=USE, status_code=200)
 async def move_file(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     to: Path,
     user: User = None,
     service: Service = None,
 ) -> wire.FileInfo:
     """Renames within one file system, and replaces any file that has the new name."""
-    move = calls.Move(
-        paths.from_query(request), user, _in(service), to=paths.from_query(request, "to")
-    )
-    return await _one(request, sandbox, move)
+    move = calls.Move(paths.from_query(request), user, to=paths.from_query(request, "to"))
+    return await _one(request, service, move)
 
 
-@post("/sandboxes/{sandbox:str}/files/chmod", opt=USE, status_code=200)
+@post("/files/chmod", opt=USE, status_code=200)
 async def change_mode(
     request: HttpRequest,
-    sandbox: str,
     path: Path,
     mode: Mode,
     user: User = None,
     service: Service = None,
 ) -> wire.FileInfo:
-    change = calls.ChangeMode(paths.from_query(request), user, _in(service), mode=int(mode, 8))
-    return await _one(request, sandbox, change)
+    change = calls.ChangeMode(paths.from_query(request), user, mode=int(mode, 8))
+    return await _one(request, service, change)
 
 
 @get("/sandboxes/{sandbox:str}/files/events", opt=USE, media_type=sse.MEDIA_TYPE)
@@ -170,49 +156,69 @@ async def watch_folder(
     recursive: bool = False,
 ) -> Response[str]:
     """The events `started`, then `change`, and `ended` once the folder or the VM is gone."""
-    watch = calls.WatchFolder(paths.from_query(request), user, _in(service), recursive=recursive)
+    watch = calls.WatchFolder(
+        paths.from_query(request), user, calls.FileOptions(service=service), recursive=recursive
+    )
     return sse.respond(_changes(await sandbox_client.call(caller_of(request), sandbox, watch)))
 
 
-@get("/sandboxes/{sandbox:str}/archive", opt=USE, media_type=TAR)
+@get("/archive", opt=USE, media_type=TAR)
 async def read_archive(
-    request: HttpRequest, sandbox: str, path: Path, user: User = None, service: Service = None
+    request: HttpRequest, path: Path, user: User = None, service: Service = None
 ) -> Stream:
     """Returns the folder's content as a tar archive, with modes, times and symlinks."""
-    read = calls.ReadTree(paths.from_query(request), user, _in(service))
-    answers = await sandbox_client.call(caller_of(request), sandbox, read)
+    answers = await _download(request, service, calls.ReadTree(paths.from_query(request), user))
     return Stream(archives.pack(answers), media_type=TAR)
 
 
-@put("/sandboxes/{sandbox:str}/archive", opt=USE, operation_class=takes(bytes))
+@put("/archive", opt=USE, operation_class=takes(bytes))
 async def write_archive(
-    request: HttpRequest, sandbox: str, path: Path, user: User = None, service: Service = None
+    request: HttpRequest, path: Path, user: User = None, service: Service = None
 ) -> wire.FileWritten:
     """Unpacks a tar stream into the folder.
 
     Each file is replaced atomically, one after the other.
     """
-    write = calls.WriteTree(paths.from_query(request), user, _in(service))
-    found = await caller_of(request).sandbox(sandbox)
-    pieces = archives.unpack(request.stream(), max_bytes=found.spec.size.disk_mib * 1024**2)
-    return await _upload(request, found.id, write, pieces)
+    write = calls.WriteTree(paths.from_query(request), user)
+    async with _open(request, service, write) as files:
+        pieces = archives.unpack(request.stream(), max_bytes=await files.size_mib() * 1024**2)
+        return await _upload(files, write, pieces)
 
 
-def _in(service: str | None) -> calls.FileOptions:
-    return calls.FileOptions(service=service)
+def _open(
+    request: HttpRequest, service: str | None, call: calls.FileCall
+) -> AbstractAsyncContextManager[FileSystem]:
+    caller, names = caller_of(request), request.path_params
+    if "sandbox" in names:
+        return nullcontext(FileSystem(caller, names["sandbox"], calls.FileOptions(service=service)))
+    if service:
+        raise invalid("service", "does not go with a volume")
+    return volumes.open_volume(caller, names["volume"], changes=isinstance(call, calls.Changing))
+
+
+async def _download(
+    request: HttpRequest, service: str | None, call: calls.ReadFile | calls.ReadTree
+) -> sandbox_client.Answers:
+    async with _open(request, service, call) as files:
+        return await files.call(call)
 
 
 async def _upload(
-    request: HttpRequest, sandbox: str, call: calls.Call, body: AsyncIterator[archives.Piece]
+    files: FileSystem, call: calls.WriteFile | calls.WriteTree, body: AsyncIterator[archives.Piece]
 ) -> wire.FileWritten:
-    end = await sandbox_client.upload(caller_of(request), sandbox, call, body)
+    end = await files.upload(call, body)
     return wire.FileWritten(end.path, end.size_bytes)
 
 
-async def _one(request: HttpRequest, sandbox: str, call: calls.Call) -> wire.FileInfo:
-    return paths.describe(
-        await sandbox_client.collect_one(caller_of(request), sandbox, call, calls.Entry)
-    )
+async def _entries(
+    request: HttpRequest, service: str | None, call: calls.FileCall
+) -> list[calls.Entry]:
+    async with _open(request, service, call) as files:
+        return await files.entries(call)
+
+
+async def _one(request: HttpRequest, service: str | None, call: calls.FileCall) -> wire.FileInfo:
+    return paths.describe((await _entries(request, service, call))[0])
 
 
 async def _changes(answers: sandbox_client.Answers) -> AsyncGenerator[bytes, None]:
@@ -226,7 +232,12 @@ async def _changes(answers: sandbox_client.Answers) -> AsyncGenerator[bytes, Non
         yield sse.frame("ended", {})
 
 
-ROUTES = [
+_OF_BOTH = [
     *(read_file, write_file, remove_file, stat_file, list_folder, make_folder, move_file),
-    *(change_mode, watch_folder, read_archive, write_archive),
+    *(change_mode, read_archive, write_archive),
+]
+ROUTES: list[ControllerRouterHandler] = [
+    Router("/sandboxes/{sandbox:str}", route_handlers=_OF_BOTH),
+    Router("/volumes/{volume:str}", route_handlers=_OF_BOTH, opt={ID_SUFFIX: "_in_volume"}),
+    watch_folder,
 ]

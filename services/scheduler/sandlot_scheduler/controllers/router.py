@@ -39,10 +39,15 @@ class Controllers:
         snapshots = SnapshotController(store, orders, deadlines, placement)
         batches = BatchController(store, orders, deadlines, placement, forks)
         replicas = ReplicaController(store, orders, deadlines, placement)
-        self._by_kind: dict[str, Controller[Any]] = {
-            each.aggregate.kind: each
-            for each in (self.sandboxes, self.templates, batches, snapshots, replicas)
-        }
+        self._all: tuple[Controller[Any], ...] = (
+            self.sandboxes,
+            self.templates,
+            batches,
+            snapshots,
+            replicas,
+        )
+        self._by_kind: dict[str, Controller[Any]] = {e.aggregate.kind: e for e in self._all}
+        self._by_kind[Kind.FILE_SERVER] = self.sandboxes
         self.tasks = [
             placement,
             forks,
@@ -71,12 +76,12 @@ class Controllers:
 
     async def _sweep(self) -> None:
         try:
-            for controller in self._by_kind.values():
+            for controller in self._all:
                 await controller.sweep()
         except Exception:
             self._deadlines.allow_catching_up()
             raise
 
     async def _resend_transfers(self) -> None:
-        for controller in self._by_kind.values():
+        for controller in self._all:
             await controller.resend_transfers()

@@ -190,7 +190,13 @@ def check_for(call: calls.Call) -> Check | None:
             return TunnelCheck()
         case calls.ListFolder():
             return ListCheck(calls.Entry, 0, call.most)
-        case calls.StatFile() | calls.MakeFolder() | calls.ChangeMode() | calls.Move():
+        case (
+            calls.StatFile()
+            | calls.MakeFolder()
+            | calls.ChangeMode()
+            | calls.ChangeOwner()
+            | calls.Move()
+        ):
             return ListCheck(calls.Entry, 1, 1)
         case calls.RemoveTree() | calls.KeepWatch():
             return ListCheck(calls.Entry, 0, 0)

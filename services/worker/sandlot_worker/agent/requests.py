@@ -27,6 +27,7 @@ _KINDS: dict[type, int] = {
     calls.ListFolder: protocol.LIST_FOLDER,
     calls.MakeFolder: protocol.MAKE_FOLDER,
     calls.ChangeMode: protocol.CHANGE_MODE,
+    calls.ChangeOwner: protocol.CHANGE_OWNER,
     calls.Move: protocol.MOVE,
     calls.WatchFolder: protocol.WATCH_FOLDER,
     calls.KeepWatch: protocol.KEEP_WATCH,
@@ -121,6 +122,9 @@ def for_call(call: calls.Call) -> bytes:
         case calls.WriteFile() if call.metadata:
             pairs = [_text("metadata", each) for pair in call.metadata.items() for each in pair]
             return _request(protocol.WRITE_WITH_METADATA, _file_fields(call) + pairs)
+        case calls.FileCall(options=calls.FileOptions(drive=int(drive))):
+            inner = [b"%d" % _KINDS[type(call)], protocol.pack_fields(_file_fields(call))]
+            return _request(protocol.IN_VOLUME, [b"%d" % drive, *inner])
         case calls.FileCall():
             return _in_service(call.options.service, _KINDS[type(call)], _file_fields(call))
     return _request(_KINDS[type(call)], [b""])
@@ -189,6 +193,8 @@ def _file_fields(call: calls.FileCall) -> list[bytes]:
             if call.mode is not None and not 0 <= call.mode <= _MAX_MODE:
                 raise RequestError(Code.INVALID_REQUEST, f"mode must be from 0 to {_MAX_MODE:#o}")
             fields.append(b"" if call.mode is None else b"%d" % call.mode)
+        case calls.ChangeOwner():
+            fields += [b"" if each is None else b"%d" % each for each in (call.uid, call.gid)]
         case calls.ListFolder():
             fields += [b"%d" % number for number in (call.depth, call.skipped, call.most)]
         case calls.Move():

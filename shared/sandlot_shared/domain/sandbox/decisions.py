@@ -13,6 +13,7 @@ from sandlot_shared.domain.sandbox import (
     commands,
     drain,
     failover,
+    file_server,
     moves,
     reports,
     requests,
@@ -116,6 +117,7 @@ def decide(
             moves.relinquish(draft, command)
         case _:
             assert_never(command)
+    file_server.delete_if_stopped(draft)
     drain.cancel_precopy_if_in_the_way(draft)
     requests.start_next(draft)
     volumes.follow_leases(draft, sandbox)

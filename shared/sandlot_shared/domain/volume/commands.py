@@ -60,6 +60,8 @@ class Commit(Struct, frozen=True):
 
     operation_id: str
     traceparent: str | None = None
+    writer_id: str | None = None
+    """If given, the commit is refused unless this is still the writer."""
 
 
 class CaptureVolume(Struct, frozen=True):

@@ -4,6 +4,8 @@ The lease has no clock of its own. Its holder takes it, adds versions and gives 
 follow-ups, so each of these commits together with the holder's own event. A sandbox gives it up in
 the commit that records its worker as lost, and ignores that worker's captures from then on.
 
+A file server's lease gives way to any sandbox, and to a delete.
+
 Readers appear nowhere in this stream, so any number of them can start at once.
 """
 
@@ -15,7 +17,7 @@ from sandlot_shared.domain.commands import Cancel
 from sandlot_shared.domain.decider import Decision, Draft, already_running, check_operation_count
 from sandlot_shared.domain.errors import Cause, Code, RequestError, VolumeChanged
 from sandlot_shared.domain.events import Failure
-from sandlot_shared.domain.id_kinds import Kind, numbered_id
+from sandlot_shared.domain.id_kinds import Kind, is_file_server, numbered_id
 from sandlot_shared.domain.operations import Pending
 from sandlot_shared.domain.volume import commands
 from sandlot_shared.domain.volume.state import VolumeState, evolve
@@ -53,6 +55,10 @@ def decide(state: VolumeState | None, command: Command, now: datetime) -> Decisi
         case commands.Release():
             _release(draft, command)
         case commands.Commit():
+            if command.writer_id and not _is_writer(state, command.writer_id):
+                raise RequestError(
+                    Code.UNAVAILABLE, "the volume has just had a change of writer; try again"
+                )
             check_operation_count(state, f"volume {state.volume.name}")
             trace, operation_id = command.traceparent, command.operation_id
             draft.emit(events.OperationRequested("commit", trace, operation_id=operation_id))
@@ -100,6 +106,8 @@ def _open(command: commands.Create | commands.Open) -> Decision:
 
 def _lease(draft: Draft[VolumeState], command: commands.Lease) -> None:
     volume, writer = draft.state.volume, command.writer
+    if not is_file_server(writer.id):
+        _release_file_server(draft)
     refuse_second_writer(draft.state, writer.id)
     if command.version != volume.version:
         raise VolumeChanged(
@@ -112,6 +120,8 @@ def _lease(draft: Draft[VolumeState], command: commands.Lease) -> None:
 
 def _add_version(draft: Draft[VolumeState], command: commands.AddVersion) -> None:
     state = draft.state
+    if is_file_server(command.writer_id) and not _is_writer(state, command.writer_id):
+        return  # It is not told when its lease is taken, and goes on with its open reads.
     if not _is_writer(state, command.writer_id) or command.number != state.volume.version + 1:
         why = f"{command.writer_id} no longer has the lease on the volume {state.volume.name}"
         raise RequestError(Code.WRONG_STATE, why)
@@ -134,6 +144,12 @@ def _release(draft: Draft[VolumeState], command: commands.Release) -> None:
     draft.emit(
         events.VolumeReleased(command.writer_id, command.is_lost, operation_id=command.operation_id)
     )
+
+
+def _release_file_server(draft: Draft[VolumeState]) -> None:
+    """Its commits that are under way fail, so their changes are never acknowledged."""
+    if (writer := draft.state.writer) and is_file_server(writer.id):
+        _release(draft, commands.Release(writer.id))
 
 
 def _start_next(draft: Draft[VolumeState]) -> None:
@@ -163,6 +179,7 @@ def _finish_commit(draft: Draft[VolumeState], command: commands.FinishCommit) ->
 
 def _delete(draft: Draft[VolumeState], command: commands.Delete) -> None:
     """It ends at once, since the bytes are collected later. A repeated delete succeeds too."""
+    _release_file_server(draft)
     state, operation_id = draft.state, command.operation_id
     if state.writer:
         raise RequestError(Code.WRONG_STATE, f"{_held_by(state)}; delete that first")

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from sandlot_shared.domain import events
 from sandlot_shared.domain.decider import LayerUse, Resource
 from sandlot_shared.domain.events import Mount, Volume
+from sandlot_shared.domain.id_kinds import is_file_server
 from sandlot_shared.domain.volume.commands import Writer
 from sandlot_shared.protocol import wire
 
@@ -78,7 +79,8 @@ def describe_mounts(mounts: tuple[Mount, ...]) -> list[wire.MountInfo]:
 
 
 def describe_volume(state: VolumeState, region: str) -> wire.VolumeInfo:
-    volume, writer = state.volume, state.writer
+    volume = state.volume
+    writer = None if state.writer and is_file_server(state.writer.id) else state.writer
     return wire.VolumeInfo(
         id=volume.id,
         name=volume.name,

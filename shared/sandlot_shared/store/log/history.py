@@ -9,6 +9,7 @@ import asyncpg
 import msgspec
 
 from sandlot_shared.domain.events import AnyEvent, OpaqueEvent, Recorded
+from sandlot_shared.domain.id_kinds import Kind
 from sandlot_shared.protocol.subscriptions import (
     MIN_RESTORED_POSITION,
     START,
@@ -128,6 +129,7 @@ def _matching(tenant_id: str, wanted: Filter, after: Place) -> Conditions:
     where = Conditions()
     where.add("tenant_id = {}", tenant_id)
     where.add("position > {}", after.position)
+    where.add(f"NOT starts_with(stream_id, '{Kind.FILE_SERVER}')")
     where.add("subject = {}", wanted.sandbox_id)
     where.add("stream_id = {}", wanted.target_id)
     where.add("operation_id = {}", wanted.operation_id)

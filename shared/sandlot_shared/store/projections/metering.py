@@ -143,7 +143,7 @@ async def _advance(connection: Connection, tenant_id: str, subjects: set[str]) -
         metadata = meter.sandbox.spec.metadata if meter.sandbox else {}
         position = max(row["position"] for row in rows)
         ended_at = max(row["at"] for row in rows) if meter.has_ended else None
-        is_sandbox = meter.sandbox is not None
+        is_sandbox = meter.sandbox is not None and kind_of(subject) != Kind.FILE_SERVER
         meters.append((subject, tenant_id, is_sandbox, metadata, position, meter, ended_at))
     await connection.execute(
         "DELETE FROM usage_spans WHERE tenant_id = $1 AND until = 'infinity' AND subject = ANY($2)",

@@ -6,6 +6,7 @@ from operator import itemgetter
 import msgspec
 
 from sandlot_shared.domain.errors import Code, RequestError
+from sandlot_shared.domain.id_kinds import Kind
 from sandlot_shared.protocol import wire
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.log import history, imported
@@ -60,6 +61,7 @@ async def search(
     where = Conditions()
     where.add("tenant_id = {}", tenant_id)
     where.add("position < {}", before)
+    where.add(f"NOT starts_with(document->>'target_id', '{Kind.FILE_SERVER}')")
     where.add("document->>'kind' = ANY({})", list(kinds) or None)
     where.add("document->>'state' = ANY({})", list(states) or None)
     where.add("document->>'target_id' = {}", target_id)

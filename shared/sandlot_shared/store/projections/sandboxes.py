@@ -34,6 +34,7 @@ _UPSERT = f"""
     INSERT INTO sandboxes SELECT * FROM jsonb_populate_recordset(NULL::sandboxes, $1)
     ON CONFLICT (id) DO UPDATE SET {", ".join(f"{each} = excluded.{each}" for each in _CHANGING)}
 """
+_IS_SHOWN = f"NOT starts_with(id, '{Kind.FILE_SERVER}')"
 _HAS_WORD = """(
     starts_with(id, {0}) OR strpos(lower(concat_ws(
         chr(10), name, document->'spec'->>'template', document->'failure'->>'cause',
@@ -118,7 +119,7 @@ async def resolve(store: Store, tenant_id: str, reference: str) -> Sandbox:
     by_id = await _find(store, reference) if is_id(reference, Kind.SANDBOX) else None
     if by_id and by_id.tenant_id == tenant_id:
         return by_id
-    live = "tenant_id = $1 AND state <> 'deleted' AND"
+    live = f"tenant_id = $1 AND state <> 'deleted' AND {_IS_SHOWN} AND"
     found = await _select(store, f"{live} name = $2", tenant_id, reference) or await _select(
         store, f"{live} id >= $2 AND id < $2 || '~' LIMIT 2", tenant_id, reference
     )
@@ -129,6 +130,12 @@ async def resolve(store: Store, tenant_id: str, reference: str) -> Sandbox:
             Code.INVALID_REQUEST, f"more than one sandbox id starts with {reference}"
         )
     return found[0]
+
+
+async def find_by_name(store: Store, tenant_id: str, name: str) -> Sandbox | None:
+    """Unlike `resolve`, it also finds a file server."""
+    live = "tenant_id = $1 AND state <> 'deleted' AND name = $2"
+    return next(iter(await _select(store, live, tenant_id, name)), None)
 
 
 async def search(
@@ -149,6 +156,7 @@ async def search(
     """One page, newest first by default. `before` is the last item of the previous page."""
     where = Conditions()
     where.add("tenant_id = {}", tenant_id)
+    where.add(_IS_SHOWN)
     where.add("state = ANY({})", list(states) or None)
     where.add("name = {}", name)
     where.add("{} IN (document->'spec'->>'template', document->'spec'->>'snapshot_id')", template)
@@ -171,7 +179,10 @@ async def search(
 async def of_all_tenants(store: Store, after_id: str, limit: int) -> list[Sandbox]:
     """Those that are not deleted, by id."""
     return await _select(
-        store, "state <> 'deleted' AND id > $1 ORDER BY id LIMIT $2", after_id, limit
+        store,
+        f"state <> 'deleted' AND {_IS_SHOWN} AND id > $1 ORDER BY id LIMIT $2",
+        after_id,
+        limit,
     )
 
 

@@ -11,7 +11,7 @@ import { Check, Field, numberIn, Select } from "../ui/form.js";
 import { LiveTable } from "../ui/table.js";
 
 const SCOPES = {
-  use: "use · sandboxes, snapshots and templates",
+  use: "use · sandboxes, snapshots, templates and volumes",
   read: "read · lists and events, but nothing inside a sandbox",
   manage: "manage · all that, and keys, secrets and webhooks",
 };

@@ -89,7 +89,7 @@ function Report({ usage, by }) {
     </span>
   `;
   const columns = [
-    { title: by ?? "Sandbox, template or snapshot", width: "34%", cell: part },
+    { title: by ?? "Sandbox, template, snapshot or volume", width: "34%", cell: part },
     ...FIGURES.map((each) => ({ ...each, look: "end" })),
   ];
   const totals = [{ title: "Sandboxes", cell: ({ sandboxes }) => number(sandboxes) }, ...FIGURES];

@@ -10,6 +10,15 @@ const MODES = { none: "None", allowlist: "Only the allowed hosts", public: "The 
 const lines = (list) =>
   list?.length > 0 && list.map((each) => html`<div class="mono">${printable(each)}</div>`);
 
+const mount = ({ name, path, version, read_only }) =>
+  `${name} at ${path}, version ${version}${read_only ? ", read-only" : ""}`;
+
+function replica({ replica_region, replica_age_s, replica_error }) {
+  const age = replica_age_s === null ? "not copied yet" : `${duration(replica_age_s)} old`;
+  const failure = replica_error ? `. The last copy failed: ${printable(replica_error)}` : "";
+  return `In ${replica_region}, ${age}${failure}`;
+}
+
 export function Details({ box }) {
   const { network } = box;
   const injections = network.inject?.map(({ secret, host }) => `${secret} for ${host}`);
@@ -17,10 +26,12 @@ export function Details({ box }) {
     ["Id", html`<span class="mono">${box.id}</span> <${CopyButton} text=${box.id} />`],
     ["Created", moment(box.created_at)],
     ["Region", box.region],
+    ["Replica", box.replica_region && replica(box)],
     ["Template", box.template],
     ["From the snapshot", box.snapshot_id],
     ["Fork of", box.parent_id && html`<${SandboxLink} id=${box.parent_id} />`],
     ["Size", `${size(box)}, and a disk of ${mebibytes(box.disk_mib)}`],
+    ["Volumes", lines(box.volumes.map(mount))],
     ["Record", box.record ? "Each command and its output" : "Off"],
     ["Network", MODES[network.mode]],
     ["Allowed hosts", lines([...(network.allow ?? []), ...(network.passthrough ?? [])])],
