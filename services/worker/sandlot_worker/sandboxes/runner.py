@@ -90,8 +90,9 @@ class SandboxRunner:
             if self._starting and order.instance != known.instance:
                 self._starting.cancel()
             # A wake counts as activity. So does a failed idle suspend, which would otherwise be
-            # tried again at once.
-            if order.goal != known.goal and (order.goal == Phase.RUNNING or known.min_idle_s):
+            # tried again at once. An idle delete's second order, after its commit, does not.
+            is_undone = known.min_idle_s and not order.min_idle_s
+            if order.goal != known.goal and (order.goal == Phase.RUNNING or is_undone):
                 self.idle.touch()
             self.converge()
         elif order.rank == known.rank and not self._converging:
