@@ -33,6 +33,7 @@ _REASONS = {
     "move": "for a move",
     "resize": "for a resize",
     "resize_failed": "after a failed resize",
+    "rollback": "for a rollback",
 }
 _DONE = {
     "create": "created",
@@ -220,7 +221,10 @@ SUMMARIES: dict[str, str | Callable[[Data], str]] = {
         f"a worker is fetching {'a volume' if data.get('volume_layer_id') else 'the snapshot'}"
     ),
     "sandbox.fetched": "its worker has fetched it",
-    "sandbox.volumes_captured": lambda data: f"changed volumes saved: {len(data['layer_ids'])}",
+    "sandbox.volumes_captured": lambda data: _join(
+        f"changed volumes saved: {len(data['layer_ids'])}",
+        None if data.get("is_synced", True) else "without what the guest had not synced",
+    ),
     "sandbox.volume_stored": lambda data: f"{size(data['layer']['stored_bytes'])} stored",
     "sandbox.volumes_changed": lambda data: _join(
         *(f"{each['name']} is at version {each['version']}" for each in data["volumes"])

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from sandlot_worker.microvm.host import filesystem
-from tests.api_fixtures import Api, refused
+from tests.api_fixtures import WAIT, Api, refused
 from tests.pressure.small_disks import (
     FILL,
     MIB,
@@ -48,13 +48,22 @@ def restart_worker(stack):
 def test_the_filler_is_held_and_its_neighbour_keeps_its_bytes(api, stack):
     content = random.Random(0).randbytes(30_000_000)
     with Api(stack, stack.new_tenant("neighbour")) as theirs:
-        filler, neighbour = api.create(), theirs.create()
+        api.post("/v1/volumes", json={"name": "work", "size_mib": 16}).raise_for_status()
+        filler = api.create(disk_mib=4080, volumes=[{"name": "work", "path": "/work"}])
+        neighbour = theirs.create()
         with leaving_free(datastore_of(stack), 1000):
             start(api, filler, FILL)
             assert stopped_for_disk(api, filler) == "paused"
             assert api.history(sandbox_id=filler, type="sandbox.held")
             answer = api.post(f"/v1/sandboxes/{filler}/commands", json={"shell": "true"})
             refused(answer, 409, "wrong_state", "host_disk_full")
+            # It cannot write out its volume's files.
+            for request in (
+                ("POST", "/v1/volumes/work/commit"),
+                ("DELETE", f"/v1/sandboxes/{filler}"),
+            ):
+                error = api.request(*request, params=WAIT).json()["error"]
+                assert "wake it first" in error["message"]
 
             late = theirs.begin_create(queue_timeout_s=900)
             assert round_trip(theirs, neighbour, content) == content

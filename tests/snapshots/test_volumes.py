@@ -2,9 +2,11 @@
 
 import os
 import signal
+import time
 
 import pytest
 
+from sandlot_worker.microvm.volumes.mounting import _FLUSH_TIMEOUT_S
 from tests.api_fixtures import WAIT, Api, refused, succeeded
 from tests.chaos.hosts import frozen
 from tests.snapshots.test_default_checkpoints import wait_for
@@ -64,10 +66,13 @@ def test_a_volume_follows_its_writer_through_suspend_fork_and_rollback(api, stac
 
     (kept,) = box.do("rollback", snapshot_id=snapshot_id)["kept_volumes"]
     api.output(box.id, NOTES.format("c"))
+    assert box.do("rollback", snapshot_id=snapshot_id, keep_volumes=True)["source"] == "boot"
+    api.output(box.id, NOTES.format("d"))
     box.do("pause")
     box.do("delete")
     empty_layer_cache(stack, "ly*")
-    assert (committed_notes(api, "work"), committed_notes(api, kept)) == (["a", "c"], ["a", "b"])
+    assert committed_notes(api, "work") == ["a", "c", "d"]
+    assert committed_notes(api, kept) == ["a", "b"]
 
     api.do("delete", reader)
     for path in (f"snapshots/{snapshot_id}", "volumes/work", f"volumes/{kept}"):
@@ -109,6 +114,22 @@ def test_the_command_line_keeps_a_workspace_between_runs(stack):
     assert "NAME:PATH" in stack.cli("create", "-v", "cache", check=False).stderr
     assert "32 MiB" in stack.cli("volume", "ls").stdout
     assert stack.cli("volume", "rm", "cache", "larger").stdout == "cache\nlarger\n"
+
+
+@pytest.mark.soak_only
+def test_a_writer_that_hung_through_its_suspend_is_deleted_only_after_a_wake(api, stack):
+    new_volume(api, "hung")
+    box = api.create(volumes=mount("hung"))
+    api.output(box, NOTES.format("a"))
+    with frozen(vmm_pids(stack)[box]):
+        suspending = api.post(f"/v1/sandboxes/{box}/suspend")
+        time.sleep(_FLUSH_TIMEOUT_S + 3)
+    api.finish(suspending)
+    refusal = api.delete(f"/v1/sandboxes/{box}", params=WAIT).json()
+    assert "wake it first" in refusal["error"]["message"]
+    api.do("wake", box)
+    api.do("delete", box)
+    assert committed_notes(api, "hung") == ["a"]
 
 
 @pytest.mark.soak_only

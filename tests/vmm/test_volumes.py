@@ -99,6 +99,9 @@ async def test_a_version_has_what_was_written_and_no_reader_changes_it(bench):
     reader = await bench.with_volumes(reading, replace(first, path="/old", read_only=True))
     assert await output_of(reader.agent, "md5sum /data/*; ls /old") == f"{digests}\na"
 
+    await bench.mount(reader, reading, reading, volume("/new", 1024**2, read_only=True))
+    assert reader.resources.drives[2].size_bytes == 16 * MIB
+
     with pytest.raises(VolumeMissing, match="elsewhere"):
         bench.host.volume_sources([volume(layer_id="elsewhere")])
 
@@ -123,6 +126,7 @@ async def test_each_templates_default_user_owns_the_files_of_a_volume(bench):
             await output_of(machine.agent, f"df -m --output=size {order.path} | tail -1")
         )
         assert order.size_mib * 0.6 < size_mib <= order.size_mib
+        assert int(await output_of(machine.agent, f"stat -fc %c {order.path}")) >= size_mib * 64
         order = replace(await bench.commit(machine, order), size_mib=order.size_mib * 16)
 
 

@@ -108,7 +108,7 @@ def rollback(
     /,
     *,
     no_memory: NoMemory = False,
-    keep_volumes: Annotated[bool, flag("Leave its volumes at their last commit.")] = False,
+    keep_volumes: Annotated[bool, flag("Commit its volumes and leave them so.")] = False,
     wait: Wait = True,
     json: Json = False,
 ) -> None:

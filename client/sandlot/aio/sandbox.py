@@ -254,7 +254,7 @@ class AsyncSandbox:
         """Discards its present state, and leaves it running as it was in the snapshot.
 
         Its volumes go back too, and the result's `kept_volumes` hold the versions that this
-        replaces. With `keep_volumes` they stay at their last commit.
+        replaces. With `keep_volumes` they are committed, and stay as they are.
         """
         fields = {"snapshot_id": reference_of(snapshot), "memory": memory}
         fields |= {"keep_volumes": keep_volumes or None}

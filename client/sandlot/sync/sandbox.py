@@ -213,7 +213,7 @@ class Sandbox:
         """Discards its present state, and leaves it running as it was in the snapshot.
 
         Its volumes go back too, and the result's `kept_volumes` hold the versions that this
-        replaces. With `keep_volumes` they stay at their last commit.
+        replaces. With `keep_volumes` they are committed, and stay as they are.
         """
         return run_sync(
             self._aio.rollback(

@@ -45,6 +45,8 @@ class Pending(Struct, frozen=True):
     unstored_volumes: tuple[str, ...] = ()
     """The ids of the volumes' layers that it has captured, and has yet to store."""
     stored_volumes: tuple[events.VolumeLayer, ...] = ()
+    is_synced: bool = True
+    """False if it has captured volumes whose files the guest could not write out."""
     fetching_volume: str | None = None
     """The id of the layer that its latest fetch is for, if that is a volume's."""
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sandlot_shared.domain import events
-from sandlot_shared.domain.events import Event, Layer
+from sandlot_shared.domain.events import Event, Layer, VolumeLayer
 from sandlot_shared.domain.replica import state as replica_state
 from sandlot_shared.domain.replica.state import Replica
 from sandlot_shared.domain.sandbox import evolution as sandbox_evolution
@@ -81,7 +81,9 @@ class Meter(Struct):
                 self.span = Span(held, at)
             self.last_at = at
         if self.sandbox:
-            self.made &= {*self.sandbox.layer_uses, *(each.id for each in self.kept.values())}
+            kept = [each.id for each in self.kept.values()]
+            kept += [e.layer.id for layer in self.kept.values() for e in layer.volumes if e.layer]
+            self.made &= {*self.sandbox.layer_uses, *kept}
         return [*spans, self.span] if self.span else spans
 
     def _evolve(self, event: Event, at: datetime) -> None:
@@ -97,7 +99,9 @@ class Meter(Struct):
             self.template = template_state.evolve(self.template, event, at)
         else:
             self.sandbox = sandbox_evolution.evolve(self.sandbox, event, at)
-        if isinstance(event, events.SandboxStored | events.SandboxArrived):
+        if isinstance(
+            event, events.SandboxStored | events.SandboxVolumeStored | events.SandboxArrived
+        ):
             self.made.add(event.layer.id)
 
     def _held(self) -> Held:
@@ -109,13 +113,26 @@ class Meter(Struct):
             build = reservation_of(self.template)
             return Held(build.size.cpus, build.size.memory_mib) if build else Held()
         if (sandbox := self.sandbox) is None:
-            return Held(stored_bytes=_stored_bytes(self.kept.values()))
+            return Held(stored_bytes=sum(map(_with_volumes, self.kept.values())))
         layers = (*self.kept.values(), sandbox.layer)
         stored_bytes = _stored_bytes(each for each in layers if each and each.id in self.made)
+        stored_bytes += self._earlier_versions_bytes(sandbox)
         if not sandbox.reserved_on:
             return Held(stored_bytes=stored_bytes)
         size = sandbox.spec.size
         return Held(0 if sandbox.state == "paused" else size.cpus, size.memory_mib, stored_bytes)
+
+    def _earlier_versions_bytes(self, sandbox: Sandbox) -> int:
+        """What its snapshots keep of its own commits, beyond what their volumes count."""
+        total = 0
+        for slot, mount in enumerate(sandbox.spec.volumes):
+            saved = (e.volumes[slot].layer for e in self.kept.values() if slot < len(e.volumes))
+            chain = [each for each in saved if each and each.id in self.made]
+            if mount.is_copy and sandbox.state == "deleted":
+                total += _stored_bytes(chain)
+            elif chain and mount.layer:
+                total += _stored_bytes([*chain, mount.layer]) - mount.layer.whole_bytes
+        return total
 
 
 def without_downtime(span: Span, restores: Iterable[tuple[datetime, datetime]]) -> list[Span]:
@@ -142,7 +159,7 @@ def _storage_changes(snapshot: History) -> History:
     return changes
 
 
-def _stored_bytes(oldest_first: Iterable[Layer]) -> int:
+def _stored_bytes(oldest_first: Iterable[Layer | VolumeLayer]) -> int:
     """Each layer shares most of its chunks with the one before, so only the oldest counts whole."""
     if not (layers := list({each.id: each for each in oldest_first}.values())):
         return 0
@@ -159,9 +176,10 @@ def _volume_bytes(state: VolumeState) -> int:
 
 
 def _replica_bytes(replica: Replica) -> int:
-    if replica.copy is None:
-        return 0
-    layer = replica.copy.layer
+    return _with_volumes(replica.copy.layer) if replica.copy else 0
+
+
+def _with_volumes(layer: Layer) -> int:
     return layer.whole_bytes + sum(each.layer.whole_bytes for each in layer.volumes if each.layer)
 
 

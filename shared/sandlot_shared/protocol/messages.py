@@ -107,7 +107,7 @@ class Order(Struct, frozen=True, kw_only=True):
     captures_memory: bool = True
     is_checkpoint: bool = False
     is_forced: bool = False
-    """Commit the volumes even if the guest cannot sync them: it must not outlive a timer."""
+    """Commit the volumes even if the guest cannot sync them, as for a timer or a rollback."""
     min_idle_s: float | None = None
     """Refuse the capture, or the delete, if there has been activity in this time."""
     last_stored: tuple[str, str] | None = None
@@ -128,6 +128,10 @@ class Order(Struct, frozen=True, kw_only=True):
     def rank(self) -> tuple[int, int]:
         return self.epoch, self.version
 
+    @property
+    def captures_volumes(self) -> bool:
+        return any(each.capture for each in self.volumes)
+
 
 def dismissal(vm_id: str, epoch: int, version: int) -> Order:
     """The order to destroy all that a worker holds under this id."""
@@ -147,6 +151,8 @@ class Report(Struct, frozen=True, kw_only=True):
     capture: Capture | None = None
     volume_layers: tuple[str, ...] | None = None
     """Once the order's volumes are captured, the new layers. An unchanged volume needs none."""
+    is_synced: bool = True
+    """False if the guest could not write out its files before those volumes were captured."""
     lacks_layer: bool = False
     lacks_volume_layer: str | None = None
     """With `lacks_layer`, the id of the missing layer, if it is a volume's."""

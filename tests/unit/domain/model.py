@@ -171,7 +171,7 @@ class ResourceModel:
         } | changes
         return self.apply(Observe(worker, Report(**fields)))
 
-    def transferred(self, transfer=None, cause=None, worker=WORKER):
+    def transferred(self, transfer=None, cause=None, worker=WORKER, **sizes):
         transfer = transfer or self.transfer
         report = Transferred(
             direction=transfer.direction,
@@ -179,6 +179,7 @@ class ResourceModel:
             operation_id=transfer.operation_id,
             layer_id=transfer.layer_id,
             failure=Failure(cause, "") if cause else None,
+            **sizes,
         )
         return self.apply(ObserveTransfer(worker, report))
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.commands import Lose
@@ -178,6 +179,31 @@ def test_a_delete_that_cannot_store_fails_unless_told_to_drop_the_changes(data):
     assert data.history[-1][0] == events.VolumeReleased("sb1", is_lost=True)
 
 
+@pytest.mark.parametrize("is_woken", [False, True])
+def test_writes_that_only_a_suspended_memory_has_are_not_dropped_unasked(data, is_woken):
+    writer = data.sandbox()
+    writer.request("suspend")
+    writer.report(is_synced=False)
+    finish(writer)
+    assert "wake it first" in data.operations[data.commit()].error.message
+    assert "commit=false" in do(writer, "delete").error.message
+    assert writer.sandbox.state == "suspended" and data.state.writer
+    if is_woken:
+        do(writer, "wake")
+    assert do(writer, "delete", commit=is_woken).state == "succeeded"
+    assert data.history[-1][0] == events.VolumeReleased("sb1", is_lost=not is_woken)
+
+
+def test_a_deadline_deletes_a_writer_that_cannot_sync_and_says_so(data):
+    writer = data.sandbox(timers=events.Timers(timeout_s=5))
+    writer.after(5).tick()
+    assert writer.order.is_forced
+    writer.report(is_synced=False)
+    finish(writer)
+    assert (writer.sandbox.state, data.volume.version) == ("deleted", 1)
+    assert data.history[-1][0] == events.VolumeReleased("sb1", is_lost=True)
+
+
 def test_a_deadline_waits_before_it_tries_a_failed_delete_again(data):
     writer = data.sandbox(timers=events.Timers(timeout_s=5))
     writer.after(5).tick()
@@ -251,16 +277,46 @@ def test_a_rollback_adds_a_version_and_keeps_the_one_that_it_replaces(data):
     data.commit(writer)
     replaced = data.volume.layer
 
-    writer.request("rollback", origin=origin, keep_volumes=True)
-    assert not writer.order.start.memory
-    finish(writer)
-    assert data.volume.layer == replaced
-
     rollback = do(writer, "rollback", origin=origin)
     assert (data.volume.version, data.volume.layer) == (3, then)
     assert rollback.result["kept_volumes"] == [f"data@{rollback.id}"]
     _, kept = (each.volume for key, each in data.streams.states.items() if key[:2] == "vl")
     assert (kept.layer, kept.deleted_with) == (replaced, None)
+
+
+@pytest.mark.parametrize("keep_volumes", [False, True])
+def test_a_rollback_first_commits_the_volumes_that_it_does_not_take_back(data, keep_volumes):
+    other = VolumeModel(data.streams, "other")
+    writer = Model(data.streams, volumes=(data.mount(), other.mount())).running()
+    do(writer, "snapshot")
+    origin = writer.sandbox.layer
+    options = {"origin": replace(origin, volumes=origin.volumes[:1]), "keep_volumes": keep_volumes}
+
+    refused = writer.request("rollback", **options)
+    writer.report()
+    writer.transferred(cause=Cause.STORE_FULL)
+    assert writer.outcome(refused) == "store_full" and not writer.sandbox.operations
+
+    rollback = writer.request("rollback", **options)
+    while not writer.order.start:
+        assert writer.order.is_forced
+        writer.report()
+        writer.transferred()
+    assert (data.volume.version, other.volume.version) == (1 + keep_volumes, 2)
+    assert [e.layer_id for e in writer.order.volumes] == [e.volume.layer.id for e in (data, other)]
+    assert writer.order.start.memory != keep_volumes
+    finish(writer)
+    assert writer.outcome(rollback) == "succeeded"
+
+
+def test_a_rollback_rescues_a_sandbox_whose_worker_has_lost_its_drives(data):
+    writer = data.sandbox()
+    do(writer, "snapshot")
+    writer.report(phase=Phase.STOPPED, failure=CRASH)
+    rollback = writer.request("rollback", origin=writer.sandbox.layer, keep_volumes=True)
+    writer.report(volume_layers=None)
+    finish(writer)
+    assert writer.outcome(rollback) == "succeeded" and writer.sandbox.state == "running"
 
 
 def test_a_sandbox_from_a_capture_gets_copies_that_go_with_it(data):
@@ -308,6 +364,22 @@ def test_a_volume_is_metered_by_its_newest_version_until_its_delete(data):
     (span,) = meter.advance(data.history, [])
     assert (span.held.stored_bytes, (span.until - span.since).seconds) == (700, 10)
     assert meter.has_ended
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_snapshot_is_metered_with_the_version_that_only_it_keeps(data, is_copy):
+    writer = Model(data.streams, volumes=(replace(data.mount(), is_copy=is_copy),)).running()
+    for kind, stored_bytes in (("snapshot", 700), ("suspend", 500)):
+        writer.after(1).request(kind)
+        writer.report()
+        writer.transferred(stored_bytes=stored_bytes, whole_bytes=700)
+        finish(writer)
+    do(writer.after(1), "delete")
+    (snapshot,) = writer.snapshots
+    spans = Meter().advance(writer.history, [data.streams.history_of(snapshot.id)])
+    # A copy is deleted with its sandbox, and then shares nothing with the snapshot's version.
+    after_delete = [700] if is_copy else []
+    assert [each.held.stored_bytes for each in spans] == [0, 500, *after_delete]
 
 
 def random_step(rng, data, boxes):

@@ -33,7 +33,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     qemu_machine: str
     qemu_machine_options: tuple[str, ...]
     qemu_emulated_cpu: str
-    # Whether a guest finds the last device of the command line first.
+    # Whether a guest finds the last device of the command line first. `virt` gives devices falling
+    # addresses, and its device tree lists the lowest first: see QEMU's `create_virtio_devices`.
     qemu_reverses_devices: bool
     console_device: str
     firecracker_kernel_arguments: tuple[str, ...]

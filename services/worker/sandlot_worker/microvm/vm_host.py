@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Self
 import structlog
 
 from sandlot_shared.domain.built_ins import BUILT_INS
-from sandlot_shared.domain.errors import Cause, Failed
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.messages import VolumeOrder
 from sandlot_shared.protocol.wire import DEFAULT_TEMPLATE
@@ -22,6 +21,7 @@ from sandlot_worker.microvm.adoption import adopt_machines
 from sandlot_worker.microvm.architectures import host_architecture
 from sandlot_worker.microvm.guest_image.tools import Progress
 from sandlot_worker.microvm.host.blocking import in_thread
+from sandlot_worker.microvm.launcher import Launcher
 from sandlot_worker.microvm.layers.bases import MAX_BASES, BaseSnapshots
 from sandlot_worker.microvm.layers.cache import LayerCacheManager
 from sandlot_worker.microvm.layers.capture import CaptureJob
@@ -38,7 +38,7 @@ from sandlot_worker.microvm.restorer import Restorer
 from sandlot_worker.microvm.root_disks import RootDisk, RootDisks
 from sandlot_worker.microvm.setup import set_up
 from sandlot_worker.microvm.space import DiskSpace
-from sandlot_worker.microvm.starter import RESTORE_TIMEOUT_S, Starter, starting
+from sandlot_worker.microvm.starter import Starter
 from sandlot_worker.microvm.volumes.capture import VolumeCapture
 from sandlot_worker.microvm.volumes.drive import VolumeSource
 from sandlot_worker.microvm.volumes.mounting import find_sources
@@ -52,8 +52,6 @@ HOST_PACKAGES = {
     "losetup": "mount",
     "skopeo": "skopeo",
 }
-
-_Finish = Callable[[Machine], Awaitable[Machine]]
 
 log = structlog.get_logger()
 
@@ -82,6 +80,7 @@ class VmHost:
         self.space = DiskSpace(starter.layout)
         self._root_disks = RootDisks(starter, settings, self.space)
         self._bases = BaseSnapshots(starter, self._root_disks)
+        self._launcher = Launcher(starter, self._root_disks, self._bases, self._is_low)
         self._pool = Pool(self._bases.clone_for_pool, self.pool_changed.set, starter.cpus)
         self._built_in_pools = Pool(
             self._bases.clone_built_in_for_pool, cpus=starter.cpus, min_starting=2
@@ -144,13 +143,13 @@ class VmHost:
             self._pool_sizer.count_create(ALL_TENANTS, kind, time.monotonic())
             clone = self._built_in_pools.take(kind)
         finish = partial(claim_running, sandbox_id=sandbox_id, instance=instance)
-        return await claim_pooled(clone, sandbox_id, instance) or await self._start_built_in(
+        return await claim_pooled(clone, sandbox_id, instance) or await self._launcher.start(
             template, size, progress, finish
         )
 
     async def start_built_in(self, template: str, size: Size, progress: Progress) -> Machine:
         """Like `launch`, but the machine is unclaimed."""
-        return await self._start_built_in(template, size, progress, _leave_unclaimed)
+        return await self._launcher.start(template, size, progress, _leave_unclaimed)
 
     async def built_in_disk(self, template: str, progress: Progress) -> RootDisk:
         """Builds the disk if this worker lacks it. Raises `Failed`."""
@@ -158,7 +157,7 @@ class VmHost:
 
     async def prepare_built_in(self, template: str, progress: Progress) -> None:
         """Does all that the first create in the template's default size would wait for."""
-        await self._ready_to_clone(template, BUILT_INS[template].size, progress)
+        await self._launcher.prepare(template, BUILT_INS[template].size, progress)
 
     def prepared_templates(self) -> tuple[str, ...]:
         return self._root_disks.prepared()
@@ -314,7 +313,7 @@ class VmHost:
         await self._bases.ensure(size)
 
     def has_base(self, size: Size, template: str = DEFAULT_TEMPLATE) -> bool:
-        return self._bases.find(template, size) is not None
+        return self._launcher.has_base(size, template)
 
     def set_pool(self, size: Size, count: int) -> None:
         self._pool.set_targets({size: count})
@@ -362,48 +361,6 @@ class VmHost:
 
     def _is_low(self) -> bool:
         return self.space.gauge().is_low or self.monitor.memory().is_low
-
-    async def _start_built_in(
-        self, template: str, size: Size, progress: Progress, finish: _Finish
-    ) -> Machine:
-        if size.disk_mib < (least_mib := BUILT_INS[template].min_disk_mib):
-            raise Failed(Cause.START_FAILED, f"{template} needs a disk_mib of {least_mib} or more")
-        root = await self._ready_to_clone(template, size, progress)
-        return await self._clone(template, size, finish) or await self._boot(root, size, finish)
-
-    async def _ready_to_clone(self, template: str, size: Size, progress: Progress) -> RootDisk:
-        root = await self._root_disks.ensure(template, progress)
-        # `base` boots so quickly that a size of it gets a snapshot only at its second use.
-        if not (template == DEFAULT_TEMPLATE or self.has_base(size, template) or self._is_low()):
-            await self._bases.build_at_first_use(root, size, progress)
-        return root
-
-    async def _clone(self, template: str, size: Size, finish: _Finish) -> Machine | None:
-        """Restores a clone of the base snapshot. Returns None if there is none, or if it fails."""
-        if not self.has_base(size, template):
-            return None
-        async with self._starter.restore_semaphore:
-            if (base := self._bases.find(template, size)) is None:
-                return None
-            try:
-                async with self._bases.clone(base, "base_snapshot") as machine:
-                    return await finish(machine)
-            except Failed as failure:
-                log.warning("a restore failed", base=base.digest, why=failure.message)
-                return None
-
-    async def _boot(self, root: RootDisk, size: Size, finish: _Finish) -> Machine:
-        if root.template == DEFAULT_TEMPLATE and not self._is_low():
-            self._bases.count_boot(root, size)
-        had_base = self.has_base(size, root.template)
-        async with self._starter.boot_semaphore:
-            # In a burst, the base snapshot may have been built while this launch waited to boot.
-            if not had_base and (restored := await self._clone(root.template, size, finish)):
-                return restored
-            machine = await self._starter.boot_new(size, root.path, root.inheritance)
-            await boot_script.run_on_built_in(machine, root.template)
-            async with starting(machine, RESTORE_TIMEOUT_S):
-                return await finish(machine)
 
 
 async def _leave_unclaimed(machine: Machine) -> Machine:

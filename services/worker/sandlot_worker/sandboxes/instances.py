@@ -19,7 +19,7 @@ from sandlot_shared.runtime.activity_buffer import ActivityBuffer
 from sandlot_worker.agent import AgentDisconnected
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.volumes.drive import VolumeSource
-from sandlot_worker.microvm.volumes.mounting import flush_volumes, mount_volumes
+from sandlot_worker.microvm.volumes.mounting import mount_volumes
 from sandlot_worker.sandboxes.context import WorkerContext
 
 _FLUSH_TIMEOUT_S = 5
@@ -27,10 +27,11 @@ _FULL_FLUSH_TIMEOUT_S = 45
 
 
 class Saved(NamedTuple):
-    """What an order's captures have made. Each part is None if the order did not ask for it."""
+    """What an order's captures have made. None is what the order did not ask for."""
 
     capture: Capture | None = None
     volume_layers: tuple[str, ...] | None = None
+    is_synced: bool = True
 
 
 class Instances:
@@ -111,13 +112,6 @@ class Instances:
 
     async def commit(self, machine: Machine, order: Order) -> Saved:
         """Captures the order's volumes alone. The machine may have ended."""
-        if order.is_forced:
-            await try_to_flush_volumes(machine, order)
-        elif machine.has_vm and machine.held:
-            why = "its worker has paused it, so it cannot write out its files; wake it first"
-            raise Failed(Cause.WRONG_STATE, why)
-        elif machine.has_vm and not machine.paused:
-            await flush_volumes(machine, order.volumes)
         volumes = self._host.volume_capture(machine, order.volumes)
         await volumes.commit(pauses=order.goal == Phase.FROZEN)
         return Saved(None, volumes.made)
@@ -210,16 +204,6 @@ async def flush_files(machine: Machine, layer_id: str) -> None:
                 # The image may have no `sync` program.
                 if isinstance(answer, calls.Exit) and answer.exit_code:
                     await machine.agent.sync()
-
-
-async def try_to_flush_volumes(machine: Machine, order: Order) -> None:
-    """For a pause or a capture that must not depend on the guest.
-
-    If this fails, the volumes are as after a power cut: whole, with all that was synced.
-    """
-    if machine.has_vm and not machine.paused:
-        with suppress(Failed):
-            await flush_volumes(machine, order.volumes)
 
 
 async def flush_all_files(machine: Machine, *, for_good: bool) -> None:

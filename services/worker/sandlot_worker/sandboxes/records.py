@@ -39,6 +39,8 @@ class SandboxRecord(_Versioned):
     order: Order
     report: Report | None = None
     active_at: float | None = None
+    is_flushed: bool = False
+    """Its guest has written out its volumes' files for a pause, and has not been resumed since."""
 
 
 class RecordStore:

@@ -8,7 +8,6 @@ changes.
 """
 
 import asyncio
-import errno
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,32 +17,23 @@ import structlog
 from msgspec.structs import replace
 
 from sandlot_shared.domain.errors import Cause, Failed
-from sandlot_shared.domain.events import Failure
 from sandlot_shared.protocol.messages import Order, Phase, Report, Start
 from sandlot_shared.runtime import telemetry
 from sandlot_shared.runtime.crash_points import crash_point
 from sandlot_worker.microvm.machine import Machine
 from sandlot_worker.microvm.restorer import LayerMissing
 from sandlot_worker.microvm.volumes.mounting import VolumeMissing
+from sandlot_worker.sandboxes.capturer import Capturer
 from sandlot_worker.sandboxes.changes import ChangeTracker
 from sandlot_worker.sandboxes.command_log import CommandLog
 from sandlot_worker.sandboxes.context import WorkerContext
 from sandlot_worker.sandboxes.entrypoint import start_entrypoint
 from sandlot_worker.sandboxes.idle import IdleTracker
-from sandlot_worker.sandboxes.instances import (
-    Instances,
-    Saved,
-    flush_all_files,
-    flush_files,
-    try_to_flush_volumes,
-)
+from sandlot_worker.sandboxes.instances import Instances, Saved
 from sandlot_worker.sandboxes.records import SandboxRecord
+from sandlot_worker.sandboxes.reports import Outcome, report_on, saved_in
 
 log = structlog.get_logger()
-
-_MAX_MESSAGE_LENGTH = 4000
-
-_Error = Failed | LayerMissing | VolumeMissing
 
 
 class SandboxRunner:
@@ -60,14 +50,15 @@ class SandboxRunner:
         self._instances = Instances(context, machines, self.converge)
         self.meter = self._instances.meter
         self._changes = ChangeTracker(self.idle)
+        self._capturer = Capturer(
+            record, context.records, self._instances, self._changes, self._renew_watches
+        )
         self._monitor = context.host.monitor
         self._records = context.records
         self._egress = context.egress
         self._lease = context.lease
         self._worker_key = context.worker_key
         self._was_fenced = self.is_fenced
-        # The fence has paused the VM, which it does at once, with files still unwritten.
-        self._is_cut_short = False
         self._send = send
         self._converging: asyncio.Task[None] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -176,7 +167,7 @@ class SandboxRunner:
             if order.goal != Phase.FROZEN and not undecided:
                 self._admits_calls.set()
 
-    async def _attempt(self, order: Order) -> Saved | _Error | None:
+    async def _attempt(self, order: Order) -> Outcome:
         """Returns the error, if there is one, so that it can be reported."""
         try:
             try:
@@ -184,7 +175,7 @@ class SandboxRunner:
             finally:
                 # An order that fails half way must not keep a fenced VM running.
                 if self.is_fenced and (machine := self._instances.alive(order.instance)):
-                    await self._pause(machine)
+                    await machine.pause()
                     self._was_fenced = True
         except (Failed, LayerMissing, VolumeMissing) as error:
             return error
@@ -214,46 +205,28 @@ class SandboxRunner:
         if (machine := self._instances.alive(order.instance)) is None:
             ended = self._instances.get(order.instance)
             return await self._capture(order, ended) if ended and not order.capture else None
+        if order.goal == Phase.RUNNING or not machine.paused:
+            self.record.is_flushed = False
         if order.record:
             await self.commands.record(machine, order.epoch)
         await self._egress.enforce(order, machine.resources.network)
         if order.start and order.start.entrypoint and not machine.paused:
             await start_entrypoint(order, machine, self.commands, self._worker_key)
         self._release_if_asked(order, machine)
-        await self._resume_to_flush(order, machine)
         if order.goal == Phase.PAUSED and not self.is_fenced:
             # A paused guest cannot write out its files for a commit or a delete.
-            await try_to_flush_volumes(machine, order)
+            await self._capturer.flush_volumes(order, machine)
         saved = await self._capture(order, machine)
         self._was_fenced = self.is_fenced
         if order.goal != Phase.RUNNING or self._was_fenced or machine.held:
-            await self._pause(machine)
+            await machine.pause()
         elif machine.paused or (saved and saved.capture):
             if machine.paused:
-                self._is_cut_short = False
                 await machine.resume()
             self._renew_watches(machine)
         if not machine.paused and order.size.disk_mib > machine.size.disk_mib:
             await machine.grow_disk(order.size.disk_mib)
         return saved
-
-    async def _pause(self, machine: Machine) -> None:
-        self._is_cut_short |= self.is_fenced and not machine.paused
-        await machine.pause()
-
-    async def _resume_to_flush(self, order: Order, machine: Machine) -> None:
-        """A writer that the fence has paused must run again before its volumes are captured."""
-        captures = any(volume.capture for volume in order.volumes)
-        pauses = order.goal == Phase.PAUSED and not all(each.read_only for each in order.volumes)
-        if not (self._is_cut_short and (captures or pauses)):
-            return
-        if not self.is_fenced:
-            self._is_cut_short = False
-            await machine.resume()
-            self._renew_watches(machine)
-        elif captures:
-            why = "it is frozen until its worker's lease is renewed, so its volumes are not whole"
-            raise Failed(Cause.WORKER_ERROR, why)
 
     def _renew_watches(self, machine: Machine) -> None:
         self.idle.renew_watch(machine)
@@ -308,40 +281,32 @@ class SandboxRunner:
                 self.commands.watch(machine)
 
     async def _capture(self, order: Order, machine: Machine) -> Saved | None:
-        if not (order.capture or any(volume.capture for volume in order.volumes)):
+        if not (order.capture or order.captures_volumes):
             return None
         earlier = self.record.report
-        if earlier and earlier.rank == order.rank and _has_saved(earlier):
-            # A second capture would put different bytes under the same layer id.
-            return Saved(earlier.capture, earlier.volume_layers)
+        if earlier and earlier.rank == order.rank and (saved := saved_in(earlier)):
+            return saved  # A second capture would put different bytes under the same layer id.
         self._refuse_unless_idle(order)
-        try:
-            # Save the order first. Otherwise a restarted worker would follow the previous order,
-            # and let the VM run on after its capture.
-            self._records.save(self.record)
-        except OSError as error:
-            cause = Cause.HOST_DISK_FULL if error.errno == errno.ENOSPC else Cause.WORKER_ERROR
-            raise Failed(cause, f"the worker cannot write: {error.strerror}") from error
-        if (layer_id := order.capture) is None:
-            return await self._instances.commit(machine, order)
-        await try_to_flush_volumes(machine, order)
-        if not order.captures_memory:
-            await self._flush_all_files(order, machine)
-        elif not machine.paused:
-            await flush_files(machine, layer_id)
-        await self._changes.before_capture(machine, layer_id, order.captures_memory)
+        await self._resume_to_flush(order, machine)
         on_resumed = partial(self._admit_calls_during, order)
-        saved = await self._instances.capture(machine, layer_id, order, on_resumed)
-        self._changes.after_capture(machine)
-        crash_point("worker.captured")
+        saved = await self._capturer.capture(order, machine, on_resumed)
+        if saved.capture:
+            crash_point("worker.captured")
         return saved
 
-    async def _flush_all_files(self, order: Order, machine: Machine) -> None:
-        try:
-            await flush_all_files(machine, for_good=order.goal == Phase.FROZEN)
-        except Failed:
+    async def _resume_to_flush(self, order: Order, machine: Machine) -> None:
+        """The fence and a rollback pause a writer at once, with its files still unwritten."""
+        is_cut_short = machine.paused and not (self.record.is_flushed or machine.held)
+        if not (is_cut_short and order.captures_volumes):
+            return
+        if not self.is_fenced:
+            # If the guest does not answer, the flush says so.
+            with suppress(Failed):
+                await machine.resume()
             self._renew_watches(machine)
-            raise
+        elif order.goal == Phase.FROZEN or not order.capture:
+            why = "it is frozen until its worker's lease is renewed, so its volumes are not whole"
+            raise Failed(Cause.WORKER_ERROR, why)
 
     def _admit_calls_during(self, order: Order) -> None:
         """Lets calls in while a checkpoint is still being written out.
@@ -359,55 +324,16 @@ class SandboxRunner:
         if alive and order.min_idle_s is not None and self.idle_s() < order.min_idle_s:
             raise Failed(Cause.NOT_IDLE, "the sandbox has been used since it was found idle")
 
-    def _report(self, order: Order, outcome: Saved | _Error | None) -> None:
-        machine = self._instances.get(order.instance)
-        saved = outcome if isinstance(outcome, Saved) else Saved()
-        failure = _failure(outcome) if isinstance(outcome, Exception) else None
+    def _report(self, order: Order, outcome: Outcome) -> None:
         if not self._instances.alive(order.instance):
             self._egress.release(order.sandbox_id)
-        if order.goal == Phase.GONE and not self._instances:
-            phase = Phase.GONE
-        elif machine is None or machine.ended.done():
-            phase = Phase.STOPPED
-            commits = not order.capture and any(volume.capture for volume in order.volumes)
-            if not (commits and failure):
-                failure = self._why_stopped(order, machine, failure)
-        elif order.goal == Phase.FROZEN and isinstance(outcome, Saved):
-            phase = Phase.FROZEN
-        else:
-            only_fenced = self._was_fenced and order.goal == Phase.RUNNING and not machine.held
-            phase = Phase.PAUSED if machine.paused and not only_fenced else Phase.RUNNING
-        report = Report(
-            sandbox_id=order.sandbox_id,
-            epoch=order.epoch,
-            version=order.version,
-            phase=phase,
-            instance=order.instance,
-            failure=failure,
-            source=machine.source if machine else None,
-            capture=saved.capture,
-            volume_layers=saved.volume_layers,
-            held=machine.held if machine and phase in (Phase.PAUSED, Phase.FROZEN) else None,
-            lacks_layer=isinstance(outcome, LayerMissing | VolumeMissing),
-            lacks_volume_layer=outcome.layer_id if isinstance(outcome, VolumeMissing) else None,
-            traceparent=telemetry.traceparent() or order.traceparent,
-        )
+        report = report_on(order, outcome, self._instances, self.record.report, self._was_fenced)
         self._save(order, report)
         self._send(report)
         if report.lacks_layer:
             log.info("asked for its snapshot to be fetched")
         else:
-            log.info("reported", phase=phase, cause=failure and failure.cause)
-
-    def _why_stopped(
-        self, order: Order, machine: Machine | None, failure: Failure | None
-    ) -> Failure | None:
-        earlier = self.record.report
-        known = earlier and (earlier.phase, earlier.instance) == (Phase.STOPPED, order.instance)
-        if earlier and known and not earlier.lacks_layer:
-            # Keep the first reason. A restarted worker no longer knows why the VM ended.
-            return earlier.failure
-        return _failure(machine.ended.result()) if machine else failure
+            log.info("reported", phase=report.phase, cause=report.failure and report.failure.cause)
 
     def _save(self, order: Order, report: Report) -> None:
         """Saves the report before it is sent. Raises if it must not be sent without being saved."""
@@ -422,20 +348,8 @@ class SandboxRunner:
             # Some reports bind the worker. Once the scheduler knows of a VM or a capture, a
             # restarted worker must not make a second one. Nor may it bring back a network policy
             # that the scheduler thinks is replaced.
-            binding = order.start or _has_saved(report) or order.network != self._saved_network
+            binding = order.start or saved_in(report) or order.network != self._saved_network
             if binding and not report.failure and order.goal != Phase.GONE:
                 raise
             log.exception("could not save a record")
         self.record.report = report
-
-
-def _has_saved(report: Report) -> bool:
-    return report.capture is not None or report.volume_layers is not None
-
-
-def _failure(error: _Error) -> Failure:
-    """Makes the message safe to store. It may quote the guest, and PostgreSQL rejects NUL."""
-    if not isinstance(error, Failed):
-        return Failure(Cause.WORKER_ERROR, "the snapshot left the worker's cache before its use")
-    text = error.message[-_MAX_MESSAGE_LENGTH:].replace("\0", "")
-    return Failure(error.cause, text.encode(errors="replace").decode())

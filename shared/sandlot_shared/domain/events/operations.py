@@ -27,6 +27,7 @@ Reason = Literal[
     "move",
     "resize",
     "resize_failed",
+    "rollback",
 ]
 
 

@@ -85,9 +85,13 @@ class SandboxFetched(BaseEvent, frozen=True, tag="sandbox.fetched"):
 
 
 class SandboxVolumesCaptured(BaseEvent, frozen=True, tag="sandbox.volumes_captured"):
-    """Those of its volumes that have changed are saved on its worker."""
+    """Those of its volumes that have changed are saved on its worker.
+
+    Unless `is_synced`, the guest could not write out its files, so they are as after a power cut.
+    """
 
     layer_ids: tuple[str, ...]
+    is_synced: bool = True
 
 
 class SandboxVolumeStored(BaseEvent, frozen=True, tag="sandbox.volume_stored"):

@@ -55,6 +55,8 @@ class Mount(Struct, frozen=True, kw_only=True):
     version: int = 0
     layer: VolumeLayer | None = None
     """The version that the sandbox reads, or last committed. None is an empty volume."""
+    is_synced: bool = True
+    """False if the guest could not write out its files for its last commit."""
 
     @property
     def shape(self) -> tuple[str, int, bool]:

@@ -44,7 +44,7 @@ class VolumeCommitted(BaseEvent, frozen=True, tag="volume.committed"):
 
 
 class VolumeReleased(BaseEvent, frozen=True, tag="volume.released"):
-    """It has no writer. With `is_lost`, it lacks what that wrote after its last commit."""
+    """It has no writer. With `is_lost`, it may lack that writer's last writes."""
 
     writer_id: str
     is_lost: bool = False

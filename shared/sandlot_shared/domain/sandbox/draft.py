@@ -67,6 +67,7 @@ class SandboxDraft(Draft[Sandbox]):
         self._tell_template(first, failure)
         self._tell_volume(first, failure)
         self._give_up_resize(first, failure)
+        self._give_up_rollback(first, failure)
 
     def cancel(self, operation_id: str, why: Failure = CANCELED_BY_CALLER) -> None:
         pending = self.state.pending(operation_id)
@@ -157,6 +158,14 @@ class SandboxDraft(Draft[Sandbox]):
             self.fail(failure)
         elif failed.kind == "resize" and failed.requeues and sandbox.state == "suspended":
             self.request_step("wake", events.WakeOptions(reason="resize_failed"))
+
+    def _give_up_rollback(self, failed: Pending, failure: Failure) -> None:
+        """A rollback fails with a commit ahead of it, unless nothing was left to commit."""
+        if failed.options.reason != "rollback" or failure.cause == Cause.VM_LOST:
+            return
+        behind = self.state.waiting
+        if behind and "rollback" in (behind.kind, behind.options.reason):
+            self.fail(failure)
 
     def _tell_volume(self, ended: Pending, outcome: int | Failure) -> None:
         if isinstance(ended.options, events.CommitOptions) and ended.options.volume_id:

@@ -92,7 +92,10 @@ def evolve(sandbox: Sandbox | None, event: events.Event, at: datetime) -> Sandbo
             )
         case events.SandboxVolumesCaptured():
             return sandbox.with_first(
-                started_at=at, stage="store", unstored_volumes=event.layer_ids
+                started_at=at,
+                stage="store",
+                unstored_volumes=event.layer_ids,
+                is_synced=event.is_synced,
             )
         case events.SandboxVolumeStored():
             active = sandbox.operations[0]
@@ -185,7 +188,7 @@ def _gives_way(sandbox: Sandbox, operation_id: str) -> bool:
 
 
 def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime) -> Sandbox:
-    if event.options.reason in ("move", "resize", "resize_failed"):
+    if event.options.reason in ("move", "resize", "resize_failed", "rollback"):
         return _ahead_of_the_queue(sandbox, event, at)
     if event.options.reason == "timeout":
         sandbox = replace(sandbox, timeout_fired_at=at)
@@ -201,8 +204,8 @@ def _requested(sandbox: Sandbox, event: events.OperationRequested, at: datetime)
 def _ahead_of_the_queue(
     sandbox: Sandbox, event: events.OperationRequested, at: datetime
 ) -> Sandbox:
-    """For the step that a move or a resize begins with, and the wake after one that has failed."""
-    if event.kind == "suspend":
+    """For the step that a move, a resize or a rollback begins with, and a wake after a failure."""
+    if event.kind in ("suspend", "commit"):
         sandbox = sandbox.with_first(requeues=1, requeued_at=at)
     *rest, new = sandbox.with_requested(event, at).operations
     return replace(sandbox, operations=(new, *rest), wakes_after_move=False)

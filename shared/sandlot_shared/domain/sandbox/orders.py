@@ -34,7 +34,7 @@ def order_for(sandbox: Sandbox) -> Order | None:
         captures_memory=capturing is None or capturing.wants_memory,
         is_checkpoint=capturing is not None
         and (capturing.options.reason == "checkpoint" or sandbox.precopying is not None),
-        is_forced=active is not None and active.options.reason in ("idle", "timeout"),
+        is_forced=active is not None and active.options.reason in ("idle", "timeout", "rollback"),
         min_idle_s=sandbox.spec.timers.idle_timeout_s if only_if_idle else None,
         last_stored=(layer.instance, layer.id) if layer else None,
         volumes=_volumes(sandbox, starting),

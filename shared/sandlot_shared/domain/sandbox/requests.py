@@ -18,7 +18,7 @@ from sandlot_shared.domain.decider import (
 from sandlot_shared.domain.errors import Cause, Code, RequestError
 from sandlot_shared.domain.events import Failure, Options
 from sandlot_shared.domain.operations import Pending
-from sandlot_shared.domain.sandbox import commands, moves, resize
+from sandlot_shared.domain.sandbox import commands, moves, resize, volumes
 from sandlot_shared.domain.sandbox.draft import SandboxDraft
 from sandlot_shared.domain.sandbox.state import Sandbox
 from sandlot_shared.domain.template.commands import FinishCapture
@@ -185,11 +185,18 @@ def start_next(draft: SandboxDraft) -> None:
         elif pending.kind == "snapshot" and sandbox.state == "suspended":
             draft.finish_snapshot(frozen_ms=0, stored_bytes=0)
         elif pending.kind == "commit" and sandbox.state == "suspended":
-            draft.finish_commit()
+            if sandbox.has_unsynced_volumes:
+                draft.fail(_unsynced(sandbox))
+            else:
+                draft.finish_commit()
         elif pending.kind == "network" and not sandbox.has_vm:
             draft.finish_network_change()
         elif resize.must_wake_first(sandbox):
             resize.wake_first(draft)
+        elif kept := volumes.to_commit_first(sandbox):
+            for mount in kept:
+                options = events.CommitOptions(reason="rollback", volume_id=mount.volume_id)
+                draft.request_step("commit", options)
         elif sandbox.needs_room(pending):
             return
         else:
@@ -197,11 +204,25 @@ def start_next(draft: SandboxDraft) -> None:
 
 
 def _start_delete(draft: SandboxDraft) -> None:
-    sandbox = draft.state
-    if sandbox.worker_id is None or sandbox.is_lost or sandbox.state in ("suspended", "deleted"):
+    sandbox, delete = draft.state, draft.first
+    must_be_whole = (
+        delete.wants_commit and delete.options.reason == "caller" and sandbox.writes_volumes
+    )
+    if must_be_whole and sandbox.state == "suspended" and sandbox.has_unsynced_volumes:
+        advice = ", or delete it with commit=false (--no-commit) to drop them"
+        draft.fail(_unsynced(sandbox, advice))
+    elif sandbox.worker_id is None or sandbox.is_lost or sandbox.state in ("suspended", "deleted"):
         draft.finish_delete()
     else:
-        draft.emit(events.OperationStarted(operation_id=draft.first.id))
+        draft.emit(events.OperationStarted(operation_id=delete.id))
+
+
+def _unsynced(sandbox: Sandbox, advice: str = "") -> Failure:
+    why = (
+        f"sandbox {sandbox.id} could not sync when it was suspended, so its memory may hold writes "
+        f"that its volumes lack; wake it first{advice}"
+    )
+    return Failure(Cause.WRONG_STATE, why)
 
 
 def check_state(sandbox: Sandbox, kind: OperationKind, options: Options) -> None:

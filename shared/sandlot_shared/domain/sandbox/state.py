@@ -187,6 +187,12 @@ class Sandbox(Resource, frozen=True, kw_only=True):
         return any(not (each.read_only or each.is_copy) for each in self.spec.volumes)
 
     @property
+    def has_unsynced_volumes(self) -> bool:
+        """Whether their last commit lacks writes that were only in the guest's memory."""
+        is_unsynced = not all(each.is_synced for each in self.spec.volumes)
+        return is_unsynced and not self.is_suspended_without_memory
+
+    @property
     def volume_captures(self) -> dict[int, str]:
         """By drive, the ids for the volumes' layers that the active operation may make."""
         active, slots = self.active, []

@@ -90,7 +90,8 @@ def record_capture(draft: SandboxDraft, report: Report) -> None:
     asked, made = draft.state.volume_captures.values(), report.volume_layers or ()
     if asked:
         layer_ids = tuple(each for each in asked if each in made)
-        draft.emit(events.SandboxVolumesCaptured(layer_ids, operation_id=draft.first.id))
+        is_synced, operation_id = report.is_synced, draft.first.id
+        draft.emit(events.SandboxVolumesCaptured(layer_ids, is_synced, operation_id=operation_id))
 
 
 def record_stored(draft: SandboxDraft, transfer: Transfer, report: Transferred) -> None:
@@ -111,7 +112,20 @@ def commit(draft: SandboxDraft) -> tuple[Mount, ...]:
     for slot, layer_id in draft.state.volume_captures.items():
         if layer := stored.get(layer_id):
             mounts[slot] = _with_version(draft, mounts[slot], layer)
+        mounts[slot] = replace(mounts[slot], is_synced=draft.first.is_synced)
     return tuple(mounts)
+
+
+def to_commit_first(sandbox: Sandbox) -> list[Mount]:
+    """The volumes that a caller's rollback does not take back, and whose writes it must keep."""
+    rollback = sandbox.operations[0]
+    options, has_drives = rollback.options, sandbox.has_vm or sandbox.left_disk_on
+    if not (isinstance(options, events.RollbackOptions) and has_drives):
+        return []
+    if rollback.is_restore or rollback.requeues:
+        return []
+    reverted = 0 if options.keep_volumes else len(options.origin.volumes)
+    return [each for each in sandbox.spec.volumes[reverted:] if not each.read_only]
 
 
 def revert(draft: SandboxDraft) -> list[str]:
@@ -170,5 +184,5 @@ def _may_have_written(sandbox: Sandbox) -> bool:
     """Whether it may have writes that are not committed."""
     active = sandbox.active
     if active and active.stage == "worker" and active.kind == "delete" and active.wants_commit:
-        return False
-    return sandbox.has_vm or sandbox.state == "failed"
+        return sandbox.has_unsynced_volumes
+    return sandbox.has_vm or sandbox.state == "failed" or sandbox.has_unsynced_volumes

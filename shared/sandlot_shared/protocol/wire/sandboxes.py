@@ -119,7 +119,7 @@ class RollBack(Request):
     snapshot_id: Name
     memory: Annotated[bool, Meta(description="False boots from the snapshot's disk alone.")] = True
     keep_volumes: Annotated[
-        bool, Meta(description="Leaves volumes at their last commit, and boots if that is newer.")
+        bool, Meta(description="Commits and keeps its volumes, and boots if they have changed.")
     ] = False
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sandlot_guest.protocol import VOLUME_BLOCK, VOLUME_OWNER
 from sandlot_shared.protocol.messages import VolumeOrder
+from sandlot_shared.protocol.wire import MIN_VOLUME_MIB
 from sandlot_shared.runtime.files import share_extents
 from sandlot_worker.microvm.guest_image.rootfs import EXT4_FEATURES
 from sandlot_worker.microvm.host.filesystem import check_writeback
@@ -18,6 +19,8 @@ from sandlot_worker.microvm.host.programs import run_program
 from sandlot_worker.microvm.layers.lineage import Inheritance, Lineage
 
 _MIB = 1024**2
+# A volume that grows gets as many inodes for each further 128 MiB as it has in its first.
+_MIN_INODES = 8192
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,14 @@ class Drive:
         """Does nothing if it has been filled, since its guest may have mounted it. Blocking."""
         if self.lineage.has_begun:
             return
-        size_bytes = source.volume.size_mib * _MIB
+        # A reader's drive is as small as it can be: root can write to it, and no room is reserved.
+        size_bytes = (MIN_VOLUME_MIB if source.volume.read_only else source.volume.size_mib) * _MIB
         with self.file.open("r+b") as file:
             file.truncate(0)
             if source.disk:
                 with source.disk.open("rb") as disk:
                     share_extents(disk.fileno(), file.fileno())
-            if not (source.disk and source.volume.read_only) and self.size_bytes < size_bytes:
+            if self.size_bytes < size_bytes:
                 file.truncate(size_bytes)
         if source.disk is None:
             self._format()
@@ -83,9 +87,10 @@ class Drive:
     def _format(self) -> None:
         """The file is new and no guest has used it, so these programs read no tenant's bytes."""
         owner = f"root_owner={VOLUME_OWNER}:{VOLUME_OWNER}"
+        # Package caches have small files, so there are twice the usual number of inodes.
+        inodes = str(max(self.size_bytes // 8192, _MIN_INODES))
         run_program(
-            # Package caches have small files, so there are twice the usual number of inodes.
-            *("mkfs.ext4", "-q", "-F", "-b", str(VOLUME_BLOCK), "-I", "256", "-i", "8192"),
+            *("mkfs.ext4", "-q", "-F", "-b", str(VOLUME_BLOCK), "-I", "256", "-N", inodes),
             *("-m", "0", "-O", EXT4_FEATURES),
             *("-E", f"lazy_itable_init=1,lazy_journal_init=1,{owner}", str(self.file)),
         )
