@@ -2,11 +2,13 @@
 
 import asyncio
 from inspect import signature
+from types import SimpleNamespace
 
 import pytest
 
 from sandlot import AsyncClient, AsyncSandbox, BatchFailedError, Client, Sandbox
 from sandlot_api.routes import batches
+from sandlot_api.usecases import batch_requests
 from sandlot_cli.commands import lifecycle
 from sandlot_scheduler.controllers import forks
 from sandlot_shared.domain.batch import Start
@@ -219,3 +221,25 @@ async def test_a_refused_child_fails_the_batch_whose_history_expires_only_after_
     assert (ended.state, ended.error.message) == ("failed", "not this one")
     assert await store.pool.fetchval(LEFT) == 0
     assert await batches_after_retention() == 0
+
+
+async def test_a_delete_by_metadata_leaves_none_of_a_batch_that_is_still_creating(
+    region, store, monkeypatch
+):
+    async with region(services=("api",)) as running:
+        api, body = running.api, {"count": 5, "metadata": {"run": "1", "of": "ann"}}
+        assert (await api.post(BATCH, json=body)).status_code == 202
+
+        monkeypatch.setattr(batch_requests, "_CREATED_WITHIN_S", 0)
+        owner, stranger = (
+            SimpleNamespace(store=store, tenant_id=each) for each in (running.tenant_id, "tn")
+        )
+        await batch_requests.until_created(stranger, {"run": "1"})
+        await batch_requests.until_created(owner, {"run": "2"})
+        with pytest.raises(RequestError, match="cancel it"):
+            await batch_requests.until_created(owner, {"run": "1"})
+
+        deleting = asyncio.create_task(api.delete("/v1/sandboxes", params={"metadata": "run=1"}))
+        await asyncio.wait([deleting], timeout=0.5)
+        await forker(store).advance()
+        assert len((await deleting).json()["items"]) == 5

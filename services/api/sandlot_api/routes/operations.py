@@ -15,7 +15,13 @@ from sandlot_api.http.inputs import IdempotencyKey, Limit, MetadataFilter, Wait
 from sandlot_api.http.openapi import takes
 from sandlot_api.http.scopes import READ, USE
 from sandlot_api.regions import moving
-from sandlot_api.usecases import operations, sandbox_requests, template_requests, withholding
+from sandlot_api.usecases import (
+    batch_requests,
+    operations,
+    sandbox_requests,
+    template_requests,
+    withholding,
+)
 from sandlot_api.usecases.operations import Accepted, Intent, submit_and_respond
 from sandlot_shared.domain.events import (
     DeleteOptions,
@@ -240,6 +246,7 @@ async def delete_sandboxes(
     wanted = inputs.parse_metadata_filter(metadata)
     if not wanted:
         raise inputs.invalid("metadata", "give at least one key=value to say which to delete")
+    await batch_requests.until_created(caller, wanted)
     deletes: list[wire.Operation] = []
     before, has_more = cursors.list_place(caller.store.region, cursor), True
     while has_more and (room := min(_DELETE_BATCH, MAX_DELETES - len(deletes))):

@@ -1,5 +1,9 @@
 """Checks a batch as one create, and turns it into the command that is to be recorded."""
 
+import asyncio
+import time
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from sandlot_api.http.caller import Caller
@@ -13,7 +17,11 @@ from sandlot_shared.domain.id_kinds import Kind, sibling_id
 from sandlot_shared.domain.sandbox.commands import Create
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.ids import new_id
+from sandlot_shared.store.projections import batches
 from sandlot_shared.store.state import variables
+
+_CREATED_WITHIN_S = 20
+_POLL_S = 0.1
 
 
 async def create(caller: Caller, body: wire.CreateBatch) -> Intent:
@@ -41,3 +49,14 @@ async def create(caller: Caller, body: wire.CreateBatch) -> Intent:
         guards=[*one.guards, *volume_requests.room_for_copies(caller, copies, body.count)],
         alongside=variables.save(caller.backend.encryption_key, operation_id, body.env),
     )
+
+
+async def until_created(caller: Caller, metadata: Mapping[str, str]) -> None:
+    """Waits until a search for this metadata finds every sandbox of the batches accepted so far."""
+    children = await batches.children_with(caller.store, caller.tenant_id, metadata)
+    deadline = time.monotonic() + _CREATED_WITHIN_S
+    while children and await batches.has_yet_to_create(caller.store, children):
+        if time.monotonic() > deadline:
+            why = "a batch with this metadata is still creating sandboxes; try again, or cancel it"
+            raise RequestError(Code.UNAVAILABLE, why)
+        await asyncio.sleep(_POLL_S)

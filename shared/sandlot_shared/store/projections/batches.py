@@ -1,5 +1,6 @@
 """The projection of batches."""
 
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import msgspec
@@ -58,6 +59,28 @@ BATCHES = BatchAggregate()
 async def running(store: Store) -> list[Batch]:
     rows = await store.pool.fetch("SELECT document FROM batches WHERE is_running")
     return [_decode(row[0]) for row in rows]
+
+
+async def children_with(store: Store, tenant_id: str, metadata: Mapping[str, str]) -> list[str]:
+    """Of the tenant's running batches that give their sandboxes all of this metadata."""
+    query = "SELECT document FROM batches WHERE is_running AND tenant_id = $1"
+    found = (_decode(row[0]).options for row in await store.pool.fetch(query, tenant_id))
+    return [
+        child
+        for options in found
+        if options and metadata.items() <= options.child_spec.metadata.items()
+        for child in options.children
+    ]
+
+
+async def has_yet_to_create(store: Store, children: Sequence[str]) -> bool:
+    query = """
+        SELECT EXISTS (
+            SELECT FROM planned_children AS child
+            WHERE id = ANY($1) AND NOT EXISTS (SELECT FROM sandboxes WHERE id = child.id)
+        )
+    """
+    return bool(await store.pool.fetchval(query, children))
 
 
 def _children(batch: Batch | None) -> set[str]:
