@@ -106,7 +106,10 @@ async def test_the_blocking_sdk_and_the_cli_work_on_while_a_region_is_down(cells
 
     def with_the_sdk():
         with Client(urls, tenant.key, retry_s=0) as client:
-            box = Sandbox.create(client=client, name="web", metadata={"job": "1"})
+            box = Sandbox.create(
+                client=client, name="web", metadata={"job": "1"}, replica_region="us"
+            )
+            assert box.info().replica_region == "eu"
             box.pause()
             with pytest.raises(ApiError, match="eu is not answering"):
                 Sandbox.get("web", client=client)
@@ -116,7 +119,9 @@ async def test_the_blocking_sdk_and_the_cli_work_on_while_a_region_is_down(cells
 
     cells.eu.kill("api")
     await asyncio.to_thread(with_the_sdk)
-    assert (box_id := await cli("create", "--region", "eu,us")).endswith("us")
+    box_id = await cli("create", "--region", "eu,us", "--replica-region", "us")
+    assert (await tenant.us.get(f"/v1/sandboxes/{box_id}")).json()["replica_region"] == "eu"
+    assert box_id.endswith("us")
     assert box_id in await cli("ls")
     heading, *rows = (await cli("ls", "--regions", "us")).splitlines()
     assert {row[heading.index("REGION") :].split()[0] for row in rows} == {"us"}

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from sandlot_api.http.caller import Caller, HttpRequest, caller_of
 from sandlot_api.regions.remote import TERMS_HEADER
@@ -22,6 +24,8 @@ from sandlot_shared.store.log.idempotency import Claim
 from sandlot_shared.store.projections import backlog
 from sandlot_shared.store.state import create_keys
 
+Body = TypeVar("Body", bound=wire.CreateSandbox)
+
 
 class Terms(msgspec.Struct):
     needs_room: bool = False
@@ -30,6 +34,17 @@ class Terms(msgspec.Struct):
     """The client's count of its attempts, if it keeps one."""
     doubts: int = 0
     """How many regions may have served the key already, without being able to say so."""
+
+
+def after_failover(request: HttpRequest, body: Body) -> Body:
+    """A create that has come to its replica's region keeps the replica in the one that it meant."""
+    peers = caller_of(request).backend.peers
+    if body.replica_region != peers.region or body.region:
+        return body
+    first_address = peers.region_called(request.headers.get(wire.REGION_HEADER, ""))
+    meant = body.regions or ([first_address] if first_address else [])
+    others = [each for each in meant if each in peers.others]
+    return replace(body, replica_region=others[0]) if others else body
 
 
 async def submit(

@@ -174,9 +174,8 @@ class Forwarder:
         named = header(scope, _REGION_HEADER)
         if not (named and address.is_native) or VIA in scope:
             return None
-        for region, url in self._peers.urls.items():
-            if named.lower().rstrip("/") in (region, url.lower()):
-                return region
+        if region := self._peers.region_called(named):
+            return region
         why = f"{named} is not a region's name or address; through this one, use whole ids"
         raise RequestError(Code.UNAVAILABLE, why)
 

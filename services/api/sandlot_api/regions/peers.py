@@ -92,6 +92,10 @@ class Peers:
                 why = f"there is none called {each[:64]}; there is {', '.join(known)}"
                 raise RequestError(Code.INVALID_REQUEST, f"{field}: {why}")
 
+    def region_called(self, name_or_url: str) -> str | None:
+        given = name_or_url.lower().rstrip("/")
+        return next((e for e, url in self.urls.items() if given in (e, url.lower())), None)
+
     def digest(self, value: object) -> str:
         """An HMAC that is the same in every region."""
         return hmac.digest(

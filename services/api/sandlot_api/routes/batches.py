@@ -28,7 +28,7 @@ async def create_batch(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.CreateBatch)
     claim = caller.claim(idempotency_key, "batch", body)
-    plan = partial(batch_requests.create, caller, body)
+    plan = partial(batch_requests.create, caller, creates.after_failover(request, body))
     return accepted(await creates.submit(request, body, plan, wait, claim), wait)
 
 

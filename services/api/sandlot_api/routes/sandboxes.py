@@ -47,7 +47,7 @@ async def create_sandbox(
     caller = caller_of(request)
     body = await inputs.read_body(request, wire.CreateSandbox)
     claim = caller.claim(idempotency_key, "create", body)
-    plan = partial(sandbox_requests.create, caller, body)
+    plan = partial(sandbox_requests.create, caller, creates.after_failover(request, body))
     return accepted(await creates.submit(request, body, plan, wait, claim), wait)
 
 

@@ -36,9 +36,6 @@ async def create(
     caller.backend.peers.require_known("regions", body.regions or ())
     if region not in (body.regions or [body.region or region]):
         raise inputs.invalid("region", f"this request cannot be passed on from {region}")
-    if body.replica_region == region and (others := [e for e in body.regions or () if e != region]):
-        # It has fallen over to its replica's region.
-        body = replace(body, replica_region=others[0])
     await moving.check_replica_region(caller, body.replica_region)
     await policies.check_ports(caller, body.public_ports)
     sandbox_id, operation_id = new_id(Kind.SANDBOX, region), new_id(Kind.OPERATION, region)
