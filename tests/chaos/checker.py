@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from sandlot_shared.domain import events
 from sandlot_shared.domain.id_kinds import kind_of
+from sandlot_shared.protocol.subscriptions import public_id
 from sandlot_shared.store.connect import AGGREGATES
 from tests.chaos import region_checks, volume_checks
 from tests.chaos.clients.sandboxes import MEMORY
@@ -142,7 +143,7 @@ def _overbooked(history, slots):
 
 def subscribers_saw_every_event_in_order(evidence):
     for name, seen in evidence.observed.streams:
-        if seen != (expected := [each.id for each in evidence.regions[name].history]):
+        if seen != (expected := [public_id(each, name) for each in evidence.regions[name].history]):
             yield f"a subscriber in {name} saw {len(seen)} events, not the {len(expected)} in order"
     for region in evidence.regions.values():
         versions = Counter()

@@ -43,7 +43,7 @@ def request_for(method, path, ids):
         r"POST /v1/.*/commands": {"shell": "true"},
         r"POST /v1/.*/cells": {"code": "1"},
         r"POST /v1/.*/rollback": {"snapshot_id": snapshot},
-        r"POST /v1/.*/resize": {"disk_mib": 8192},
+        r"POST /v1/[^/]*/[^/]*/resize": {"disk_mib": 8192},
         r"POST /v1/.*/copy|POST /v1/sandboxes/[^/]*/move": {"region": "elsewhere"},
         r"POST /v1/templates/.*/builds": {"sandbox_id": box},
         r"PATCH /v1/templates/.*": {"pool_size": 1},

@@ -130,7 +130,9 @@ async def test_a_layer_that_is_encrypted_while_it_is_copied_arrives_whole(tmp_pa
     assert await LayerCopier(source, target).run(named, lambda _: None) == {}
     copy = Repository.of_family(target, "tn", "family", keyring)
     (chunk,) = (await copy.require_manifest("ly1")).chunks()
-    assert chunk.key and await copy.content(chunk) == b"content"
+    written = []
+    await copy.unpack(chunk, written.append)
+    assert chunk.key and written == [b"content"]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from sandlot_shared.domain.errors import Code, RequestError
-from sandlot_shared.domain.events import Activity, AnyEvent
+from sandlot_shared.domain.events import Activity, AnyEvent, Recorded
 from sandlot_shared.protocol import wire
 from sandlot_shared.runtime.ids import Kind, is_id, region_of
 
@@ -126,6 +126,15 @@ def cursor_at(region: str, place: Place) -> str:
     return encode_cursor({region: place if place.horizon > place.position else place.position})
 
 
+def public_id(event: StoredEvent | Recorded, region: str) -> str:
+    """The id that subscribers get for an event that happened in this region.
+
+    An activity's own id has only a position, which another region of the sandbox may use too.
+    """
+    is_at_home = region_of(event.stream_id, Kind.SANDBOX) in (None, region)
+    return event.id if event.version or is_at_home else f"{event.id}-{region}"
+
+
 def cloud_event(event: StoredEvent, region: str, horizon: int = 0) -> wire.CloudEvent:
     data = msgspec.json.decode(event.data)
     for repeated in IN_THE_ENVELOPE:
@@ -134,7 +143,7 @@ def cloud_event(event: StoredEvent, region: str, horizon: int = 0) -> wire.Cloud
     if event.origin_region and event.origin_position:
         region, place = event.origin_region, Place(event.origin_position, START.horizon)
     return wire.CloudEvent(
-        id=event.id,
+        id=public_id(event, region),
         source=f"/sandlot/{region}",
         type=event.type,
         subject=event.subject,

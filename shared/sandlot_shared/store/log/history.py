@@ -17,6 +17,7 @@ from sandlot_shared.protocol.subscriptions import (
     Place,
     StoredEvent,
 )
+from sandlot_shared.runtime.ids import region_of
 from sandlot_shared.store.database import Store
 from sandlot_shared.store.paging import Batch, Conditions, batch_of, within_bytes
 from sandlot_shared.store.pool import Connection
@@ -32,7 +33,9 @@ WHOLE_HISTORY = f"""(
 
 _NUMBERED_AT_ONCE = 1000
 _decoder = msgspec.json.Decoder(AnyEvent)
-_EVENT_ID = re.compile(r"([a-z0-9]+)-(?:([0-9]{1,9})(?:r([0-9]{1,18}))?|a([0-9]{1,18}))")
+_EVENT_ID = re.compile(
+    r"([a-z0-9]+)-(?:([0-9]{1,9})(?:r([0-9]{1,18}))?|a([0-9]{1,18})(?:-([a-z0-9]+))?)"
+)
 _LAST_KEPT = """
     SELECT last_kept_position FROM epochs WHERE last_kept_position < {0} AND {0} < start_position
 """
@@ -170,16 +173,20 @@ async def position_of(store: Store, tenant_id: str, event_id: str) -> int | None
     if not (parts := _EVENT_ID.fullmatch(event_id)):
         return None
     named = int(digits) if (digits := parts[3] or parts[4]) else None
+    region = (parts[5] or region_of(parts[1], Kind.SANDBOX)) if parts[4] else None
     imported: int | None = await store.pool.fetchval(
         """
         SELECT min(position) FROM imported_events
         WHERE tenant_id = $1 AND stream_id = $2 AND version = $3
             AND origin_position = coalesce($4, origin_position)
+            AND origin_region = coalesce($5, origin_region)
         """,
-        *(tenant_id, parts[1], int(parts[2] or 0), named),
+        *(tenant_id, parts[1], int(parts[2] or 0), named, region),
     )
-    if imported or named is not None:
-        return imported or named
+    if imported or region not in (None, store.region):
+        return imported
+    if named is not None:
+        return named
     await number_committed(store, tenant_id)
     position: int | None = await store.pool.fetchval(
         """
