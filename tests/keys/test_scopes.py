@@ -54,8 +54,11 @@ async def test_each_route_refuses_exactly_the_keys_that_lack_its_scope(api, keys
     # The api gives a `read` key no token, but would refuse one all the same.
     access = tokens.issue(api.backend, "access", tokens.Grant(box, key["id"]))
     upload = tokens.issue(api.backend, "upload", tokens.Grant("abc.9999999999", key["id"]))
-    headers = headers_of(key) | {"X-Access-Token": access}
+    volume = tokens.issue(api.backend, "volume", tokens.Grant("1", key["id"]))
     for (method, path), needed in ROUTES.items():
+        headers = headers_of(key) | {"X-Access-Token": access}
+        if path.startswith("/volumecontent/"):
+            headers = {"Authorization": f"Bearer {volume}"}
         target = re.sub(r"{\w+}", "1", path.replace("{token}", upload))
         if method == "WEBSOCKET":
             url = api.url.replace("http", "ws") + target
