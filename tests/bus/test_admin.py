@@ -92,7 +92,8 @@ async def tenants_keys_and_quotas(running, ann, ann_id):
     for _ in range(2):
         await ann.patch("/tenants/beta/quota", json={"memory_mib": None, "disk_mib": 0})
     quota = (await ann.get("/tenants/beta/quota")).json()
-    assert quota == {"sandboxes": 1, "memory_mib": None, "disk_mib": 0, "requests_per_s": None}
+    unlimited = dict.fromkeys(("memory_mib", "volume_mib", "requests_per_s"))
+    assert quota == {"sandboxes": 1, "disk_mib": 0} | unlimited
     own = (await running.api.get("/v1/events", headers=bearer(key["key"]))).json()["items"]
     assert [(each["type"], each["actor"]) for each in own] == [
         (name, ann_id) for name in ("key.created", "quota.changed", "quota.changed")

@@ -105,8 +105,9 @@ async def test_a_heartbeat_reply_holds_full_host_lists_and_any_number_of_pools(r
             (id, tenant_id, name, has_versions, tags, pool_size, is_building, document)
         SELECT n, 'tn', n, true, jsonb_build_object('latest', n::text), 1, false, '{}'
         FROM generate_series(1, 25000) AS n;
-        INSERT INTO snapshots (id, tenant_id, document)
-        SELECT n, 'tn', format('{"snapshot": {"layer": {"id": "%s"}}}', repeat('l', 30) || n)::jsonb
+        INSERT INTO snapshots (id, tenant_id, template_id, document)
+        SELECT n, 'tn', n,
+            format('{"snapshot": {"layer": {"id": "%s"}}}', repeat('l', 30) || n)::jsonb
         FROM generate_series(1, 25000) AS n;
         ANALYZE templates, snapshots
         """

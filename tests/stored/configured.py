@@ -26,7 +26,7 @@ FAILED_DELIVERY = wire.Delivery(
 async def fill(store):
     """After the histories, so that the webhook has events ahead of it."""
     tenant_id = await tenants.find_tenant(store, TENANT)
-    quota = Quota(sandboxes=5, memory_mib=4096, disk_mib=65536, requests_per_s=2.5)
+    quota = Quota(sandboxes=5, memory_mib=4096, disk_mib=65536, volume_mib=1024, requests_per_s=2.5)
     await quotas.put(store, tenant_id, quota)
     await defaults.put(store, tenant_id, wire.Defaults(record=True), None)
     await _record_command(store, await sandboxes.resolve(store, tenant_id, "web"))

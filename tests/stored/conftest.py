@@ -43,7 +43,8 @@ async def _restore(connection, stored):
         await connection.execute((scripts / row["name"]).read_text())
     tables = [path.stem for path in (stored / "database").iterdir()]
     # Other tables refer to these.
-    for table in sorted(tables, key=lambda name: (name != "tenants", name != "webhooks")):
+    first = [each for each in ("tenants", "webhooks", "idempotency_keys") if each in tables]
+    for table in dict.fromkeys(first + tables):
         columns = await connection.fetchval(
             """
             SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
@@ -65,3 +66,5 @@ async def _restore(connection, stored):
         FROM (SELECT insertion FROM events UNION SELECT insertion FROM activity) AS used
         """
     )
+    if "sync_log" in tables:
+        await connection.execute("SELECT setval('sync_positions', max(position)) FROM sync_log")

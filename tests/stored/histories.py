@@ -27,7 +27,7 @@ from sandlot_shared.protocol import wire
 from sandlot_shared.protocol.messages import ActivityEvent, Phase, Report
 from sandlot_shared.protocol.transfers import Transferred
 from sandlot_shared.protocol.wire.network import Injection, NetworkPolicy
-from sandlot_shared.store.config import secrets, tenants
+from sandlot_shared.store.config import secrets, shared_templates, tenants
 from sandlot_shared.store.log import activity, audit, history
 from sandlot_shared.store.log.append import append
 from sandlot_shared.store.projections import sandboxes, snapshots, templates
@@ -99,7 +99,7 @@ class Stream:
     async def report(self, **changes):
         await self.apply(Observe(self.worker_id, self.answer(**changes)))
 
-    async def transferred(self):
+    async def transferred(self, worker_id=None):
         asked = self.orders.transfer_for(self.state)
         report = Transferred(
             direction=asked.direction,
@@ -110,7 +110,7 @@ class Stream:
             whole_bytes=3000,
             public_layers=("base",),
         )
-        await self.apply(ObserveTransfer(self.worker_id, report))
+        await self.apply(ObserveTransfer(worker_id or self.worker_id, report))
 
     @property
     def worker_id(self):
@@ -287,8 +287,10 @@ async def _build(app, web):
     await app.report(source="boot")
     await app.report()
     await app.transferred()
-    await app.apply(Change(app.state.tags["latest"], "stable", 2))
-    await app.apply(Untag("old"))
+    latest = app.state.tags["latest"]
+    tagging = shared_templates.share(app.tenant_id, "app", latest, ["stable"])
+    await app.apply(Change(latest, "stable", 2), alongside=tagging)
+    await app.apply(Untag("old"), alongside=shared_templates.untag(app.tenant_id, "app", "old"))
     version = SnapshotStream(app.store, app.tenant_id, captured.id)
     await version.apply(Delete(version.next_id()))
     await app.build(recipe=RECIPE)
@@ -303,13 +305,13 @@ async def _copy(copy, layer):
     await copy.transferred()
 
 
-async def mounted_volume(store, tenant_id):
-    """Makes the volume `data`, and returns its running writer."""
-    data = Stream(store, tenant_id, derived_id(Kind.VOLUME, REGION, "data"))
-    volume = events.Volume(id=data.id, tenant_id=tenant_id, name="data", size_mib=64)
+async def mounted_volume(store, tenant_id, name="data", writer_name="writer"):
+    """Makes a volume, and returns its running writer."""
+    data = Stream(store, tenant_id, derived_id(Kind.VOLUME, REGION, name))
+    volume = events.Volume(id=data.id, tenant_id=tenant_id, name=name, size_mib=64)
     await data.apply(volume_commands.Create(volume, data.next_id()))
-    writer = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, "writer"))
-    await writer.create(replace(PLAIN, name="writer", volumes=(mount_of(volume, "/data"),)))
+    writer = SandboxStream(store, tenant_id, derived_id(Kind.SANDBOX, REGION, writer_name))
+    await writer.create(replace(PLAIN, name=writer_name, volumes=(mount_of(volume, "/data"),)))
     await writer.report(source="warm_pool")
     return writer
 

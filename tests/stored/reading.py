@@ -13,23 +13,28 @@ from sandlot_cli.stack.state import data_folder
 from sandlot_shared.domain import events
 from sandlot_shared.domain.recipes import Recipe
 from sandlot_shared.protocol import layers
+from sandlot_shared.protocol.subscriptions import Filter
 from sandlot_shared.protocol.wire.network import Injection, NetworkPolicy
 from sandlot_shared.store.config import (
+    confinement,
     data_keys,
     defaults,
     host_lists,
     quotas,
     secrets,
+    sync,
     tenants,
     webhooks,
 )
+from sandlot_shared.store.log import history, imported
 from sandlot_shared.store.projections import operations as operation_store
 from sandlot_shared.store.projections import sandboxes, snapshots, templates
-from sandlot_shared.store.state import variables
+from sandlot_shared.store.state import create_keys, ownership, replications, variables
 from sandlot_shared.store.state.record import reading
 from sandlot_snapshotter import manifest
 from sandlot_worker.microvm import layout
 from sandlot_worker.microvm.records import MachineFiles
+from sandlot_worker.microvm.volumes.drive import Drive
 from sandlot_worker.sandboxes import records
 
 FIXTURES = sorted(Path(__file__).parent.glob("v[0-9]*"))
@@ -38,10 +43,12 @@ BUILDERS = Path(__file__).parent / "builders"
 
 # Every fixture was written with these, so they can never change.
 REGION = "local"
+PEER = "far"
 TENANT = "acme"
 KEY = bytes(range(32))
 API_KEY = "e2b_" + "0" * 40
 MACHINE = "m1"
+DRIVE_CONTENT = b"a drive\n" * 512
 
 
 def plain(value):
@@ -50,6 +57,11 @@ def plain(value):
 
 def recorded(fixture, name):
     return json.loads((fixture / "facts" / f"{name}.json").read_bytes())
+
+
+def fixtures_with(name):
+    """Those that are recent enough to have this file."""
+    return [each for each in FIXTURES if (each / name).exists()]
 
 
 def rows_of(fixture, table):
@@ -144,6 +156,46 @@ async def configured_facts(store):
         "record": list(await reading.search(store, KEY, web, reading.Query())),
     }
     return plain(facts)
+
+
+async def peer_facts(store):
+    """What the region knows of others, and what it would tell them."""
+
+    async def column(query):
+        return sorted(row[0] for row in await store.pool.fetch(query))
+
+    tenant_id = await tenants.find_tenant(store, TENANT)
+    offered = (await sync.read(store, KEY, PEER, sync.Cursor())).changes
+    (theirs,) = await column("SELECT DISTINCT subject FROM imported_events")
+    wanted = Filter(sandbox_id=theirs)
+    scan = await history.scan(store, tenant_id, wanted, limit=100, with_imported=True)
+    digests = await column("SELECT digest FROM create_keys")
+    facts = {
+        "offered": {f"{each.entry.kind} {each.entry.name}": each for each in offered},
+        "sync_cursor": await sync.load_cursor(store, PEER),
+        "confinement": await confinement.load(store, tenant_id),
+        "keys": {each.id: each.state for each in await tenants.list_keys(store)},
+        "claims_cursor": await ownership.cursor_of(store, PEER),
+        "lost": sorted(await ownership.lost_regions(store)),
+        "whereabouts": {
+            each: (await ownership.whereabouts(store, each))._asdict()
+            for each in await column("SELECT sandbox_id FROM sandbox_claims")
+        },
+        "replications": {
+            each: (await replications.load(store, each))._asdict()
+            for each in await column("SELECT sandbox_id FROM replications")
+        },
+        "imported": [[e.id, e.origin_region, history.decoded(e).event] for e in scan.events],
+        "imported_up_to": await imported.read_up_to(store, theirs, PEER),
+        "create_keys": await create_keys.standings(store, digests),
+        "uncompared": [await create_keys.uncompared(store, each, 10) for each in (PEER, "gone")],
+    }
+    return plain(facts)
+
+
+def drive_with(folder, content):
+    (folder / "drive").write_bytes(content)
+    return Drive("drive", folder / "drive", folder / "parents")
 
 
 def layer_facts(layer_cache, layer_id):

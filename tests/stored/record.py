@@ -1,4 +1,4 @@
-"""Records a new fixture with this checkout's code: python -m tests.stored.record tests/stored/v2"""
+"""Records a new fixture with this checkout's code: python -m tests.stored.record tests/stored/v6"""
 
 import asyncio
 import inspect
@@ -15,7 +15,7 @@ import msgspec
 
 from sandlot_cli.stack.state.data_folder import DataFolder
 from sandlot_shared.domain.sizes import Size
-from sandlot_shared.protocol.layers import DESCRIPTION_FILE, Description
+from sandlot_shared.protocol.layers import DESCRIPTION_FILE, DRIVE_CHANGES_FILE, Description
 from sandlot_shared.runtime import keys
 from sandlot_shared.runtime.processes import ProcessId
 from sandlot_shared.store import open_store
@@ -23,19 +23,26 @@ from sandlot_shared.store.config import data_keys, tenants
 from sandlot_shared.store.log import outbox
 from sandlot_worker.microvm.host.cgroups import Cgroup
 from sandlot_worker.microvm.records import MachineRecord
+from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES
+from sandlot_worker.microvm.volumes import drive_changes
 from sandlot_worker.sandboxes.records import RecordStore, SandboxRecord
 from tests.server_fixtures import servers
 from tests.snapshotter.conftest import Snapshotter
-from tests.snapshotter.layers import PAGE, PLATFORM
-from tests.stored import configured, histories, reading
+from tests.snapshotter.layers import PAGE
+from tests.snapshotter.layers import PLATFORM as WITHOUT_DEVICES
+from tests.stored import configured, drained, histories, peers, reading
 
 SIZE = Size(2, 256, 2048)
+PLATFORM = msgspec.structs.replace(WITHOUT_DEVICES, devices=BOOT_DEVICES)
 # A letter is a page of its own content, and a dot one of zeros.
 LAYERS = {
     "image": (None, {"disk": "abcd"}),
     "base": ("image", {"disk": "aBcd", "memory": "efgh", "device-state": "i"}),
     "parent": ("base", {"disk": "aBjd", "memory": "klm.", "device-state": "n"}),
     "child": ("parent", {"disk": ".Bjd.o", "memory": "kpm.", "device-state": "q"}),
+    "volume": (None, {"disk": "rs.t"}),
+    "commit": ("volume", {"disk": "ru.t.v"}),
+    "reader": ("child", {"disk": ".Bjd.o", "memory": "kpmw", "device-state": "x"}),
 }
 PUBLIC = ("image", "base")
 
@@ -45,7 +52,8 @@ async def record(folder, database_url):
     folder.mkdir()
     store = await open_store(database_url, reading.REGION)
     try:
-        order, report = await histories.fill(store)
+        held = [await histories.fill(store), *await drained.fill(store)]
+        await peers.fill(store)
         await configured.fill(store)
         await data_keys.ensure(store, reading.KEY, await tenants.find_tenant(store, reading.TENANT))
         await outbox.pending(store, 1000)  # This numbers the last events.
@@ -53,6 +61,7 @@ async def record(folder, database_url):
         facts = {
             "versions": reading.versions(),
             "defaults": reading.omitted_defaults(),
+            "peers": await reading.peer_facts(store),
             "projections": await reading.projection_facts(store),
             "sealed": await reading.sealed_facts(store),
             "configured": await reading.configured_facts(store),
@@ -60,7 +69,7 @@ async def record(folder, database_url):
         }
     finally:
         await store.close()
-    _write_worker(folder, store.database_id, order, report)
+    _write_worker(folder, store.database_id, held)
     _write_marker(folder)
     (folder / "facts").mkdir()
     for name, value in facts.items():
@@ -84,11 +93,14 @@ async def _store_layers(folder, database_id):
         snapshotter = Snapshotter(str(folder / "snapshots"), data_dir)
         for layer_id in LAYERS:
             _cache_layer(snapshotter.layer_cache, layer_id)
+            if layer_id == "reader":
+                _save_drive_changes(snapshotter.layer_cache.folder(layer_id), Path(data_dir))
             if layer_id not in PUBLIC:
                 await snapshotter.store(layer_id, database_id=database_id)
-        kept = reading.worker_layout(folder).layer_cache.folder("child")
-        kept.mkdir(parents=True)
-        shutil.copy(snapshotter.layer_cache.folder("child") / DESCRIPTION_FILE, kept)
+        for layer_id in ("child", "commit"):
+            kept = reading.worker_layout(folder).layer_cache.folder(layer_id)
+            kept.mkdir(parents=True)
+            shutil.copy(snapshotter.layer_cache.folder(layer_id) / DESCRIPTION_FILE, kept)
         return {each: reading.layer_facts(snapshotter.layer_cache, each) for each in LAYERS}
 
 
@@ -112,18 +124,24 @@ def _cache_layer(layer_cache, layer_id):
     (layer_cache.folder(layer_id) / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(description))
 
 
+def _save_drive_changes(layer_folder, scratch):
+    drive = reading.drive_with(scratch, reading.DRIVE_CONTENT)
+    drive_changes.save({0: drive}, layer_folder / DRIVE_CHANGES_FILE)
+
+
 def _page(letter):
     return bytes(PAGE) if letter == "." else f"page {letter}.\n".encode() * (PAGE // 8)
 
 
-def _write_worker(data_dir, database_id, order, report):
+def _write_worker(data_dir, database_id, held):
     os.close(reading.worker_layout(data_dir).lock())
     (data_dir / "worker" / "host.lock").unlink()
     records = RecordStore(str(data_dir))
     records.remember_database(database_id)
-    sealed = keys.seal_env(keys.worker_key(reading.KEY, "w2"), order.sandbox_id, {"A": "b"})
-    order = msgspec.structs.replace(order, sealed_env=sealed, database_id=database_id)
-    records.save(SandboxRecord(order, report, 1234.5))
+    for order, report in held:
+        sealed = keys.seal_env(keys.worker_key(reading.KEY, "w2"), order.sandbox_id, {"A": "b"})
+        sent = msgspec.structs.replace(order, sealed_env=sealed, database_id=database_id)
+        records.save(SandboxRecord(sent, report, 1234.5))
     machine = reading.machine_files(data_dir)
     cgroup = Cgroup(1, "cpu/m1", "memory/m1", "pids/m1")
     machine.create(

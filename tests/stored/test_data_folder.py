@@ -3,12 +3,16 @@ import os
 import shutil
 
 from sandlot_cli.stack.state.data_folder import DataFolder
+from sandlot_shared.protocol.layers import DRIVE_CHANGES_FILE
 from sandlot_shared.runtime import keys
 from sandlot_snapshotter import drafts
+from sandlot_worker.microvm.volumes import drive_changes
 from sandlot_worker.sandboxes.records import RecordStore
 from tests.snapshotter.conftest import Snapshotter
 from tests.stored.reading import (
+    DRIVE_CONTENT,
     KEY,
+    drive_with,
     layer_facts,
     losses,
     machine_files,
@@ -31,13 +35,20 @@ async def test_layers_are_fetched_to_the_recorded_bytes(stored, tmp_path, monkey
     snapshotter.layer_cache.drafts.mkdir()
     (cell,) = rows_of(stored, "cell")
     clear = ("child", "parent") if recorded(stored, "versions")["manifest"] == 1 else ()
-    for layer_id in ("child", "parent"):
-        await snapshotter.fetch(layer_id, database_id=cell["database_id"], may_be_clear=clear)
     expected = recorded(stored, "layers")
+    for layer_id in [each for each in reversed(expected) if each not in ("image", "base")]:
+        memory = "memory" in expected[layer_id]["sha256"]
+        await snapshotter.fetch(
+            layer_id, database_id=cell["database_id"], may_be_clear=clear, memory=memory
+        )
     assert (
         losses(expected, {each: layer_facts(snapshotter.layer_cache, each) for each in expected})
         == []
     )
+    if "reader" in expected:
+        drive = drive_with(tmp_path, bytes(len(DRIVE_CONTENT)))
+        drive_changes.apply(snapshotter.layer_cache.folder("reader") / DRIVE_CHANGES_FILE, [drive])
+        assert drive.file.read_bytes() == DRIVE_CONTENT
 
 
 def test_the_data_folders_marker_loads_whole(stored):
@@ -46,20 +57,22 @@ def test_the_data_folders_marker_loads_whole(stored):
 
 def test_a_cached_layers_description_loads_whole(stored):
     layer_cache = worker_layout(stored).layer_cache
-    expected = written(stored / "worker/volume/shelf/child/layer.json")
-    assert losses(expected, plain(layer_cache.describe("child"))) == []
+    for folder in (stored / "worker/volume/shelf").iterdir():
+        expected = written(folder / "layer.json")
+        assert losses(expected, plain(layer_cache.describe(folder.name))) == []
 
 
 def test_the_workers_records_load_whole(stored):
-    (expected,) = map(written, stored.glob("worker/records/*.json"))
+    saved = map(written, stored.glob("worker/records/*.json"))
+    expected = {each["order"]["sandbox_id"]: each for each in saved}
     os.close(worker_layout(stored).lock())
     records = RecordStore(str(stored))
     assert records.database_id() == rows_of(stored, "cell")[0]["database_id"]
-    held = list(records.held())
-    assert losses([expected], plain(held)) == []
-    order = held[0].order
-    env = keys.open_env(keys.worker_key(KEY, "w2"), order.sandbox_id, order.sealed_env)
-    assert env == {"A": "b"}
+    held = {each.order.sandbox_id: each for each in records.held()}
+    assert expected and losses(expected, plain(held)) == []
+    for sandbox_id, record in held.items():
+        env = keys.open_env(keys.worker_key(KEY, "w2"), sandbox_id, record.order.sealed_env)
+        assert env == {"A": "b"}
 
 
 def test_a_machines_records_load_whole(stored):

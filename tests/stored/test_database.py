@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from sandlot_shared.domain.events import OpaqueEvent
+from sandlot_shared.domain.id_kinds import kind_of
 from sandlot_shared.domain.placement import Demand
 from sandlot_shared.domain.snapshot.state import SnapshotState
 from sandlot_shared.domain.template.state import Template
@@ -18,7 +19,9 @@ from tests.stored.reading import (
     BUILDERS,
     FIXTURES,
     configured_facts,
+    fixtures_with,
     losses,
+    peer_facts,
     plain,
     projection_facts,
     recorded,
@@ -123,6 +126,23 @@ async def test_the_projections_are_those_that_the_events_alone_give(store, store
     await writes.rebuild(store)
     assert await all_rows() == opened
     assert opened["capacity"]
+
+
+@pytest.mark.parametrize(
+    "stored", fixtures_with("database/volumes.jsonl"), indirect=True, ids=lambda path: path.name
+)
+async def test_volumes_batches_and_replicas_load_whole(store, stored):
+    for table in ("volumes", "batches", "replicas"):
+        for row in rows_of(stored, table):
+            loaded = await store.aggregates[kind_of(row["id"])].load(store, row["id"])
+            assert losses(row["document"], plain(loaded), row["id"]) == []
+
+
+@pytest.mark.parametrize(
+    "stored", fixtures_with("facts/peers.json"), indirect=True, ids=lambda path: path.name
+)
+async def test_what_is_known_of_other_regions_loads_whole(store, stored):
+    assert losses(recorded(stored, "peers"), await peer_facts(store)) == []
 
 
 async def test_keys_variables_and_secrets_open(store, stored):
