@@ -1,7 +1,7 @@
 """Volumes through the SDK, with a simulated worker."""
 
 import asyncio
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -165,5 +165,6 @@ async def test_a_crashed_writer_is_found_once_its_worker_is_lost(store):
     assert await sandboxes.failed_writers_on_lost_workers(store) == [writer.state]
     await store.pool.execute("DELETE FROM workers")
     assert await sandboxes.failed_writers_on_lost_workers(store) == [writer.state]
-    await writer.apply(Lose("w1", writer.next_id()), guards=[workers.is_lost("w1")])
+    is_lost = workers.is_lost("w1", datetime.now(UTC))
+    await writer.apply(Lose("w1", writer.next_id()), guards=[is_lost])
     assert (await volumes.resolve(store, tenant_id, "data")).writer is None

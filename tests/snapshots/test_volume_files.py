@@ -84,6 +84,6 @@ def test_the_command_line_copies_a_folder_in_and_out(stack, tmp_path):
 
     (tmp_path / "large").write_bytes(bytes(20 * 1024**2))
     full = stack.cli("volume", "cp", tmp_path / "large", "sets:", check=False)
-    assert "No space left" in full.stderr
+    assert "No space left" in full.stderr and "a larger size_mib" in full.stderr
     stack.cli("volume", "rm", "sets")
     check_no_server(stack)

@@ -142,7 +142,7 @@ class CallServer:
             except AgentDisconnected as error:
                 return calls.Moved(in_doubt=not isinstance(error, AgentUnreachable))
             except RequestError as error:
-                error.message += _advice(error, runner.record.order)
+                error.message += _advice(error, call, runner.record.order)
                 raise
         return None
 
@@ -206,11 +206,12 @@ class CallServer:
                     runner.commands.watch(machine)
 
 
-def _advice(error: RequestError, order: Order) -> str:
+def _advice(error: RequestError, call: calls.Call, order: Order) -> str:
     """How to get more room. The guest's message begins with the path that found none."""
-    if error.code != Code.DISK_FULL or error.message.startswith("/dev/"):
+    is_on_volume = isinstance(call, calls.FileCall) and call.options.drive is not None
+    if error.code != Code.DISK_FULL or (error.message.startswith("/dev/") and not is_on_volume):
         return ""
-    if any(error.message.startswith(f"{each.path}/") for each in order.volumes):
+    if is_on_volume or any(error.message.startswith(f"{each.path}/") for each in order.volumes):
         return "; for more room, make a volume from this one with a larger size_mib"
     return (
         f"; grow its disk of {order.size.disk_mib} MiB with a larger disk_mib in "
