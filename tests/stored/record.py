@@ -14,6 +14,7 @@ from unittest import mock
 import msgspec
 
 from sandlot_cli.stack.state.data_folder import DataFolder
+from sandlot_shared.domain.events import ForeignLayer, Layer
 from sandlot_shared.domain.sizes import Size
 from sandlot_shared.protocol.layers import DESCRIPTION_FILE, DRIVE_CHANGES_FILE, Description
 from sandlot_shared.runtime import keys
@@ -27,10 +28,11 @@ from sandlot_worker.microvm.vmm.interface import BOOT_DEVICES
 from sandlot_worker.microvm.volumes import drive_changes
 from sandlot_worker.sandboxes.records import RecordStore, SandboxRecord
 from tests.server_fixtures import servers
-from tests.snapshotter.conftest import Snapshotter
+from tests.snapshotter.conftest import Snapshotter, sealed_keys
 from tests.snapshotter.layers import PAGE
 from tests.snapshotter.layers import PLATFORM as WITHOUT_DEVICES
 from tests.stored import configured, drained, histories, peers, reading
+from tests.unit.domain.model import CAPTURE
 
 SIZE = Size(2, 256, 2048)
 PLATFORM = msgspec.structs.replace(WITHOUT_DEVICES, devices=BOOT_DEVICES)
@@ -101,7 +103,29 @@ async def _store_layers(folder, database_id):
             kept = reading.worker_layout(folder).layer_cache.folder(layer_id)
             kept.mkdir(parents=True)
             shutil.copy(snapshotter.layer_cache.folder(layer_id) / DESCRIPTION_FILE, kept)
-        return {each: reading.layer_facts(snapshotter.layer_cache, each) for each in LAYERS}
+        await _copy_layer(snapshotter.objects, folder, data_dir, database_id)
+        facts = {each: reading.layer_facts(snapshotter.layer_cache, each) for each in LAYERS}
+        return facts | {"copy": facts["commit"]}
+
+
+async def _copy_layer(objects, folder, data_dir, database_id):
+    """Copies `commit` as if from another region, for which the same store stands in."""
+    copier = Snapshotter(str(folder / "snapshots"), data_dir, {reading.PEER: objects})
+    source = Layer(
+        id="commit",
+        family="family",
+        instance="i",
+        worker_id="w1",
+        capture=CAPTURE,
+        stored_bytes=0,
+        public_layers=(),
+    )
+    await copier.store(
+        "copy",
+        foreign=ForeignLayer(reading.PEER, source),
+        sealed_keys=sealed_keys(["copy", "commit"]),
+        database_id=database_id,
+    )
 
 
 def _cache_layer(layer_cache, layer_id):

@@ -2,17 +2,21 @@ import json
 import os
 import shutil
 
+import pytest
+
 from sandlot_cli.stack.state.data_folder import DataFolder
 from sandlot_shared.protocol.layers import DRIVE_CHANGES_FILE
 from sandlot_shared.runtime import keys
 from sandlot_snapshotter import drafts
+from sandlot_snapshotter.repository import Keyring, Repository
 from sandlot_worker.microvm.volumes import drive_changes
 from sandlot_worker.sandboxes.records import RecordStore
-from tests.snapshotter.conftest import Snapshotter
+from tests.snapshotter.conftest import DATA_KEY, Snapshotter
 from tests.stored.reading import (
     DRIVE_CONTENT,
     KEY,
     drive_with,
+    fixtures_with,
     layer_facts,
     losses,
     machine_files,
@@ -49,6 +53,18 @@ async def test_layers_are_fetched_to_the_recorded_bytes(stored, tmp_path, monkey
         drive = drive_with(tmp_path, bytes(len(DRIVE_CONTENT)))
         drive_changes.apply(snapshotter.layer_cache.folder("reader") / DRIVE_CHANGES_FILE, [drive])
         assert drive.file.read_bytes() == DRIVE_CONTENT
+
+
+@pytest.mark.parametrize(
+    "stored", fixtures_with("facts/peers.json"), indirect=True, ids=lambda path: path.name
+)
+async def test_a_copys_chunks_still_name_their_originals(stored, tmp_path):
+    objects = Snapshotter(str(stored / "snapshots"), tmp_path).objects
+    keyring = Keyring({each: keys.layer_key(DATA_KEY, each) for each in ("copy", "commit")})
+    family = Repository.of_family(objects, "acme", "family", keyring)
+    copy, original = [await family.require_manifest(each) for each in ("copy", "commit")]
+    origins = {f"{each.owner}/{each.digest}" for each in original.chunks()}
+    assert origins and {each.copied_from for each in copy.chunks()} == origins
 
 
 def test_the_data_folders_marker_loads_whole(stored):
