@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+import traceback
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
 from random import Random
@@ -27,8 +28,7 @@ from tests.store.samples import projection_rows
 
 _FAULTS_AT_ONCE = 3
 _WARM_UP_S = 8
-# What was put off while a clock was ahead is due that much later.
-_SETTLING_S = 150 + max(faults.JUMPS_S)
+_SETTLING_S = 90
 
 
 async def run(fleets, seed, kinds):
@@ -48,7 +48,8 @@ async def run(fleets, seed, kinds):
             clients = [key_user := client(KeyUser, *fleets), client(VolumeUser, big)]
             clients += [client(SandboxUser, big) for _ in big.workers]
             clients += (movers := [client(Mover, *fleets) for _ in small.workers])
-            working, subscribed = [tasks.create_task(each.run(stop)) for each in clients], []
+            working = [tasks.create_task(_work(each, stop, observed)) for each in clients]
+            subscribed = []
             for fleet in (big, big, small):
                 observed.streams.append((fleet.region, events := []))
                 subscribed.append(tasks.create_task(client(Caller, fleet).follow(events)))
@@ -59,10 +60,20 @@ async def run(fleets, seed, kinds):
             for fleet in fleets:
                 await asyncio.to_thread(fleet.wait_until_ready)
             await asyncio.wait(working)
-            evidence = await _gather(fleets, observed, seen, key_user, movers[0])
+            # What was put off while a clock was ahead is due that much later.
+            settling_s = _SETTLING_S + max(faults.JUMPS_S) * ("jump_clock" in kinds)
+            evidence = await _gather(fleets, observed, seen, key_user, movers[0], settling_s)
             for each in subscribed:
                 each.cancel()
     return evidence, injector.done + Counter(messages_redelivered=replayer.redelivered)
+
+
+async def _work(client, stop, observed):
+    """A client that meets an answer it cannot handle fails the run, but only at its end."""
+    try:
+        await client.run(stop)
+    except Exception:
+        observed.errors.append(traceback.format_exc())
 
 
 async def _inject(injector, kinds, seed):
@@ -86,14 +97,14 @@ async def _inject(injector, kinds, seed):
             tasks.create_task(one(number, kind))
 
 
-async def _gather(fleets, observed, seen, key_user, mover):
+async def _gather(fleets, observed, seen, key_user, mover, settling_s):
     async with AsyncExitStack() as cleanup:
         stores = {}
         for fleet in fleets:
             stores[fleet] = await open_store(fleet.settings.database_url, fleet.region)
             cleanup.push_async_callback(stores[fleet].close)
         tenant_id = await tenants.find_tenant(stores[fleets[0]], "default")
-        deadline = time.monotonic() + _SETTLING_S
+        deadline = time.monotonic() + settling_s
         while True:
             await asyncio.sleep(2)
             await mover.delete_relinquished_state()

@@ -23,7 +23,9 @@ class KeyUser(Caller):
                 tasks.create_task(self._keep_trying(fleet, stop))
             while not stop.is_set():
                 made = (await self._call("POST", "/keys", json={"scopes": ["read"]})).json()
-                self._keys[made["id"]] = made["key"]
+                # The answer to a retry lacks the key.
+                if key := made.get("key"):
+                    self._keys[made["id"]] = key
                 await asyncio.sleep(self._random.uniform(1, 8))
                 await self._revoke(made["id"])
 
