@@ -87,9 +87,9 @@ class FaultInjector:
         """The drain is undone soon, so that the few slots do not run out."""
         fleet = self._any_fleet(random)
         path = f"/workers/{random.choice(fleet.workers).id}"
-        fleet.as_operator(f"{path}/drain")
+        fleet.as_operator("POST", f"{path}/drain")
         time.sleep(3 * span_s)
-        fleet.as_operator(f"{path}/undrain")
+        fleet.as_operator("POST", f"{path}/undrain")
 
     def _redeliver(self, random, span_s):
         self._replay(random)
@@ -143,15 +143,25 @@ class FaultInjector:
 
     def _lose_region(self, random, _span_s):
         """Its VMs live on, and it serves calls again before it can reach the other region."""
-        lost, other = random.sample(self._fleets, 2)
         for fleet in self._fleets:
             fleet.wait_until_ready()
+        other, lost = self._keeper_first(random)
         with self._regions_apart():
             with _dead(lost.daemons):
-                other.as_operator(f"/regions/{lost.region}/lost")
+                other.as_operator("POST", f"/regions/{lost.region}/lost", {})
                 time.sleep(5)
             lost.wait_until_ready()
             time.sleep(6)
+
+    def _keeper_first(self, random):
+        """Waits a while for a region to keep a replica, so that there is something to take over."""
+        for _ in range(_PAST_GRACE_S):
+            fleets = random.sample(self._fleets, 2)
+            (peer,) = fleets[0].as_operator("GET", "/regions").json()["items"]
+            if peer["replicas"]:
+                break
+            time.sleep(1)
+        return fleets
 
     def _any_fleet(self, random):
         return random.choices(self._fleets, [len(each.workers) for each in self._fleets])[0]

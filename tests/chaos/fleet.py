@@ -136,11 +136,12 @@ class Fleet:
         return self.admin("key", "create", name).stdout.strip()
 
     @eventually
-    def as_operator(self, path):
+    def as_operator(self, method, path, body=None):
         url = f"{self.urls[0]}/v1/admin{path}"
         headers = {"Authorization": f"Bearer {self.operator_key}"}
-        answer = httpx.post(url, json={}, headers=headers, timeout=60, **DIRECT)
+        answer = httpx.request(method, url, json=body, headers=headers, timeout=60, **DIRECT)
         assert answer.is_success, answer.text
+        return answer
 
     def add_worker(self):
         host = self._host(f"worker{next(self._worker_numbers)}")

@@ -22,10 +22,11 @@ class KeyUser(Caller):
             for fleet in self._fleets:
                 tasks.create_task(self._keep_trying(fleet, stop))
             while not stop.is_set():
-                made = (await self._call("POST", "/keys", json={"scopes": ["read"]})).json()
-                # The answer to a retry lacks the key.
-                if key := made.get("key"):
-                    self._keys[made["id"]] = key
+                answer = await self._call("POST", "/keys", json={"scopes": ["read"]})
+                if answer.status_code == 409:
+                    continue  # A retry, whose first answer had the key.
+                made = answer.raise_for_status().json()
+                self._keys[made["id"]] = made["key"]
                 await asyncio.sleep(self._random.uniform(1, 8))
                 await self._revoke(made["id"])
 
