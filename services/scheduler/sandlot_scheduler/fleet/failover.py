@@ -44,6 +44,7 @@ class Failover:
         self._controllers = controllers
         self._hearing_since = self._checked_at = time.monotonic()
         self._clock_offset_s: float | None = None
+        self._has_jumped = False
         bus.on_gap.append(self._start_over)
 
     async def check(self) -> None:
@@ -56,6 +57,10 @@ class Failover:
             raise
         if not self._has_been_hearing():
             return
+        if self._has_jumped:
+            # Only now, or a scheduler that still went by the old time would find every worker lost.
+            await workers.shorten_grace(self._store, timedelta(seconds=self._grace_s))
+            self._has_jumped = False
         for worker_id in await workers.mark_lost(self._store, now):
             held = await sandboxes.reserved_on(self._store, worker_id)
             await self._give_up(worker_id, now, self._controllers.sandboxes, held)
@@ -75,7 +80,7 @@ class Failover:
         if abs(offset_s - known_s) > _LARGEST_JUMP_S:
             log.warning("the database's clock has jumped", seconds=round(offset_s - known_s))
             self._start_over()
-            await workers.shorten_grace(self._store, timedelta(seconds=self._grace_s))
+            self._has_jumped = True
         self._clock_offset_s = offset_s
         return now
 
