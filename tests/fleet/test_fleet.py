@@ -151,7 +151,7 @@ def test_quotas_and_rate_limits(fleet):
         changes = "--requests-per-s=off", "--disk-mib=1000"
         shown = fleet.admin("tenant", "quota", "limited", *changes, "--json").stdout
         limits = {"sandboxes": 1, "memory_mib": 600, "disk_mib": 1000, "requests_per_s": None}
-        assert json.loads(shown) == limits
+        assert json.loads(shown) == limits | {"volume_mib": None}
     assert (
         "whole number"
         in fleet.admin("tenant", "quota", "limited", "--sandboxes=x", check=False).stderr

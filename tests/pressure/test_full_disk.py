@@ -59,13 +59,20 @@ def test_the_owner_gets_at_its_data_and_a_delete_gives_the_room_back(api, stack)
 def test_a_write_that_fails_only_at_writeback_ends_the_guest_and_the_datastore_recovers(stack):
     with Api(stack) as api:
         box, datastore = api.create(), datastore_of(stack)
+        (scratch := datastore / "scratch").mkdir()
         api.output(box, "echo kept > old; sync; sync")
         # Past the guest's cache, and with no flush by which the VMM could learn of a failure.
         api.output(box, "yes | dd of=new bs=1M count=40 iflag=fullblock oflag=direct")
         with frozen([stack.pid("worker")]):
             ballast = stack.data_dir / "ballast"
             subprocess.run(["fallocate", "--length", "4G", ballast], check=False)
-            subprocess.run(["sync", "--file-system", datastore], check=False)
+            # A commit may fit in blocks that the image has already, so go on until one does not.
+            for number in range(200):
+                subprocess.run(["sync", "--file-system", datastore], check=False)
+                if is_read_only(datastore):
+                    break
+                names = [f"{number}-{each}".ljust(200, "x") for each in range(500)]
+                subprocess.run(["touch", *names], cwd=scratch, check=False)
         assert stopped_for_disk(api, box) == "failed"
         assert is_read_only(datastore)
 

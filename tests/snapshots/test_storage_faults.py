@@ -34,9 +34,17 @@ def damaged(stack, box):
 @contextmanager
 def filled(folder):
     ballast = folder / "ballast"
-    free_bytes = shutil.disk_usage(folder).free
-    subprocess.run(["fallocate", "-l", str(free_bytes - 2**18), ballast], check=False)
+
+    @eventually
+    def fill():
+        """btrfs allocates nothing if others have taken some of the room since it was measured."""
+        size = shutil.disk_usage(folder).free + ballast.stat().st_blocks * 512 - 2**18
+        subprocess.run(["fallocate", "-l", str(size), ballast], check=False)
+        assert shutil.disk_usage(folder).free < 2**22
+
+    ballast.touch()
     try:
+        fill()
         yield
     finally:
         ballast.unlink()

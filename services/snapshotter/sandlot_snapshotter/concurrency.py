@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 # Scale with the CPUs: a large host has many sandboxes to store at shutdown, and little time.
 SCALE = min(max(len(os.sched_getaffinity(0)) // 8, 1), 8)
-CHUNKS_PER_JOB = 8
+# Fewer than all, so that a job whose requests hang leaves some for the others.
+CHUNKS_PER_JOB = 6
 _CHUNKS_AT_ONCE = 8 * SCALE
 # More, since a download mostly waits for the store, and holds one copy of its chunk meanwhile.
 DOWNLOADS_AT_ONCE = 16 * SCALE

@@ -68,8 +68,13 @@ def test_it_keeps_its_memory_its_volume_and_its_calls(stack, client, api):
         assert box.run("cd /data; md5sum -c /dev/shm/sum; cat more").stdout == "big: OK\nmore\n"
         assert (box.info().region, box.info().replica_region) == ("eu", "us")
         assert [each.stdout for each in box.logs() if each.line == UNTIL_GO] == ["before\nafter\n"]
-        kinds = [each.type for each in box.events()]
-        assert kinds.count("command.started") - kinds.count("command.exited") == 1
+
+        @eventually
+        def only_the_server_is_open():
+            kinds = [each.type for each in box.events()]
+            assert kinds.count("command.started") - kinds.count("command.exited") == 1
+
+        only_the_server_is_open()
     client.volumes.delete("carried")
 
 
