@@ -88,8 +88,8 @@ async def test_what_is_used_again_between_the_answer_and_the_pause_is_kept(bench
     await use_and_free(machine)
     find_unused = machine.agent.find_unused
 
-    async def answer_and_go_on(spans):
-        answer = await find_unused(spans)
+    async def answer_and_go_on(*question):
+        answer = await find_unused(*question)
         await output_of(machine.agent, fill("~/kept", "N", 32))
         await output_of(machine.agent, fill("/dev/shm/kept", "N", 64))
         digests.append(await output_of(machine.agent, DIGESTS))
