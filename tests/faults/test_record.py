@@ -100,10 +100,14 @@ def test_rebuilt_projections_equal_the_live_ones(api, stack):
     api.finish(api.post("/v1/templates/rebuilt/builds", json={"sandbox_id": running}))
     api.do("pause", paused)
     api.do("delete", deleted)
+    api.finish(api.post("/v1/volumes", json={"name": "rebuilt", "size_mib": 16}))
+    batch = api.finish(api.post("/v1/sandboxes/batch", json={"count": 1}))
+    api.do("delete", *batch["result"]["sandbox_ids"])
     api.patch(f"/v1/sandboxes/{running}", json={"metadata": {"test": api.mark, "é": "☃"}})
     with connected(stack) as (run, database, _, _):
         live = run(projection_rows(database))
-        assert all(rows for table, rows in live.items() if table not in queue.TABLES)
+        # A replica needs a second region, which the chaos run has.
+        assert {table for table, rows in live.items() if not rows} <= {*queue.TABLES, "replicas"}
         run(database.execute(f"TRUNCATE {', '.join(TABLES)}"))
         stack.cli("admin", "rebuild-projections")
         assert run(projection_rows(database)) == live
