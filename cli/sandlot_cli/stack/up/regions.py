@@ -29,7 +29,10 @@ def up_in_regions(first: Configuration, names: str, install_deps: bool) -> None:
     folders = {name: hub.other_regions / name for name in regions} | {regions[0]: hub.path}
     if Runtime(hub.path).is_running():
         if down := [name for name in regions if not Runtime(folders[name]).is_running()]:
-            raise CliError(f"the stack runs without {down[0]}: run `sandlot down`, then this again")
+            raise CliError(
+                f"the stack runs without {down[0]}. If it was started with these regions, run "
+                "`sandlot down` and then this again; otherwise give another --data-dir"
+            )
         Launch(first).up(True, install_deps)
         return
     host, first_port = first.listen
