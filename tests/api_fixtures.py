@@ -75,7 +75,7 @@ class Api(httpx.Client):
 
     def output(self, sandbox_id, shell, **body):
         command = self.run(sandbox_id, shell, **body)
-        assert command["exit_code"] == 0, command
+        assert command["exit_code"] == 0, repr(command)
         return command["stdout"].strip()
 
     def history(self, **filters):
